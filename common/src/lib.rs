@@ -1,0 +1,2 @@
+//! Shared by the agent and the kernel programs.
+#![no_std]
