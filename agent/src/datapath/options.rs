@@ -1,0 +1,188 @@
+//! Everything that an operator can choose about the datapath.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, ValueEnum};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+/// Where shunt attaches and keeps its state.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "State")]
+pub struct Places {
+    /// The cgroup v2 folder whose sockets are balanced [default: the cgroup2 mount]
+    #[arg(long, global = true, value_name = "DIR", env = "SHUNT_CGROUP_ROOT")]
+    pub cgroup_root: Option<PathBuf>,
+    /// The bpffs mount that keeps maps and links alive
+    #[arg(long, global = true, value_name = "DIR", env = "SHUNT_BPF_ROOT", default_value = "/sys/fs/bpf")]
+    pub bpf_root: PathBuf,
+    /// The folder for locks, names and the local API's socket
+    #[arg(long, global = true, value_name = "DIR", env = "SHUNT_RUN_DIR", default_value = "/run/shunt")]
+    pub run_dir: PathBuf,
+}
+
+impl Places {
+    /// The run directory of the agent with this proxy name.
+    pub fn run_dir_of(&self, proxy_name: Option<&str>) -> PathBuf {
+        self.run_dir.join(scope(proxy_name))
+    }
+}
+
+/// The folder name for one agent's state. bpffs refuses dots, and a label value never holds a plus sign.
+pub fn scope(proxy_name: Option<&str>) -> String {
+    proxy_name.map_or_else(|| "default".to_owned(), |name| format!("proxy-{}", name.replace('.', "+")))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// Also serve kube-proxy's ports
+    #[default]
+    Replace,
+    /// Leave kube-proxy's ports and sysctls alone
+    Coexist,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SocketLb {
+    /// `host` while Istio's or Linkerd's control plane exists, otherwise `all`
+    #[default]
+    Auto,
+    /// Sockets of the node and of its pods
+    All,
+    /// Sockets of the node only; pods take the packet path, as sidecars need
+    Host,
+    /// Everything takes the packet path
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ConnectedUdp {
+    /// `socket` for a named proxy in coexist mode, otherwise `packet`
+    #[default]
+    Auto,
+    /// Translate packets, so that a socket follows a replaced backend
+    Packet,
+    /// Translate at connect, and abort sockets whose backend has gone
+    Socket,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ExternalPath {
+    /// shunt serves outside clients
+    #[default]
+    Bpf,
+    /// kube-proxy and the host firewall keep outside clients (needs coexist mode)
+    Kernel,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Forwarding {
+    /// Replies return through the entry node, and the backend sees that node's address
+    #[default]
+    Snat,
+    /// Replies go straight to the client, and the backend sees the client's address
+    Dsr,
+    /// DSR for TCP, SNAT for the rest
+    Hybrid,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Algorithm {
+    /// Uniformly random, as kube-proxy does
+    #[default]
+    Random,
+    /// Consistent hashing: every node gives a flow the same backend
+    Maglev,
+    /// Each backend in turn
+    RoundRobin,
+    /// By a hash of the client's address
+    SourceHash,
+}
+
+/// How to tell that a packet comes from a pod: kube-proxy's `detectLocalMode`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PodDetector {
+    /// By source address. A family with no range has no detector.
+    ClusterCidr(Vec<IpNet>),
+    /// By the Node's own podCIDRs.
+    NodeCidr,
+    BridgeInterface(String),
+    InterfaceNamePrefix(String),
+}
+
+/// Which of the node's addresses serve NodePorts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodePortAddresses {
+    /// Only the Node's own IPs, and whatever `ranges` adds.
+    pub primary: bool,
+    /// Without `primary`, a family with no range here matches all its addresses.
+    pub ranges: Vec<IpNet>,
+    /// 127.0.0.1 too, if the ranges cover it.
+    pub localhost: bool,
+}
+
+/// Map capacities. What is not given follows the node's memory.
+#[derive(Args, Clone, Copy, Debug, Default)]
+#[command(next_help_heading = "Map sizes (defaults follow the node's memory)")]
+pub struct SizeOverrides {
+    /// Frontends: each address, port and protocol of each Service
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_frontends: Option<u32>,
+    /// Backends: each endpoint of each Service port
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_backends: Option<u32>,
+    /// Source ranges of all load-balancer frontends
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_source_ranges: Option<u32>,
+    /// Established TCP and SCTP flows on the packet path
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
+    pub max_tcp_flows: Option<u32>,
+    /// Established UDP flows on the packet path
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
+    pub max_udp_flows: Option<u32>,
+    /// Flows that are still being set up; the oldest make room for the newest
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
+    pub max_new_flows: Option<u32>,
+    /// Clients remembered for session affinity; the oldest make room for the newest
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
+    pub max_affinity: Option<u32>,
+}
+
+/// The UDP port of wrapped DSR packets. Geneve CNIs have 6081.
+pub const DEFAULT_DSR_PORT: u16 = 6091;
+
+/// The `SO_PRIORITY` of the agent's API connections, by which the datapath knows to leave them alone.
+pub const AGENT_SOCKET_PRIORITY: u32 = 0x5348_0000;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub places: Places,
+    pub proxy_name: Option<String>,
+    pub mode: Mode,
+    pub socket_lb: SocketLb,
+    pub connected_udp: ConnectedUdp,
+    pub external_path: ExternalPath,
+    /// Device names, where a final `*` or `+` matches any ending. Empty means all.
+    pub devices: Vec<String>,
+    pub exclude_devices: Vec<String>,
+    pub forwarding: Forwarding,
+    pub algorithm: Algorithm,
+    pub dsr_port: u16,
+    pub pod_detector: PodDetector,
+    pub masquerade_all: bool,
+    pub node_port_addresses: NodePortAddresses,
+    pub sizes: SizeOverrides,
+    /// How often maps and attachments are compared with the desired state.
+    pub check_interval: Duration,
+    /// Count new flows for each Service.
+    pub service_metrics: bool,
+    /// Log each packet's way through the datapath.
+    pub trace: bool,
+}
