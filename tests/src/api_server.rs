@@ -1,0 +1,145 @@
+//! A real etcd and kube-apiserver on the router.
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::Command,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use ureq::{
+    http::Request,
+    tls::{Certificate, RootCerts, TlsConfig},
+};
+
+use crate::{
+    Daemon, Host, PATIENCE, lab_dir,
+    network::{SERVICE_CIDRS, SPARE_ROUTER_IP},
+    wait::wait_within,
+};
+
+pub struct ApiServer {
+    /// Two addresses of the one server.
+    pub urls: [String; 2],
+    dir: PathBuf,
+    client: ureq::Agent,
+    server: Mutex<Option<Daemon>>,
+    etcd: Daemon,
+}
+
+impl ApiServer {
+    /// The bearer token of a cluster administrator.
+    pub const ADMIN_TOKEN: &str = "admin";
+    /// The bearer token of `system:kube-proxy`, which has the `system:node-proxier` role and nothing more.
+    pub const PROXY_TOKEN: &str = "kube-proxy";
+
+    pub(crate) fn new(router: &Host) -> Self {
+        let dir = lab_dir().join("api");
+        fs::create_dir(&dir).unwrap();
+        let ips = [router.addresses.v4.to_string(), SPARE_ROUTER_IP.into()];
+        let names = [&ips[..], &["10.96.0.1".into()]].concat();
+        let identity = rcgen::generate_simple_self_signed(names).unwrap();
+        fs::write(dir.join("server.crt"), identity.cert.pem()).unwrap();
+        fs::write(dir.join("server.key"), identity.signing_key.serialize_pem()).unwrap();
+        let tokens =
+            format!("{},admin,1,system:masters\n{},system:kube-proxy,2\n", Self::ADMIN_TOKEN, Self::PROXY_TOKEN);
+        fs::write(dir.join("tokens"), tokens).unwrap();
+
+        #[allow(deprecated, reason = "the lab needs no post-quantum key exchange, and ring is quick to build")]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::new_with_certs(&[Certificate::from_der(identity.cert.der()).to_owned()]))
+            .unversioned_rustls_crypto_provider(crypto);
+        let client = ureq::Agent::config_builder().tls_config(tls.build()).http_status_as_error(false);
+        let client = client.timeout_global(Some(PATIENCE)).build().into();
+
+        let etcd = Daemon::start("etcd", Command::new("etcd").arg("--data-dir").arg(dir.join("etcd")));
+        let api = Self { urls: ips.map(|ip| format!("https://{ip}:6443")), dir, client, server: None.into(), etcd };
+        api.start();
+        api
+    }
+
+    /// Starts the server unless it runs, and waits until it is ready.
+    pub fn start(&self) {
+        let mut server = self.server.lock().unwrap();
+        if server.is_some() {
+            return;
+        }
+        let mut command = Command::new("kube-apiserver");
+        command.current_dir(&self.dir).args([
+            "--etcd-servers=http://127.0.0.1:2379",
+            "--advertise-address=192.0.2.1",
+            "--tls-cert-file=server.crt",
+            "--tls-private-key-file=server.key",
+            "--token-auth-file=tokens",
+            "--authorization-mode=RBAC",
+            "--service-account-issuer=https://lab",
+            "--service-account-key-file=server.crt",
+            "--service-account-signing-key-file=server.key",
+            "--enable-priority-and-fairness=false",
+            "--allow-privileged",
+            &format!("--service-cluster-ip-range={}", SERVICE_CIDRS.join(",")),
+        ]);
+        let daemon = Daemon::start("kube-apiserver", &mut command);
+        for path in ["/readyz", "/api/v1/namespaces/default/services/kubernetes"] {
+            wait_within(5 * PATIENCE, "the API server", || {
+                self.etcd.assert_running();
+                daemon.assert_running();
+                self.try_call("GET", path, None)
+            });
+        }
+        *server = Some(daemon);
+    }
+
+    /// Kills the server. etcd keeps the objects.
+    pub fn stop(&self) {
+        self.server.lock().unwrap().take();
+    }
+
+    pub fn ca_file(&self) -> PathBuf {
+        self.dir.join("server.crt")
+    }
+
+    /// A kubeconfig for the holder of this token.
+    pub fn kubeconfig(&self, token: &str) -> PathBuf {
+        let config = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "lab", "cluster": {"server": self.urls[0], "certificate-authority": self.ca_file()}}],
+            "users": [{"name": "lab", "user": {"token": token}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+            "current-context": "lab",
+        });
+        let path = self.dir.join(format!("kubeconfig-{:x}", fastrand::u64(..)));
+        fs::write(&path, config.to_string()).unwrap();
+        path
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        self.call("GET", path, None)
+    }
+
+    /// A request as the administrator, which must succeed. A PATCH is a merge patch.
+    #[track_caller]
+    pub fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Value {
+        self.try_call(method, path, body).expect("an API request")
+    }
+
+    pub fn try_call(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.urls[0]))
+            .header("Authorization", format!("Bearer {}", Self::ADMIN_TOKEN))
+            .header(
+                "Content-Type",
+                if method == "PATCH" { "application/merge-patch+json" } else { "application/json" },
+            );
+        let mut response = self.client.run(request.body(body.map(Value::to_string).unwrap_or_default())?)?;
+        let text = response.body_mut().with_config().limit(u64::MAX).read_to_string()?;
+        ensure!(response.status().is_success(), "{method} {path}: {}: {text}", response.status());
+        Ok(serde_json::from_str(&text).unwrap_or(Value::String(text)))
+    }
+}

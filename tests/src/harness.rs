@@ -1,0 +1,165 @@
+//! Runs scenarios one after another in a shared lab, with cargo's usual output and filters.
+
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    panic::{self, AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
+    process::ExitCode,
+    sync::Mutex,
+};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use serde_json::Value;
+
+use crate::{Lab, Program, ProxySpec, Source, Wiring, isolate, lab_dir, process::last_lines};
+
+/// A story, and the lab that it needs. By default it runs on both networks, with shunt on every node.
+#[derive(Clone)]
+pub struct Scenario {
+    name: &'static str,
+    story: fn(&Lab),
+    proxy: Option<ProxySpec>,
+    wirings: Vec<Wiring>,
+    shunt_only: bool,
+}
+
+/// A [`Scenario`] named after its function.
+#[macro_export]
+macro_rules! scenario {
+    ($story:path) => {
+        $crate::Scenario::new(std::any::type_name_of_val(&$story), $story)
+    };
+}
+
+impl Scenario {
+    pub fn new(path: &'static str, story: fn(&Lab)) -> Self {
+        let name = path.split_once("::").map_or(path, |(_crate, name)| name);
+        let wirings = vec![Wiring::ROUTED, Wiring::OVERLAY];
+        Self { name, story, proxy: Some(ProxySpec::shunt()), wirings, shunt_only: false }
+    }
+
+    /// Flags for the agents, separated by spaces.
+    pub fn flags(self, flags: &str) -> Self {
+        Self { proxy: self.proxy.map(|proxy| proxy.flags(flags)), ..self }
+    }
+
+    /// Fields of the proxies' KubeProxyConfiguration.
+    pub fn config(self, config: Value) -> Self {
+        Self { proxy: self.proxy.map(|proxy| proxy.config(config)), ..self }
+    }
+
+    /// Starts with no proxy: the story starts its own.
+    pub fn bare(self) -> Self {
+        Self { proxy: None, ..self }.shunt_only()
+    }
+
+    /// Goes beyond what kube-proxy does.
+    pub fn shunt_only(self) -> Self {
+        Self { shunt_only: true, ..self }
+    }
+
+    /// For a story in which the pod network plays no part.
+    pub fn once(self) -> Self {
+        self.on(Wiring::ROUTED)
+    }
+
+    pub fn on(self, wiring: Wiring) -> Self {
+        Self { wirings: vec![wiring], ..self }
+    }
+
+    /// Runs with offloads on as well.
+    pub fn also_offloaded(mut self) -> Self {
+        self.wirings.extend(self.wirings.clone().into_iter().map(Wiring::offloaded));
+        self
+    }
+}
+
+/// The whole `main` of a test binary with `harness = false`.
+///
+/// With `LAB_KUBE_PROXY=nftables` or `iptables`, the real kube-proxy takes shunt's place, which shows that the
+/// scenarios ask for the right behaviour. `LAB_LOGS=DIR` keeps the logs.
+pub fn run_scenarios(source: Source, scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    let program = env::var("LAB_KUBE_PROXY").map_or(Program::Shunt, |mode| Program::KubeProxy(mode.leak()));
+
+    let mut runs = Vec::new();
+    for mut scenario in scenarios {
+        scenario.proxy = scenario.proxy.map(|proxy| ProxySpec { program, ..proxy });
+        runs.extend(scenario.wirings.iter().map(|&wiring| (wiring, scenario.clone())));
+    }
+    // Neighbours that need the same lab share it.
+    runs.sort_by_cached_key(|(wiring, scenario)| (*wiring, scenario.proxy.is_none(), format!("{:?}", scenario.proxy)));
+    let trials = runs.into_iter().map(|(wiring, scenario)| {
+        let ignored = scenario.shunt_only && program != Program::Shunt;
+        Trial::test(format!("{}::{}", scenario.name, wiring.name()), move || play(&scenario, wiring, source))
+            .with_ignored_flag(ignored)
+    });
+    let trials: Vec<_> = trials.collect();
+
+    if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
+        isolate();
+        panic::set_hook(Box::new(|panic| PANICS.lock().unwrap().push(panic.to_string())));
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+static PANICS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static STAGE: Mutex<Stage> = Mutex::new(Stage::Unbuilt);
+
+enum Stage {
+    Unbuilt,
+    Ready(Lab),
+    /// A failed story may have left anything behind.
+    Soiled(Lab),
+    Broken,
+}
+
+fn play(scenario: &Scenario, wiring: Wiring, source: Source) -> Result<(), Failed> {
+    let mut stage = STAGE.lock().unwrap();
+    let logs = proxy_logs();
+    let built = catch_unwind(AssertUnwindSafe(|| match std::mem::replace(&mut *stage, Stage::Broken) {
+        Stage::Unbuilt => Lab::new(wiring, source),
+        Stage::Ready(lab) if lab.wiring == wiring => lab,
+        Stage::Ready(lab) | Stage::Soiled(lab) => lab.rewire(wiring),
+        Stage::Broken => panic!("the lab could not be built: see the first failure"),
+    }));
+    let Ok(mut lab) = built else { return Err(report(&logs)) };
+
+    let played = catch_unwind(AssertUnwindSafe(|| {
+        lab.use_proxies(scenario.proxy.as_ref());
+        (scenario.story)(&lab);
+        lab.reset();
+    }));
+    if played.is_ok() {
+        *stage = Stage::Ready(lab);
+        return Ok(());
+    }
+    let failure = report(&logs);
+    let _ = catch_unwind(AssertUnwindSafe(|| lab.proxies.clear()));
+    PANICS.lock().unwrap().clear();
+    *stage = Stage::Soiled(lab);
+    Err(failure)
+}
+
+/// The logs of the nodes' processes.
+fn proxy_logs() -> BTreeMap<PathBuf, u64> {
+    let entries = fs::read_dir(lab_dir().join("logs")).unwrap().flatten();
+    let entries =
+        entries.filter(|entry| !["etcd.log", "kube-apiserver.log"].contains(&&*entry.file_name().to_string_lossy()));
+    entries.map(|entry| (entry.path(), entry.metadata().unwrap().len())).collect()
+}
+
+/// The panics, and what each log has gained since it had the given length.
+fn report(lengths: &BTreeMap<PathBuf, u64>) -> Failed {
+    let mut text = std::mem::take(&mut *PANICS.lock().unwrap()).join("\n");
+    for path in proxy_logs().into_keys() {
+        let log = fs::read(&path).unwrap_or_default();
+        let fresh = String::from_utf8_lossy(&log[lengths.get(&path).map_or(0, |&length| length as usize)..]);
+        if !fresh.is_empty() {
+            text += &format!("\n\n--- {}\n{}", path.file_name().unwrap().display(), last_lines(&fresh, 15));
+        }
+    }
+    text.into()
+}

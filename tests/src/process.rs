@@ -1,0 +1,127 @@
+//! Programs that the lab runs: to their end, or in the background with a log.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::Mutex,
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::Value;
+
+use crate::{lab_dir, wait_for};
+
+/// What a finished command left.
+#[derive(Debug)]
+pub struct Ran {
+    pub command: String,
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.stdin(Stdio::null()).output();
+        let output = output.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let words: Vec<_> = command.get_args().map(|word| word.to_string_lossy()).collect();
+        Self { command: words.join(" "), code: output.status.code(), stdout, stderr }
+    }
+
+    /// The output of a command that must have succeeded.
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert!(self.code == Some(0), "`{}` ended with {:?}:\n{}{}", self.command, self.code, self.stdout, self.stderr);
+        self.stdout
+    }
+
+    /// All that was said by a command that must have failed.
+    #[track_caller]
+    pub fn failure(self) -> String {
+        assert!(self.code != Some(0), "`{}` succeeded:\n{}{}", self.command, self.stdout, self.stderr);
+        self.stdout + &self.stderr
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        let text = self.success();
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("not JSON ({error}): {text}"))
+    }
+}
+
+/// A background process. It is killed when dropped.
+pub struct Daemon {
+    child: Mutex<Child>,
+    log: PathBuf,
+    log_start: usize,
+}
+
+impl Daemon {
+    /// Starts the command, with its output appended to the log called `name`.
+    #[track_caller]
+    pub fn start(name: &str, command: &mut Command) -> Self {
+        let log = lab_dir().join("logs").join(format!("{name}.log"));
+        let file = File::options().create(true).append(true).open(&log).unwrap();
+        let log_start = file.metadata().unwrap().len() as usize;
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn();
+        let child = child.unwrap_or_else(|error| panic!("cannot start {name}: {error}; try `cargo xtask setup`"));
+        Self { child: Mutex::new(child), log, log_start }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.lock().unwrap().id()
+    }
+
+    /// All that this process has said.
+    pub fn log(&self) -> String {
+        let all = fs::read(&self.log).unwrap_or_default();
+        String::from_utf8_lossy(all.get(self.log_start..).unwrap_or_default()).into_owned()
+    }
+
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.child.lock().unwrap().try_wait().unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_running(&self) {
+        if let Some(status) = self.exit_status() {
+            panic!("the process behind {} ended with {status}:\n{}", self.log.display(), last_lines(&self.log(), 40));
+        }
+    }
+
+    #[track_caller]
+    pub fn wait(&self) -> ExitStatus {
+        wait_for("the process to end", || self.exit_status().ok_or_else(|| last_lines(&self.log(), 5)))
+    }
+
+    /// Sends SIGTERM and waits for the end.
+    #[track_caller]
+    pub fn terminate(&self) -> ExitStatus {
+        self.assert_running();
+        kill(Pid::from_raw(self.pid() as i32), Signal::SIGTERM).unwrap();
+        self.wait()
+    }
+
+    /// Sends SIGKILL and waits for the end.
+    pub fn kill(&self) {
+        let mut child = self.child.lock().unwrap();
+        let _ = child.kill().and_then(|()| child.wait());
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+pub(crate) fn last_lines(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
+}
