@@ -1,6 +1,20 @@
-//! One node's view of Kubernetes Services, by kube-proxy's rules.
+#![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
+#![deny(missing_docs)]
 
+mod api;
+mod decode;
+mod error;
+mod manifests;
 mod model;
+mod options;
+mod record;
+mod view;
+mod warnings;
+mod watcher;
 
+pub use error::Error;
 pub use model::*;
+pub use options::{ApiSource, Options, RequestHook, SocketHook, Source};
+pub use view::{NodeView, SharedView};
+pub use watcher::Watcher;

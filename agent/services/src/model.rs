@@ -35,6 +35,14 @@ impl ServiceName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    pub(crate) fn from_key(key: Arc<str>) -> Self {
+        Self(key)
+    }
+
+    pub(crate) fn key(&self) -> &Arc<str> {
+        &self.0
+    }
 }
 
 impl fmt::Display for ServiceName {
@@ -53,6 +61,16 @@ pub enum Protocol {
     Udp,
     /// SCTP.
     Sctp,
+}
+
+impl Protocol {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        }
+    }
 }
 
 /// An IP address family.
@@ -190,7 +208,7 @@ impl ServicePort {
 pub struct HealthCheck {
     /// `spec.healthCheckNodePort`.
     pub port: u16,
-    /// The number of distinct ready addresses on this node.
+    /// The number of distinct ready addresses on this node, in the family that has most.
     pub local_endpoints: usize,
 }
 
@@ -218,7 +236,7 @@ pub struct Service {
 pub struct Node {
     /// The Node's name.
     pub name: String,
-    /// The primary address, then the first of the other family.
+    /// The primary address, then the first of the other family. Empty while the Node reports none.
     pub ips: Vec<IpAddr>,
     /// `spec.podCIDRs`.
     pub pod_cidrs: Vec<IpNet>,
@@ -257,4 +275,11 @@ pub struct Delta {
     pub slice_events: u64,
     /// When the cluster changes behind the slice events happened, for those after start-up.
     pub trigger_times: Vec<(Family, SystemTime)>,
+}
+
+impl Delta {
+    /// Whether it names no part of the view.
+    pub fn is_empty(&self) -> bool {
+        self.services.is_empty() && self.peers.is_empty() && !self.node && !self.mesh
+    }
 }

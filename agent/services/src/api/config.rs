@@ -1,0 +1,112 @@
+//! Addresses and credentials, found as kube-proxy finds them.
+
+use std::path::Path;
+
+use http::Uri;
+use kube::{
+    Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use serde_json::json;
+
+use super::with_causes;
+use crate::{ApiSource, Error};
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/// One configuration for each server, at least one.
+pub async fn load(source: &ApiSource) -> Result<Vec<Config>, Error> {
+    let servers: Vec<Uri> = source.servers.iter().map(|server| parse_server(server)).collect::<Result<_, _>>()?;
+    let config = match (&source.kubeconfig, servers.first()) {
+        (Some(path), first) => {
+            let failed = |error| Error::Config(format!("kubeconfig {}: {}", path.display(), with_causes(&error)));
+            let mut file = Kubeconfig::read_from(path).map_err(failed)?;
+            // A kubeconfig may leave the address to be given beside it.
+            for cluster in file.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+                cluster.server = first.map(Uri::to_string).or(cluster.server.take());
+            }
+            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(failed)?
+        }
+        (None, Some(first)) => with_service_account(first, Path::new(SERVICE_ACCOUNT)).await?,
+        (None, None) => Config::incluster().map_err(|error| {
+            let cause = with_causes(&error);
+            Error::Config(format!("no kubeconfig or API server address was given, and this is no pod: {cause}"))
+        })?,
+    };
+    if config.proxy_url.is_some() {
+        tracing::warn!("ignoring the HTTP proxy setting: the API server is reached directly");
+    }
+    if servers.is_empty() {
+        return Ok(vec![config]);
+    }
+    let at = |server| {
+        let mut config = config.clone();
+        config.cluster_url = server;
+        config
+    };
+    Ok(servers.into_iter().map(at).collect())
+}
+
+/// `Config::incluster` insists on the address in the environment, which is a ClusterIP that nobody may serve yet.
+/// Outside a pod there are no credentials, which suits `kubectl proxy`.
+async fn with_service_account(server: &Uri, folder: &Path) -> Result<Config, Error> {
+    let existing = |name| Some(folder.join(name)).filter(|path| path.exists());
+    let (authority, token) = (existing("ca.crt"), existing("token"));
+    let failed = |cause| Error::Config(format!("service account in {}: {cause}", folder.display()));
+    let file = serde_json::from_value(json!({
+        "current-context": "pod",
+        "contexts": [{ "name": "pod", "context": { "cluster": "pod", "user": "pod" } }],
+        "clusters": [{ "name": "pod", "cluster": { "server": server.to_string(), "certificate-authority": authority } }],
+        "users": [{ "name": "pod", "user": { "tokenFile": token } }],
+    }));
+    let file = file.map_err(|error| failed(with_causes(&error)))?;
+    let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+    let mut config = config.map_err(|error| failed(with_causes(&error)))?;
+    config.root_cert_file = authority;
+    Ok(config)
+}
+
+fn parse_server(text: &str) -> Result<Uri, Error> {
+    let text = text.trim();
+    let full = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
+    let is_usable = |uri: &Uri| {
+        let has_bad_port = uri.port_u16().is_none() && uri.authority().map(|all| all.as_str()) != uri.host();
+        matches!(uri.scheme_str(), Some("http" | "https"))
+            && uri.host().is_some_and(|host| !host.is_empty())
+            && !has_bad_port
+    };
+    full.parse().ok().filter(is_usable).ok_or_else(|| {
+        Error::Config(format!("{text:?} is no API server address: expected one such as https://10.0.0.1:6443"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn server_addresses() {
+        for (text, expected) in [
+            ("10.0.0.1:6443", Some("https://10.0.0.1:6443/")),
+            (" https://[fd00::1]:6443 ", Some("https://[fd00::1]:6443/")),
+            ("http://api.example/prefix", Some("http://api.example/prefix")),
+            ("ftp://api.example", None),
+            ("https://api.example:99999", None),
+            ("https://:6443", None),
+            ("", None),
+        ] {
+            assert_eq!(parse_server(text).ok().map(|uri| uri.to_string()).as_deref(), expected, "{text:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn an_address_alone_uses_the_pods_token_and_authority() {
+        let folder = tempfile::tempdir().unwrap();
+        let (token, authority) = (folder.path().join("token"), folder.path().join("ca.crt"));
+        std::fs::write(&token, "secret").unwrap();
+        std::fs::write(&authority, "-----BEGIN CERTIFICATE-----\nAQID\n-----END CERTIFICATE-----\n").unwrap();
+        let config = with_service_account(&parse_server("10.0.0.1:6443").unwrap(), folder.path()).await.unwrap();
+        assert_eq!(config.auth_info.token_file.as_deref(), token.to_str());
+        assert_eq!((config.root_cert, config.root_cert_file), (Some(vec![vec![1, 2, 3]]), Some(authority)));
+    }
+}

@@ -1,0 +1,295 @@
+//! List, then watch, for ever: one task for each feed.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, de::IgnoredAny};
+use tokio::{sync::mpsc, task::yield_now, time::sleep};
+
+use super::{Client, Failure, Status, json::JsonStream};
+use crate::{
+    decode::{
+        self, Decoder,
+        wire::{Metadata, Object},
+    },
+    record::{Feed, Message, Update},
+};
+
+/// The API server's own limit for a list, queueing included.
+const LIST_PATIENCE: Duration = Duration::from_secs(60);
+const WATCH_PATIENCE: Duration = Duration::from_secs(15);
+/// Bookmarks come each minute, unless the feed is idle. A watch that is quiet for longer is opened anew, which shows
+/// whether the server still works.
+const WATCH_SILENCE: Duration = Duration::from_secs(75);
+const WATCH_LENGTH: Duration = Duration::from_secs(600);
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// A watch that lasts this long has worked, even with nothing to tell.
+const HEALTHY_WATCH: Duration = Duration::from_secs(1);
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
+/// Objects between two turns for the watcher, so that a relist neither piles up in the queue nor delays other feeds.
+const TURN: u32 = 64;
+
+pub async fn follow(client: Arc<Client>, feed: Feed, outbox: mpsc::Sender<Message>) {
+    let decoder = Decoder::new(client.options.clone());
+    let position = Position::Start;
+    Follower { client, feed, outbox, decoder, position, sent: 0, setbacks: 0, complained: None }.run().await;
+}
+
+/// What to ask for next. No step leads to a state older than one already sent.
+enum Position {
+    /// List from the server's cache, however old.
+    Start,
+    /// List a state no older than this resourceVersion.
+    ListSince(String),
+    /// List the newest state: the server does not know our resourceVersion.
+    ListNewest,
+    /// Watch from this resourceVersion.
+    Watch(String),
+}
+
+struct Follower {
+    client: Arc<Client>,
+    feed: Feed,
+    outbox: mpsc::Sender<Message>,
+    decoder: Decoder,
+    position: Position,
+    sent: u32,
+    /// Attempts since a watch last worked.
+    setbacks: usize,
+    complained: Option<Instant>,
+}
+
+#[derive(Deserialize)]
+struct Event<T> {
+    r#type: Change,
+    object: T,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum Change {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+/// What can still be read of a malformed object.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Remains {
+    metadata: Identity,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Identity {
+    name: String,
+    namespace: Option<String>,
+    resource_version: Option<String>,
+}
+
+impl Follower {
+    async fn run(mut self) {
+        loop {
+            let server = self.client.current();
+            let outcome = match &self.position {
+                Position::Watch(version) => self.watch(server, version.clone()).await,
+                _ => match self.list(server).await {
+                    Ok(()) => continue,
+                    failed => failed,
+                },
+            };
+            match (outcome, &self.position) {
+                (Ok(()), _) | (Err(Failure::Silence), Position::Watch(_)) => {}
+                (Err(Failure::Unwanted), _) => return,
+                // 410: our version is too old for the server. 504: too new, as after a restore from backup.
+                (Err(Failure::Status { code: 410 | 504, .. }), Position::Watch(version)) => {
+                    tracing::info!(kind = self.feed.kind(), "the watch has expired; listing again");
+                    self.position = Position::ListSince(version.clone());
+                }
+                (Err(Failure::Status { code: 410 | 504, .. }), Position::ListSince(_)) => {
+                    self.position = Position::ListNewest;
+                }
+                (Err(failure), _) => self.give_up_on(server, &failure),
+            }
+            self.pause().await;
+        }
+    }
+
+    async fn list(&mut self, server: usize) -> Result<(), Failure> {
+        let query = match &self.position {
+            Position::Start => "resourceVersion=0".to_owned(),
+            Position::ListSince(version) => {
+                format!("resourceVersion={}&resourceVersionMatch=NotOlderThan", escape(version))
+            }
+            Position::ListNewest | Position::Watch(_) => String::new(),
+        };
+        let body = self.client.send(server, &self.path(&query), None, LIST_PATIENCE).await?;
+        let mut stream = JsonStream::new(body, LIST_PATIENCE);
+        let (mut version, mut has_items) = (None, false);
+        stream.expect(b'{').await?;
+        while !stream.skip(b'}').await? {
+            let field: String = stream.value().await?;
+            stream.expect(b':').await?;
+            match field.as_str() {
+                "metadata" => {
+                    version = stream.value::<Identity>().await?.resource_version;
+                    // If this list breaks off, part of it is in the view, and the next must be no older.
+                    self.position = version.clone().map_or(Position::ListNewest, Position::ListSince);
+                }
+                "items" => {
+                    self.items(&mut stream).await?;
+                    has_items = true;
+                }
+                _ => _ = stream.value::<IgnoredAny>().await?,
+            }
+            stream.skip(b',').await?;
+        }
+        let version =
+            version.filter(|_| has_items).ok_or_else(|| Failure::Other("the answer is no list".to_owned()))?;
+        self.position = Position::Watch(version);
+        self.send(Message::ListEnds(self.feed)).await
+    }
+
+    async fn items(&mut self, stream: &mut JsonStream) -> Result<(), Failure> {
+        self.send(Message::ListBegins(self.feed)).await?;
+        if !stream.skip(b'[').await? {
+            return stream.value::<()>().await;
+        }
+        while !stream.skip(b']').await? {
+            let update = match stream.item::<Object>().await? {
+                Ok(object) => self.decoder.decode(self.feed, object),
+                Err(misfit) => self.skip(serde_json::from_slice(&misfit.text).unwrap_or_default(), &misfit.error),
+            };
+            self.send(Message::Update(update)).await?;
+            stream.skip(b',').await?;
+        }
+        Ok(())
+    }
+
+    async fn watch(&mut self, server: usize, version: String) -> Result<(), Failure> {
+        let (version, seconds) = (escape(&version), jittered(WATCH_LENGTH).as_secs());
+        let query = format!("watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}");
+        let body = self.client.send(server, &self.path(&query), None, WATCH_PATIENCE).await?;
+        if self.complained.take().is_some() {
+            tracing::info!(kind = self.feed.kind(), server = %self.client.address(server), "the API server answers");
+        }
+        let began = Instant::now();
+        let outcome = self.events(JsonStream::new(body, WATCH_SILENCE)).await;
+        if began.elapsed() >= HEALTHY_WATCH {
+            self.setbacks = 0;
+        }
+        outcome
+    }
+
+    async fn events(&mut self, mut stream: JsonStream) -> Result<(), Failure> {
+        while let Some(line) = stream.line().await? {
+            if line.trim_ascii().is_empty() {
+                continue;
+            }
+            let (version, update) = self.event(&line)?;
+            if let Some(update) = update {
+                self.send(Message::Update(update)).await?;
+            }
+            if let Some(version) = version {
+                self.position = Position::Watch(version);
+            }
+        }
+        Ok(())
+    }
+
+    /// An event's resourceVersion, and what it changes.
+    fn event(&mut self, line: &[u8]) -> Result<(Option<String>, Option<Update>), Failure> {
+        let misfit = match serde_json::from_slice::<Event<Object>>(line) {
+            Ok(Event { r#type, mut object }) => {
+                let version = object.metadata.resource_version.take();
+                let update = match r#type {
+                    Change::Added | Change::Modified => Some(self.decoder.decode(self.feed, object)),
+                    Change::Deleted => Some(Update::removal(self.feed, decode::key(self.feed, &object.metadata))),
+                    Change::Bookmark => None,
+                    Change::Error => return Err(error_in(line)),
+                };
+                return Ok((version, update));
+            }
+            Err(misfit) => misfit,
+        };
+        match serde_json::from_slice::<Event<Remains>>(line).map_err(|error| Failure::other(&error))? {
+            Event { r#type: Change::Error, .. } => Err(error_in(line)),
+            Event { object, .. } => Ok((object.metadata.resource_version.clone(), Some(self.skip(object, &misfit)))),
+        }
+    }
+
+    /// A malformed object counts as absent, so that a node that saw an earlier state agrees with one that did not.
+    fn skip(&self, remains: Remains, error: &serde_json::Error) -> Update {
+        let key = decode::key(self.feed, &Metadata::named(remains.metadata.namespace, remains.metadata.name));
+        tracing::warn!(kind = self.feed.kind(), name = &*key, %error, "skipping a malformed object");
+        Update::removal(self.feed, key)
+    }
+
+    async fn send(&mut self, message: Message) -> Result<(), Failure> {
+        self.outbox.send(message).await.map_err(|_| Failure::Unwanted)?;
+        self.sent = self.sent.wrapping_add(1);
+        if self.sent.is_multiple_of(TURN) {
+            yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Services are not filtered by proxy name: another proxy's may be a mesh's, or own an address that ours claim.
+    fn path(&self, query: &str) -> String {
+        match self.feed {
+            Feed::Services => format!("/api/v1/services?{query}"),
+            Feed::Slices => {
+                let selector = escape("!service.kubernetes.io/headless");
+                format!("/apis/discovery.k8s.io/v1/endpointslices?labelSelector={selector}&{query}")
+            }
+            Feed::OwnNode => {
+                let selector = escape(&format!("metadata.name={}", self.client.options.node_name));
+                format!("/api/v1/nodes?fieldSelector={selector}&{query}")
+            }
+            Feed::Peers => format!("/api/v1/nodes?{query}"),
+        }
+    }
+
+    fn give_up_on(&mut self, server: usize, failure: &Failure) {
+        self.client.fail_over(server);
+        let trouble = format!("API server {}: {failure}", self.client.address(server));
+        if self.complained.is_none_or(|last| last.elapsed() >= LOG_INTERVAL) {
+            self.complained = Some(Instant::now());
+            tracing::warn!(kind = self.feed.kind(), "{trouble}; retrying");
+        }
+        _ = self.outbox.try_send(Message::Trouble(self.feed, trouble));
+    }
+
+    /// Every server gets one try at once. Then the pause grows with each round.
+    async fn pause(&mut self) {
+        let rounds = self.setbacks / self.client.server_count();
+        if rounds > 0 && self.setbacks.is_multiple_of(self.client.server_count()) {
+            sleep(jittered(LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (rounds - 1).min(8))))).await;
+        }
+        self.setbacks += 1;
+    }
+}
+
+fn error_in(line: &[u8]) -> Failure {
+    match serde_json::from_slice::<Event<Status>>(line) {
+        Ok(Event { object: Status { code, message }, .. }) => Failure::Status { code, message },
+        Err(error) => Failure::other(&error),
+    }
+}
+
+/// From half to all of `duration`, so that nodes do not act in step.
+fn jittered(duration: Duration) -> Duration {
+    let random = RandomState::new().hash_one(()) as u16;
+    duration.mul_f32(0.5 + 0.5 * f32::from(random) / f32::from(u16::MAX))
+}
+
+fn escape(value: &str) -> String {
+    form_urlencoded::byte_serialize(value.as_bytes()).collect()
+}

@@ -1,0 +1,79 @@
+//! From objects as they arrive to the records that are kept, with the API server's defaults filled in.
+
+mod address;
+mod node;
+mod pool;
+mod service;
+mod slice;
+pub mod wire;
+
+use std::{sync::Arc, time::SystemTime};
+
+use k8s_openapi::jiff::Timestamp;
+
+use self::pool::Pool;
+use crate::{
+    Options, Protocol,
+    record::{Feed, Port, Record, Settings, Standing, Update},
+};
+
+const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+
+pub struct Decoder {
+    options: Arc<Options>,
+    names: Pool<str>,
+    ports: Pool<[Port]>,
+    settings: Pool<Settings>,
+    standings: Pool<Standing>,
+}
+
+impl Decoder {
+    pub fn new(options: Arc<Options>) -> Self {
+        Self {
+            options,
+            names: Pool::default(),
+            ports: Pool::default(),
+            settings: Pool::default(),
+            standings: Pool::default(),
+        }
+    }
+
+    pub fn decode(&mut self, feed: Feed, object: wire::Object) -> Update {
+        let key = key(feed, &object.metadata);
+        let triggered = object.metadata.annotation(TRIGGER_TIME).and_then(parse_time).map(SystemTime::from);
+        let record = match feed {
+            Feed::Services => Some(Record::Service(Arc::new(self.service(object)))),
+            Feed::Slices => self.slice(key.clone(), object).map(|slice| Record::Slice(Arc::new(slice))),
+            Feed::OwnNode | Feed::Peers => Some(Record::Node(Arc::new(node::node(object)))),
+        };
+        Update { feed, key, record, triggered }
+    }
+
+    fn ports(&mut self, ports: Option<Vec<wire::Port>>) -> Arc<[Port]> {
+        let decode = |port: wire::Port| {
+            Some(Port {
+                number: nonzero(port.port)?,
+                name: self.names.share(port.name.unwrap_or_default()),
+                protocol: port.protocol.unwrap_or(Protocol::Tcp),
+                node_port: nonzero(port.node_port),
+            })
+        };
+        let ports: Vec<Port> = ports.into_iter().flatten().filter_map(decode).collect();
+        self.ports.share(ports)
+    }
+}
+
+pub fn key(feed: Feed, metadata: &wire::Metadata) -> Arc<str> {
+    match feed {
+        Feed::Services | Feed::Slices => [metadata.namespace(), &metadata.name].join("/").into(),
+        Feed::OwnNode | Feed::Peers => metadata.name.as_str().into(),
+    }
+}
+
+fn nonzero(port: Option<u16>) -> Option<u16> {
+    port.filter(|&port| port != 0)
+}
+
+fn parse_time(text: &str) -> Option<Timestamp> {
+    text.parse().ok()
+}

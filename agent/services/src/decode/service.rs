@@ -1,0 +1,103 @@
+//! Which Services are served, and at which addresses.
+
+use std::{net::IpAddr, time::Duration};
+
+use super::{
+    Decoder, nonzero, parse_time,
+    wire::{Address, Affinity, Metadata, Object, Policy, ServiceType, Spec, Status},
+};
+use crate::{
+    Family, FrontendKind, ServiceName, TrafficPolicy,
+    record::{ServiceRecord, Settings},
+};
+
+const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
+const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+
+impl Decoder {
+    pub(super) fn service(&mut self, object: Object) -> ServiceRecord {
+        let (metadata, spec) = (object.metadata, object.spec.unwrap_or_default());
+        let mut addresses = cluster_ips(&spec);
+        let served = !addresses.is_empty() && self.is_ours(&metadata);
+        let mut settings = Settings::default();
+        if served {
+            add_external_addresses(&mut addresses, &spec, object.status.unwrap_or_default());
+            settings = self.settings_of(&metadata, &spec);
+        }
+        ServiceRecord {
+            mesh_control_plane: is_mesh_control_plane(&metadata),
+            // An object with no age, from a file, counts as the youngest.
+            created: metadata.creation_timestamp.as_deref().and_then(parse_time).map_or(i64::MAX, |at| at.as_second()),
+            uid: metadata.uid.unwrap_or_default().into(),
+            served,
+            addresses: addresses.as_slice().into(),
+            ports: self.ports(spec.ports),
+            settings: self.settings.share(settings),
+        }
+    }
+
+    fn is_ours(&self, metadata: &Metadata) -> bool {
+        let excluded = &self.options.excluded;
+        metadata.label(PROXY_NAME) == self.options.proxy_name.as_deref()
+            && (excluded.is_empty() || !excluded.contains(&ServiceName::new(metadata.namespace(), &metadata.name)))
+    }
+
+    fn settings_of(&self, metadata: &Metadata, spec: &Spec) -> Settings {
+        let external_policy = Policy::or_default(spec.external_traffic_policy);
+        let checked = spec.r#type == Some(ServiceType::LoadBalancer) && external_policy == TrafficPolicy::Local;
+        let timeout = spec.session_affinity_config.as_ref().and_then(|all| all.client_ip.as_ref()?.timeout_seconds);
+        let timeout = timeout.filter(|&seconds| seconds != 0).unwrap_or(DEFAULT_AFFINITY_SECONDS);
+        let prefix = self.options.annotation_prefix.as_deref();
+        Settings {
+            internal_policy: Policy::or_default(spec.internal_traffic_policy),
+            external_policy,
+            affinity: (spec.session_affinity == Some(Affinity::ClientIp)).then(|| Duration::from_secs(timeout.into())),
+            health_port: nonzero(spec.health_check_node_port).filter(|_| checked),
+            source_ranges: spec.load_balancer_source_ranges.iter().flatten().map(|range| range.0).collect(),
+            annotations: metadata
+                .annotations()
+                .filter(|(key, _)| prefix.is_some_and(|prefix| key.starts_with(prefix)))
+                .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                .collect(),
+        }
+    }
+}
+
+type Addresses = Vec<(FrontendKind, IpAddr)>;
+
+fn cluster_ips(spec: &Spec) -> Addresses {
+    let mut addresses = Addresses::new();
+    if spec.r#type == Some(ServiceType::ExternalName) {
+        return addresses;
+    }
+    for ip in spec.cluster_ip.iter().chain(spec.cluster_ips.iter().flatten()).filter_map(|address| address.ip()) {
+        if !has_family_of(&addresses, ip) {
+            addresses.push((FrontendKind::ClusterIp, ip));
+        }
+    }
+    addresses
+}
+
+fn add_external_addresses(addresses: &mut Addresses, spec: &Spec, status: Status) {
+    let ingress = status.load_balancer.and_then(|balancer| balancer.ingress).unwrap_or_default();
+    let in_vip_mode = ingress.iter().filter(|ingress| ingress.ip_mode.as_deref().is_none_or(|mode| mode == "VIP"));
+    let balanced = in_vip_mode.filter_map(|ingress| Some((FrontendKind::LoadBalancer, ingress.ip?)));
+    let external = spec.external_ips.iter().flatten().map(|&address| (FrontendKind::ExternalIp, address));
+    for (kind, ip) in balanced.chain(external).filter_map(|(kind, address)| Some((kind, Address::ip(address)?))) {
+        if has_family_of(addresses, ip) && addresses.iter().all(|&(_, known)| known != ip) {
+            addresses.push((kind, ip));
+        }
+    }
+}
+
+fn has_family_of(addresses: &Addresses, ip: IpAddr) -> bool {
+    addresses.iter().any(|&(_, known)| Family::of(known) == Family::of(ip))
+}
+
+/// Istio's istiod, of any revision, or the Linkerd Services that every sidecar needs.
+fn is_mesh_control_plane(metadata: &Metadata) -> bool {
+    matches!(metadata.name.as_str(), "istiod" | "linkerd-dst" | "linkerd-identity")
+        || metadata.label("app") == Some("istiod")
+        || metadata.label("istio") == Some("pilot")
+        || matches!(metadata.label("linkerd.io/control-plane-component"), Some("destination" | "identity"))
+}

@@ -1,0 +1,101 @@
+//! Which EndpointSlices count, and what is kept of their endpoints.
+
+use std::{net::IpAddr, sync::Arc};
+
+use super::{
+    Decoder,
+    address::parse_ip,
+    wire::{AddressType, Endpoint, Metadata, Object},
+};
+use crate::{
+    Family, ServiceName,
+    record::{EndpointRecord, POD_END, SliceRecord, Standing},
+};
+
+const SERVICE_NAME: &str = "kubernetes.io/service-name";
+const HEADLESS: &str = "service.kubernetes.io/headless";
+
+impl Decoder {
+    pub(super) fn slice(&mut self, key: Arc<str>, object: Object) -> Option<SliceRecord> {
+        let (metadata, endpoints) = (object.metadata, object.endpoints.unwrap_or_default());
+        let service = metadata.label(SERVICE_NAME).filter(|name| !name.is_empty())?;
+        if metadata.label(HEADLESS).is_some() {
+            return None;
+        }
+        let family = match object.address_type {
+            Some(AddressType::V4) => Family::V4,
+            Some(AddressType::V6) => Family::V6,
+            Some(AddressType::Fqdn) => return None,
+            None => endpoints.iter().find_map(|one| parse_ip(first_address(one)?)).map_or(Family::V4, Family::of),
+        };
+        let mut endpoints: Vec<_> = endpoints.into_iter().filter_map(|one| self.endpoint(&key, family, one)).collect();
+        endpoints.sort_by_key(|(endpoint, _)| endpoint.address);
+        Some(SliceRecord {
+            key,
+            service: ServiceName::new(metadata.namespace(), service),
+            family,
+            weight: self.weight(&metadata),
+            ports: self.ports(object.ports),
+            pods: join_pods(endpoints.iter().map(|(_, pod)| pod.as_str())),
+            endpoints: exactly(endpoints.into_iter().map(|(endpoint, _)| endpoint)),
+        })
+    }
+
+    fn weight(&self, metadata: &Metadata) -> Option<u16> {
+        match self.options.weight_annotation.as_deref().and_then(|key| metadata.annotation(key)) {
+            Some(text) => text.trim().parse().ok(),
+            None => Some(1),
+        }
+    }
+
+    /// The endpoint and its pod's name.
+    fn endpoint(&mut self, slice: &str, family: Family, endpoint: Endpoint) -> Option<(EndpointRecord, String)> {
+        let text = first_address(&endpoint)?;
+        let address = match (parse_ip(text), family) {
+            (Some(IpAddr::V4(ip)), Family::V4) => ip.to_ipv6_mapped(),
+            (Some(IpAddr::V6(ip)), Family::V6) => ip,
+            _ => {
+                tracing::warn!(slice, address = text, "skipping an endpoint: not an IP address of the slice's type");
+                return None;
+            }
+        };
+        let (conditions, hints) = (endpoint.conditions.unwrap_or_default(), endpoint.hints.unwrap_or_default());
+        let here = &self.options.node_name;
+        let for_nodes = hints.for_nodes.filter(|hints| !hints.is_empty());
+        let standing = Standing {
+            local: endpoint.node_name.as_ref() == Some(here),
+            node: endpoint.node_name.map(|name| self.names.share(name)),
+            ready: conditions.ready.unwrap_or(true),
+            serving: conditions.serving.unwrap_or(true),
+            terminating: conditions.terminating.unwrap_or(false),
+            hinted_here: for_nodes.map(|hints| hints.iter().any(|hint| hint.name == *here)),
+            for_zones: hints.for_zones.into_iter().flatten().map(|hint| self.names.share(hint.name)).collect(),
+        };
+        let pod = endpoint.target_ref.filter(|target| target.kind.as_deref().is_none_or(|kind| kind == "Pod"));
+        let pod = pod.and_then(|pod| pod.name).filter(|name| !name.contains(POD_END));
+        Some((EndpointRecord { address, standing: self.standings.share(standing) }, pod.unwrap_or_default()))
+    }
+}
+
+fn first_address(endpoint: &Endpoint) -> Option<&str> {
+    endpoint.addresses.as_ref()?.first().map(String::as_str)
+}
+
+fn join_pods<'a>(pods: impl Iterator<Item = &'a str> + Clone) -> Box<str> {
+    if pods.clone().all(str::is_empty) {
+        return Box::default();
+    }
+    let mut joined = String::with_capacity(pods.clone().map(|pod| pod.len() + POD_END.len_utf8()).sum());
+    for pod in pods {
+        joined.push_str(pod);
+        joined.push(POD_END);
+    }
+    joined.into()
+}
+
+/// `collect` would reuse the larger source buffer and shrink it, which leaves the heap full of small holes.
+fn exactly<T>(items: impl ExactSizeIterator<Item = T>) -> Box<[T]> {
+    let mut exact = Vec::with_capacity(items.len());
+    exact.extend(items);
+    exact.into()
+}

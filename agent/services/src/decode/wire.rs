@@ -1,0 +1,256 @@
+//! The fields of Services, EndpointSlices and Nodes that matter, as JSON and YAML spell them.
+//!
+//! k8s-openapi's types would build every other field too, managedFields among them, only to drop it.
+//! Lists are optional because the API server writes `null` for an empty one.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::address::{parse_cidr, parse_ip};
+use crate::{Protocol, TrafficPolicy};
+
+/// Any of the three kinds, whose field names do not clash.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Object {
+    pub metadata: Metadata,
+    pub spec: Option<Spec>,
+    pub status: Option<Status>,
+    pub address_type: Option<AddressType>,
+    pub endpoints: Option<Vec<Endpoint>>,
+    pub ports: Option<Vec<Port>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub namespace: Option<String>,
+    pub uid: Option<String>,
+    pub resource_version: Option<String>,
+    pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<String>,
+    labels: Option<Strings>,
+    annotations: Option<Strings>,
+}
+
+/// YAML's `key:` with no value means an empty one.
+type Strings = BTreeMap<String, Option<String>>;
+
+impl Metadata {
+    pub fn named(namespace: Option<String>, name: String) -> Self {
+        Self { name, namespace, ..Self::default() }
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.namespace.as_deref().filter(|namespace| !namespace.is_empty()).unwrap_or("default")
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.as_ref()?.get(key).map(|value| value.as_deref().unwrap_or_default())
+    }
+
+    pub fn annotations(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.annotations.iter().flatten().map(|(key, value)| (key.as_str(), value.as_deref().unwrap_or_default()))
+    }
+
+    pub fn annotation(&self, wanted: &str) -> Option<&str> {
+        self.annotations().find_map(|(key, value)| (key == wanted).then_some(value))
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    pub r#type: Option<ServiceType>,
+    #[serde(rename = "clusterIP")]
+    pub cluster_ip: Option<Address>,
+    #[serde(rename = "clusterIPs")]
+    pub cluster_ips: Option<Vec<Address>>,
+    #[serde(rename = "externalIPs")]
+    pub external_ips: Option<Vec<Address>>,
+    pub ports: Option<Vec<Port>>,
+    pub internal_traffic_policy: Option<Policy>,
+    pub external_traffic_policy: Option<Policy>,
+    pub session_affinity: Option<Affinity>,
+    pub session_affinity_config: Option<AffinityConfig>,
+    pub health_check_node_port: Option<u16>,
+    pub load_balancer_source_ranges: Option<Vec<Range>>,
+    #[serde(rename = "podCIDR")]
+    pub pod_cidr: Option<String>,
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Option<Vec<Range>>,
+    pub taints: Option<Vec<Taint>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum ServiceType {
+    #[serde(rename = "ClusterIP")]
+    ClusterIp,
+    NodePort,
+    LoadBalancer,
+    ExternalName,
+}
+
+/// Charts write `""` for a policy that is not set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Policy {
+    #[serde(alias = "")]
+    Cluster,
+    Local,
+}
+
+impl Policy {
+    pub fn or_default(policy: Option<Self>) -> TrafficPolicy {
+        if policy == Some(Self::Local) { TrafficPolicy::Local } else { TrafficPolicy::Cluster }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Affinity {
+    #[serde(alias = "")]
+    None,
+    #[serde(rename = "ClientIP")]
+    ClientIp,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct AffinityConfig {
+    #[serde(rename = "clientIP")]
+    pub client_ip: Option<ClientIpConfig>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClientIpConfig {
+    pub timeout_seconds: Option<u32>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Port {
+    pub name: Option<String>,
+    pub protocol: Option<Protocol>,
+    pub port: Option<u16>,
+    pub node_port: Option<u16>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Taint {
+    pub key: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub load_balancer: Option<LoadBalancer>,
+    pub addresses: Option<Vec<NodeAddress>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct LoadBalancer {
+    pub ingress: Option<Vec<Ingress>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ingress {
+    pub ip: Option<Address>,
+    pub ip_mode: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct NodeAddress {
+    pub r#type: String,
+    pub address: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum AddressType {
+    #[serde(rename = "IPv4")]
+    V4,
+    #[serde(rename = "IPv6")]
+    V6,
+    #[serde(rename = "FQDN")]
+    Fqdn,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Endpoint {
+    pub addresses: Option<Vec<String>>,
+    pub conditions: Option<Conditions>,
+    pub node_name: Option<String>,
+    pub target_ref: Option<Reference>,
+    pub hints: Option<Hints>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Conditions {
+    pub ready: Option<bool>,
+    pub serving: Option<bool>,
+    pub terminating: Option<bool>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Reference {
+    pub kind: Option<String>,
+    pub name: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hints {
+    pub for_zones: Option<Vec<Hint>>,
+    pub for_nodes: Option<Vec<Hint>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Hint {
+    pub name: String,
+}
+
+/// A field that holds an IP address, or says that there is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Address {
+    Ip(IpAddr),
+    Headless,
+    Unset,
+}
+
+impl Address {
+    /// An unspecified address is no frontend: it stands for NodePorts.
+    pub fn ip(self) -> Option<IpAddr> {
+        match self {
+            Self::Ip(ip) if !ip.is_unspecified() => Some(ip),
+            _ => None,
+        }
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.as_str() {
+            "" => Ok(Self::Unset),
+            "None" => Ok(Self::Headless),
+            _ => parse_ip(&text).map(Self::Ip).ok_or_else(|| format!("{text:?} is not an IP address")),
+        }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Range(pub IpNet);
+
+impl TryFrom<String> for Range {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        parse_cidr(&text).map(Self).ok_or_else(|| format!("{text:?} is not a CIDR range, such as 10.0.0.0/8"))
+    }
+}

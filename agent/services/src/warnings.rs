@@ -1,0 +1,84 @@
+//! Warnings about Services, each given once in a while however often it is found.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::mpsc;
+
+use crate::ServiceName;
+
+/// As long as the API server keeps an Event by default.
+const QUIET: Duration = Duration::from_secs(3600);
+
+pub struct Warning {
+    /// The same on every node that finds the same fault.
+    pub id: u64,
+    pub service: ServiceName,
+    pub uid: String,
+    pub reason: String,
+    pub message: String,
+}
+
+pub struct Warnings {
+    recent: Mutex<Recent>,
+    events: Option<mpsc::Sender<Warning>>,
+}
+
+impl Warnings {
+    pub fn new(events: Option<mpsc::Sender<Warning>>) -> Self {
+        Self { recent: Mutex::default(), events }
+    }
+
+    pub fn give(&self, service: &ServiceName, uid: Option<&str>, reason: &str, message: &str) {
+        let mut hasher = DefaultHasher::new();
+        (service, uid, reason, message).hash(&mut hasher);
+        let id = hasher.finish();
+        if !self.recent.lock().unwrap_or_else(PoisonError::into_inner).admit(id, Instant::now()) {
+            return;
+        }
+        tracing::warn!(service = service.as_str(), reason, "{message}");
+        if let (Some(events), Some(uid)) = (&self.events, uid) {
+            let (service, uid, reason, message) = (service.clone(), uid.into(), reason.into(), message.into());
+            // With the queue full, the log line has to do.
+            _ = events.try_send(Warning { id, service, uid, reason, message });
+        }
+    }
+}
+
+#[derive(Default)]
+struct Recent {
+    ids: HashSet<u64>,
+    oldest_first: VecDeque<(Instant, u64)>,
+}
+
+impl Recent {
+    fn admit(&mut self, id: u64, now: Instant) -> bool {
+        while let Some((_, expired)) = self.oldest_first.pop_front_if(|(given, _)| now - *given >= QUIET) {
+            self.ids.remove(&expired);
+        }
+        let fresh = self.ids.insert(id);
+        if fresh {
+            self.oldest_first.push_back((now, id));
+        }
+        fresh
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeat_waits_out_the_quiet_time() {
+        let (mut recent, start) = (Recent::default(), Instant::now());
+        assert!(recent.admit(1, start));
+        assert!(recent.admit(2, start));
+        assert!(!recent.admit(1, start + QUIET / 2));
+        assert!(recent.admit(1, start + QUIET));
+        assert_eq!(recent.ids.len(), 1);
+    }
+}
