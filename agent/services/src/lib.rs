@@ -13,6 +13,7 @@ mod view;
 mod warnings;
 mod watcher;
 
+pub use decode::address::{parse_cidr, parse_ip};
 pub use error::Error;
 pub use model::*;
 pub use options::{ApiSource, Options, RequestHook, SocketHook, Source};

@@ -4,11 +4,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
+/// Reads an address as Kubernetes does: leading zeros are decimal, and a v4-mapped address is IPv4.
 pub fn parse_ip(text: &str) -> Option<IpAddr> {
     parse_as_written(text).map(|ip| ip.to_canonical())
 }
 
-/// Host bits are cleared.
+/// Reads a range in the same way as [`parse_ip`]. Host bits are cleared.
 pub fn parse_cidr(text: &str) -> Option<IpNet> {
     let (address, length) = text.trim().split_once('/')?;
     let (written, length) = (parse_as_written(address)?, decimal(length)?);

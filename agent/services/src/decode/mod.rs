@@ -1,6 +1,6 @@
 //! From objects as they arrive to the records that are kept, with the API server's defaults filled in.
 
-mod address;
+pub mod address;
 mod node;
 mod pool;
 mod service;
