@@ -1,3 +1,8 @@
 //! The shunt agent. This library exists for the binary and its tests; the supported one is `shunt-services`.
 
+pub mod cli;
+pub mod config;
 pub mod datapath;
+pub mod health;
+pub mod logging;
+pub mod text;

@@ -1,0 +1,228 @@
+//! The command line.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    io::{self, Write},
+    path::Path,
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser, Subcommand};
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::{
+    config::{RunArgs, Settings, parse},
+    datapath::Places,
+    logging::{Format, LogArgs},
+    text,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  shunt run --kubeconfig ~/.kube/config     Serve this node's Services
+  shunt cleanup                             Take shunt off this node
+  shunt help run                            Every flag of the agent";
+
+const RUN_EXAMPLES: &str = "\
+Examples:
+  shunt run --config /var/lib/kube-proxy/config.conf --hostname-override node-1
+  shunt run --master https://192.0.2.1:6443,https://192.0.2.2:6443 --cluster-cidr 10.244.0.0/16
+  shunt run --mode coexist --service-proxy-name shunt
+  shunt run --manifests ./services --forwarding dsr --algorithm maglev
+
+All of kube-proxy's other flags are accepted. Those that have no meaning here are named in one log line.";
+
+/// A kube-proxy replacement in Rust and eBPF
+#[derive(Debug, Parser)]
+#[command(name = "shunt", version, args_override_self = true, max_term_width = 120, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    places: Places,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run the agent. Stopping it leaves the datapath working
+    #[command(after_help = RUN_EXAMPLES)]
+    Run(Box<RunArgs>),
+    /// Remove all that shunt attached, pinned or changed on this node
+    Cleanup {
+        /// Remove only the state of the agent with this name [default: every agent's]
+        #[arg(long, value_name = "NAME", value_parser = parse::proxy_name)]
+        service_proxy_name: Option<String>,
+        /// Afterwards wait for SIGTERM, as a DaemonSet's container must
+        #[arg(long)]
+        stay: bool,
+    },
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  shunt completions bash > /etc/bash_completion.d/shunt")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// shunt, under kube-proxy's name and with its command line
+#[derive(Debug, Parser)]
+#[command(name = "kube-proxy", args_override_self = true, max_term_width = 120)]
+struct KubeProxyCli {
+    /// Print the version
+    #[arg(long, value_name = "raw", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    version: Option<String>,
+    #[command(flatten)]
+    run: Box<RunArgs>,
+    #[command(flatten)]
+    places: Places,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+impl Cli {
+    /// Reads a command line as the program that its first word names would.
+    fn from_words(words: Vec<OsString>) -> Result<Self, clap::Error> {
+        if words.first().and_then(|program| Path::new(program).file_name()).is_none_or(|name| name != "kube-proxy") {
+            return Self::try_parse_from(words);
+        }
+        let KubeProxyCli { version, mut run, places, log } = KubeProxyCli::try_parse_from(words)?;
+        if matches!(version.as_deref(), Some("true" | "raw")) {
+            return Self::try_parse_from(["shunt", "--version"]);
+        }
+        run.as_kube_proxy = true;
+        Ok(Self { command: Command::Run(run), places, log })
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, places, mut log } =
+        Cli::from_words(env::args_os().collect()).unwrap_or_else(|error| error.exit());
+    execute(command, places, &mut log).unwrap_or_else(|error| report(&error, &log))
+}
+
+fn execute(command: Command, places: Places, log: &mut LogArgs) -> Result<ExitCode> {
+    // `run` starts logging itself, once it has read the configuration file's wishes.
+    if !matches!(command, Command::Run(_)) {
+        log.init();
+    }
+    match command {
+        Command::Run(args) => run(*args, places, log)?,
+        Command::Cleanup { service_proxy_name, stay } => {
+            cleanup(&places, service_proxy_name.as_deref())?;
+            if stay {
+                wait_for_termination()?;
+            }
+        }
+        Command::Completions { shell } => completions(shell)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run(args: RunArgs, places: Places, log: &mut LogArgs) -> Result<()> {
+    let instead = args.instead.clone();
+    if instead.cleanup == Some(true) {
+        log.init();
+        return cleanup(&places, args.source.service_proxy_name.as_deref());
+    }
+    let (settings, notes) = args.resolve(places, log)?;
+    log.init();
+    notes.log();
+    if let Some(path) = instead.write_config_to {
+        let yaml = serde_saphyr::to_string(&settings.health.kube_proxy_config)?;
+        return fs::write(&path, yaml).with_context(|| format!("cannot write {}", path.display()));
+    }
+    if instead.init_only == Some(true) {
+        settings.host.apply(&settings.datapath.places.run_dir_of(settings.datapath.proxy_name.as_deref()));
+        return Ok(());
+    }
+    run_agent(settings)
+}
+
+fn run_agent(_settings: Settings) -> Result<()> {
+    anyhow::bail!("this build has no datapath")
+}
+
+fn cleanup(_places: &Places, _proxy_name: Option<&str>) -> Result<()> {
+    anyhow::bail!("this build has no datapath")
+}
+
+/// The first process of a container gets only the signals that it asks for.
+fn wait_for_termination() -> Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block()?;
+    tracing::info!("the node is clean; waiting to be stopped");
+    signals.wait()?;
+    Ok(())
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    // Given standard output itself, the generator panics when a pipe closes.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "shunt", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
+fn report(error: &anyhow::Error, log: &LogArgs) -> ExitCode {
+    // As in `shunt services | head`: the reader has all it wanted.
+    if error.chain().count() == 1
+        && error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let message = chain(error);
+    if log.log_format == Some(Format::Json) {
+        log.init();
+        tracing::error!("{message}");
+    } else {
+        let lines: Vec<_> = message.lines().map(text::printable).collect();
+        let _ = writeln!(io::stderr(), "error: {}", lines.join("\n  "));
+    }
+    ExitCode::FAILURE
+}
+
+/// The error and its causes, each said once, although some libraries repeat a cause in their own message.
+fn chain(error: &anyhow::Error) -> String {
+    let mut message = error.to_string();
+    for cause in error.chain().skip(1).map(ToString::to_string) {
+        if !message.ends_with(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message
+}
+
+/// What `words` would run the agent with.
+#[cfg(test)]
+pub(crate) fn resolve(words: &[&str]) -> Result<(Settings, crate::config::Notes, LogArgs)> {
+    let Cli { command, places, mut log } = Cli::from_words(words.iter().map(OsString::from).collect())?;
+    let Command::Run(args) = command else { anyhow::bail!("not a command that runs the agent") };
+    let (settings, notes) = args.resolve(places, &mut log)?;
+    Ok((settings, notes, log))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_command_lines_are_well_formed() {
+        Cli::command().debug_assert();
+        KubeProxyCli::command().debug_assert();
+    }
+
+    #[test]
+    fn kube_proxy_prints_the_version() {
+        for flag in ["--version", "--version=raw"] {
+            let answer = Cli::from_words(vec!["/usr/local/bin/kube-proxy".into(), flag.into()]).unwrap_err();
+            assert_eq!(answer.to_string(), format!("shunt {}\n", env!("CARGO_PKG_VERSION")));
+        }
+    }
+
+    #[test]
+    fn a_repeated_cause_is_said_once() {
+        let error = anyhow::anyhow!("refused").context("connect: refused").context("cannot list Services");
+        assert_eq!(chain(&error), "cannot list Services: connect: refused");
+    }
+}

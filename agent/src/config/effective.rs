@@ -1,0 +1,81 @@
+//! The settings in force, as JSON for `/configz` and `--write-config-to`.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde_json::{Value, json};
+
+use super::{Settings, SourceArgs, file};
+use crate::datapath::{self, PodDetector};
+
+/// A KubeProxyConfiguration that asks for these settings. `mode` names the kube-proxy mode whose defaults apply.
+pub(super) fn kube_proxy_config(settings: &Settings, source: &SourceArgs, mode: &str) -> Value {
+    let Settings { datapath, health, host, view, .. } = settings;
+    let (detect_mode, cluster_cidr, bridge, prefix) = match &datapath.pod_detector {
+        PodDetector::ClusterCidr(ranges) => ("ClusterCIDR", strings(ranges).join(","), "", ""),
+        PodDetector::NodeCidr => ("NodeCIDR", String::new(), "", ""),
+        PodDetector::BridgeInterface(name) => ("BridgeInterface", String::new(), name.as_str(), ""),
+        PodDetector::InterfaceNamePrefix(prefix) => ("InterfaceNamePrefix", String::new(), "", prefix.as_str()),
+    };
+    let node_ports = &datapath.node_port_addresses;
+    let node_port_addresses = match (node_ports.primary, node_ports.ranges.is_empty()) {
+        (true, true) => strings(&["primary"]),
+        (true, false) => strings(&["primary", "localhost"]),
+        (false, _) => strings(&node_ports.ranges),
+    };
+    let address = |address: Option<SocketAddr>| address.map(|address| address.to_string()).unwrap_or_default();
+    let seconds = |seconds: u64| format!("{seconds}s");
+    let sync_period = format!("{:?}", health.sync_period);
+    json!({
+        "apiVersion": file::API_VERSION,
+        "kind": file::KIND,
+        "bindAddress": source.bind_address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
+        "bindAddressHardFail": health.ports.hard_fail,
+        "clientConnection": { "kubeconfig": source.kubeconfig.clone().unwrap_or_default().to_string_lossy() },
+        "clusterCIDR": cluster_cidr,
+        "conntrack": {
+            "maxPerCore": host.conntrack.max_per_core,
+            "min": host.conntrack.min,
+            "tcpBeLiberal": host.conntrack.tcp_be_liberal,
+            "tcpCloseWaitTimeout": seconds(host.conntrack.tcp_close_wait_seconds),
+            "tcpEstablishedTimeout": seconds(host.conntrack.tcp_established_seconds),
+            "udpStreamTimeout": seconds(host.conntrack.udp_stream_seconds),
+            "udpTimeout": seconds(host.conntrack.udp_seconds),
+        },
+        "detectLocal": { "bridgeInterface": bridge, "interfaceNamePrefix": prefix },
+        "detectLocalMode": detect_mode,
+        "healthzBindAddress": address(health.ports.healthz),
+        "hostnameOverride": view.node_name,
+        "iptables": {
+            "localhostNodePorts": node_ports.localhost,
+            "masqueradeAll": datapath.masquerade_all,
+            "syncPeriod": sync_period,
+        },
+        "ipvs": { "syncPeriod": sync_period },
+        "metricsBindAddress": address(health.ports.metrics),
+        "mode": mode,
+        "nftables": { "masqueradeAll": datapath.masquerade_all, "syncPeriod": sync_period },
+        "nodePortAddresses": node_port_addresses,
+        "oomScoreAdj": host.oom_score_adj,
+    })
+}
+
+/// The settings that kube-proxy has no field for.
+pub(super) fn shunt_config(datapath: &datapath::Options) -> Value {
+    json!({
+        "algorithm": datapath.algorithm,
+        "checkInterval": format!("{:?}", datapath.check_interval),
+        "connectedUDP": datapath.connected_udp,
+        "devices": datapath.devices,
+        "dsrPort": datapath.dsr_port,
+        "excludeDevices": datapath.exclude_devices,
+        "externalPath": datapath.external_path,
+        "forwarding": datapath.forwarding,
+        "mode": datapath.mode,
+        "serviceProxyName": datapath.proxy_name,
+        "socketLB": datapath.socket_lb,
+    })
+}
+
+fn strings(items: &[impl ToString]) -> Vec<String> {
+    items.iter().map(ToString::to_string).collect()
+}

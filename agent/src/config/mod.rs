@@ -1,0 +1,234 @@
+//! Turns the flags of `shunt run` and a KubeProxyConfiguration into the agent's settings. Flags beat the file.
+
+mod effective;
+mod file;
+pub mod host;
+pub mod parse;
+mod ports;
+mod source;
+#[cfg(test)]
+mod tests;
+mod traffic;
+mod unused;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Result, ensure};
+use clap::{Arg, Args, ValueEnum};
+use serde_json::Value;
+use tracing::{info, warn};
+
+pub use self::source::SourceArgs;
+use self::{
+    file::File,
+    host::{Host, HostArgs},
+    ports::PortArgs,
+    traffic::TrafficArgs,
+    unused::UnusedFlags,
+};
+use crate::{
+    datapath::{
+        self, Algorithm, ConnectedUdp, ExternalPath, Forwarding, Mode, Places, PodDetector, SizeOverrides, SocketLb,
+    },
+    health,
+    logging::{Format, LogArgs},
+};
+
+/// Everything that the agent runs with.
+pub struct Settings {
+    pub source: shunt_services::Source,
+    pub view: shunt_services::Options,
+    pub datapath: datapath::Options,
+    pub health: health::Options,
+    pub host: Host,
+}
+
+/// What to say about the configuration, once it has set up logging.
+#[derive(Debug, Default)]
+pub struct Notes {
+    unused: Vec<String>,
+    remarks: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Notes {
+    pub fn log(&self) {
+        if !self.unused.is_empty() {
+            info!("ignoring kube-proxy settings that do not apply: {}", self.unused.join(", "));
+        }
+        self.remarks.iter().for_each(|remark| info!("{remark}"));
+        self.warnings.iter().for_each(|warning| warn!("{warning}"));
+    }
+}
+
+/// A boolean flag in Go's style: `--flag` or `--flag=false`.
+trait GoSwitch {
+    fn go_switch(self) -> Self;
+}
+
+impl GoSwitch for Arg {
+    fn go_switch(self) -> Self {
+        let optional = self.num_args(0..=1).require_equals(true).default_missing_value("true");
+        optional.value_name("BOOL").value_parser(parse::boolean)
+    }
+}
+
+#[derive(Args, Debug)]
+pub struct RunArgs {
+    /// A KubeProxyConfiguration, in YAML or JSON. Flags beat it
+    #[arg(long, value_name = "FILE", value_parser = parse::path)]
+    config: Option<PathBuf>,
+    /// Whether kube-proxy is gone or runs beside shunt
+    #[arg(long, value_enum, default_value_t)]
+    mode: Mode,
+    #[command(flatten)]
+    pub source: SourceArgs,
+    #[command(flatten)]
+    traffic: TrafficArgs,
+    #[command(flatten)]
+    datapath: DatapathArgs,
+    #[command(flatten)]
+    sizes: SizeOverrides,
+    #[command(flatten)]
+    ports: PortArgs,
+    #[command(flatten)]
+    host: HostArgs,
+    #[command(flatten)]
+    pub instead: InsteadOfRunning,
+    #[command(flatten)]
+    unused: UnusedFlags,
+    /// The binary was started under the name `kube-proxy`.
+    #[arg(skip)]
+    pub as_kube_proxy: bool,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Instead of running, as in kube-proxy")]
+pub struct InsteadOfRunning {
+    /// Do what `shunt cleanup` does
+    #[arg(long, go_switch())]
+    pub cleanup: Option<bool>,
+    /// Make the host settings
+    #[arg(long, go_switch())]
+    pub init_only: Option<bool>,
+    /// Write the settings in force as a KubeProxyConfiguration
+    #[arg(long, value_name = "FILE")]
+    pub write_config_to: Option<PathBuf>,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Datapath")]
+struct DatapathArgs {
+    /// Whose sockets are balanced at connect
+    #[arg(long, value_name = "WHOSE", value_enum, default_value_t)]
+    socket_lb: SocketLb,
+    /// Where connected UDP sockets are translated
+    #[arg(long, value_name = "WHERE", value_enum, default_value_t)]
+    connected_udp: ConnectedUdp,
+    /// Who serves clients outside the cluster
+    #[arg(long, value_name = "WHO", value_enum, default_value_t)]
+    external_path: ExternalPath,
+    /// How outside traffic reaches a backend on another node, unless shunt.dev/forwarding says otherwise
+    #[arg(long, value_name = "HOW", value_enum, default_value_t)]
+    forwarding: Forwarding,
+    /// How a backend is chosen, unless shunt.dev/algorithm says otherwise [default: random]
+    #[arg(long, value_name = "NAME", value_enum)]
+    algorithm: Option<Algorithm>,
+    /// The UDP port of DSR traffic between nodes; the same on all of them
+    #[arg(long, value_name = "PORT", default_value_t = datapath::DEFAULT_DSR_PORT)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    dsr_port: u16,
+    /// Attach only to these devices; a final * matches any ending [default: all]
+    #[arg(long, value_name = "NAME,...")]
+    devices: Vec<String>,
+    /// Never attach to these devices
+    #[arg(long, value_name = "NAME,...")]
+    exclude_devices: Vec<String>,
+    /// How often maps and attachments are checked and mended [default: kube-proxy's sync period, 30s]
+    #[arg(long, value_name = "DURATION", value_parser = parse::period)]
+    check_interval: Option<Duration>,
+    /// Count new flows for each Service
+    #[arg(long, go_switch())]
+    service_metrics: Option<bool>,
+    /// Log each packet's way through the datapath, which is slow
+    #[arg(long, go_switch())]
+    trace_datapath: Option<bool>,
+}
+
+impl RunArgs {
+    /// Also gives `log` what the file says about logging.
+    pub fn resolve(mut self, places: Places, log: &mut LogArgs) -> Result<(Settings, Notes)> {
+        let mut notes = Notes { unused: std::mem::take(&mut self.unused.0), ..Notes::default() };
+        let config = self.config.take().filter(|path| !path.as_os_str().is_empty());
+        if let Some(path) = &config {
+            self.fill_from(File::read(path)?, log, &mut notes)?;
+        }
+        self.traffic.check_mode(&mut notes);
+        let datapath = self.datapath_options(places, &mut notes)?;
+
+        let health = health::Options {
+            ports: self.ports.resolve(self.source.bind_address),
+            replaces_kube_proxy: self.mode == Mode::Replace,
+            node_port_addresses: datapath.node_port_addresses.clone(),
+            sync_period: self.traffic.sync_period(),
+            api_requests: health::ApiRequests::default(),
+            kube_proxy_config: Value::Null,
+            shunt_config: effective::shunt_config(&datapath),
+        };
+
+        let mut view = self.source.view_options()?;
+        view.needs_pod_cidrs = datapath.pod_detector == PodDetector::NodeCidr;
+        let requests = health.api_requests.clone();
+        view.on_request = Some(Arc::new(move |verb, code, took| requests.record(verb, code, took)));
+
+        let host = match self.mode {
+            Mode::Replace => self.host.resolve(self.as_kube_proxy || config.is_some()),
+            Mode::Coexist => Host::default(),
+        };
+        let mut settings = Settings { source: self.source.source(), view, datapath, health, host };
+        settings.health.kube_proxy_config =
+            effective::kube_proxy_config(&settings, &self.source, self.traffic.mode_name());
+        Ok((settings, notes))
+    }
+
+    fn fill_from(&mut self, mut file: File, log: &mut LogArgs, notes: &mut Notes) -> Result<()> {
+        let format = |name: &str| Format::from_str(name, true).map_err(|_| anyhow::anyhow!("expected text or json"));
+        file.fill(&mut log.log_format, "logging.format", format)?;
+        file.fill(&mut log.verbosity, "logging.verbosity", parse::count)?;
+        self.source.fill_from(&mut file)?;
+        self.traffic.fill_from(&mut file)?;
+        self.ports.fill_from(&mut file)?;
+        self.host.fill_from(&mut file)?;
+        file.finish(notes);
+        Ok(())
+    }
+
+    fn datapath_options(&self, places: Places, notes: &mut Notes) -> Result<datapath::Options> {
+        let Self { datapath: args, traffic, .. } = self;
+        ensure!(
+            args.external_path == ExternalPath::Bpf || self.mode == Mode::Coexist,
+            "--external-path kernel leaves outside clients to kube-proxy, so it needs --mode coexist"
+        );
+        let names = |lists| parse::items(lists).map(str::to_owned).collect();
+        Ok(datapath::Options {
+            places,
+            proxy_name: self.source.service_proxy_name.clone(),
+            mode: self.mode,
+            socket_lb: args.socket_lb,
+            connected_udp: args.connected_udp,
+            external_path: args.external_path,
+            devices: names(&args.devices),
+            exclude_devices: names(&args.exclude_devices),
+            forwarding: args.forwarding,
+            algorithm: traffic.algorithm(args.algorithm, notes),
+            dsr_port: args.dsr_port,
+            pod_detector: traffic.pod_detector()?,
+            masquerade_all: traffic.masquerade_all(),
+            node_port_addresses: traffic.node_port_addresses()?,
+            sizes: self.sizes,
+            check_interval: args.check_interval.unwrap_or(traffic.sync_period()),
+            service_metrics: args.service_metrics.unwrap_or(false),
+            trace: args.trace_datapath.unwrap_or(false),
+        })
+    }
+}

@@ -1,0 +1,131 @@
+//! One HTTP port, which waits for its address while someone else has it.
+
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    future, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use hyper::{Request, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinHandle,
+    time::sleep,
+};
+use tracing::{info, warn};
+
+use super::pages::Page;
+
+const RETRY: Duration = Duration::from_millis(250);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+const LARGEST_REQUEST: usize = 16 << 10;
+/// Beyond this the oldest connection goes, so that idle clients can neither fill memory nor keep a probe out.
+pub const MAX_CONNECTIONS: usize = 256;
+
+/// Answers a request for a path.
+pub type Handler = Arc<dyn Fn(&str) -> Page + Send + Sync>;
+
+/// Dropping it closes the port and its connections.
+pub struct Listener {
+    _accepting: Task,
+}
+
+struct Task(JoinHandle<()>);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Listener {
+    /// Listens at once, or as soon as the address is free.
+    pub fn open(purpose: &'static str, address: SocketAddr, handler: Handler) -> Self {
+        let first_try = bind(address);
+        Self::spawn(async move {
+            let socket = match first_try {
+                Ok(socket) => socket,
+                Err(error) => {
+                    warn!("cannot serve {purpose} on {address} yet, and will keep trying: {error}");
+                    let socket = bind_when_free(address).await;
+                    info!("now serving {purpose} on {address}");
+                    socket
+                }
+            };
+            accept(socket, handler).await;
+        })
+    }
+
+    pub fn open_or_fail(address: SocketAddr, handler: Handler) -> io::Result<Self> {
+        Ok(Self::spawn(accept(bind(address)?, handler)))
+    }
+
+    fn spawn(accepting: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { _accepting: Task(tokio::spawn(accepting)) }
+    }
+}
+
+/// As in Go, the unspecified address of either family means both families, if the kernel has both.
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    if !address.ip().is_unspecified() {
+        return bind_exactly(address);
+    }
+    match bind_exactly((Ipv6Addr::UNSPECIFIED, address.port()).into()) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+            bind_exactly((Ipv4Addr::UNSPECIFIED, address.port()).into())
+        }
+        bound => bound,
+    }
+}
+
+fn bind_exactly(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(1024)?;
+    TcpListener::from_std(socket.into())
+}
+
+async fn bind_when_free(address: SocketAddr) -> TcpListener {
+    loop {
+        match bind(address) {
+            Ok(socket) => return socket,
+            Err(_) => sleep(RETRY).await,
+        }
+    }
+}
+
+async fn accept(socket: TcpListener, handler: Handler) {
+    let mut connections = VecDeque::<Task>::new();
+    loop {
+        let Ok((stream, _)) = socket.accept().await else {
+            // Probably out of file descriptors.
+            connections.pop_front();
+            sleep(RETRY).await;
+            continue;
+        };
+        connections.retain(|connection| !connection.0.is_finished());
+        if connections.len() >= MAX_CONNECTIONS {
+            connections.pop_front();
+        }
+        connections.push_back(Task(tokio::spawn(converse(stream, handler.clone()))));
+    }
+}
+
+async fn converse(stream: TcpStream, handler: Handler) {
+    let answer = service_fn(|request: Request<_>| future::ready(Ok::<_, Infallible>(handler(request.uri().path()))));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(LARGEST_REQUEST);
+    http.title_case_headers(true).half_close(true);
+    // A client that hangs up or speaks nonsense is not the node's problem.
+    let _ = http.serve_connection(TokioIo::new(stream), answer).await;
+}
