@@ -64,6 +64,10 @@ impl HostArgs {
         file.fill(&mut self.oom_score_adj, "oomScoreAdj", parse::oom_score)
     }
 
+    pub(super) fn unchanged(self) -> Host {
+        Host { sysctl_root: self.sysctl_root, conntrack: Conntrack::default(), oom_score_adj: None }
+    }
+
     pub(super) fn resolve(self, kube_proxy_defaults: bool) -> Host {
         let seconds = |given: Option<Duration>, default| {
             given.map_or(if kube_proxy_defaults { default } else { 0 }, |timeout| timeout.as_secs())
@@ -97,8 +101,7 @@ pub struct Conntrack {
     pub udp_stream_seconds: u64,
 }
 
-/// The default changes nothing.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Host {
     pub sysctl_root: PathBuf,
     pub conntrack: Conntrack,

@@ -183,7 +183,7 @@ impl RunArgs {
 
         let host = match self.mode {
             Mode::Replace => self.host.resolve(self.as_kube_proxy || config.is_some()),
-            Mode::Coexist => Host::default(),
+            Mode::Coexist => self.host.unchanged(),
         };
         let mut settings = Settings { source: self.source.source(), view, datapath, health, host };
         settings.health.kube_proxy_config =
