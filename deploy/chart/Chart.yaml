@@ -1,0 +1,7 @@
+apiVersion: v2
+name: shunt
+description: A kube-proxy replacement in Rust and eBPF
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [kube-proxy, ebpf, load-balancing]

@@ -1,0 +1,110 @@
+{{- define "shunt.name" -}}
+{{- ternary .Release.Name (printf "%s-shunt" .Release.Name) (contains "shunt" .Release.Name) | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "shunt.labels" -}}
+app.kubernetes.io/name: shunt
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "shunt.metadata" -}}
+name: {{ include "shunt.name" . }}
+labels:
+  {{- include "shunt.labels" . | nindent 2 }}
+{{- end -}}
+
+{{/* What the agent and `shunt cleanup` both need. */}}
+{{- define "shunt.container" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+# In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
+env:
+  - name: SHUNT_CGROUP_ROOT
+    value: /host/cgroup
+  - name: SHUNT_BPF_ROOT
+    value: /host/bpf
+  - name: NODE_NAME
+    valueFrom:
+      fieldRef:
+        fieldPath: spec.nodeName
+securityContext:
+  runAsUser: 0
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    # The kernel asks for SYS_ADMIN to open programs and links by id.
+    add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+  seLinuxOptions:
+    type: spc_t
+resources:
+  {{- toYaml .Values.resources | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - name: cgroup
+    mountPath: /host/cgroup
+    readOnly: true
+  - name: bpffs
+    mountPath: /host/bpf
+    mountPropagation: HostToContainer
+  - name: run
+    mountPath: /run/shunt
+  - name: sysctls
+    mountPath: /host/sysctl/net
+  {{- if .Values.kubeProxyConfig }}
+  - name: config
+    mountPath: /etc/shunt
+    readOnly: true
+  {{- end }}
+{{- end -}}
+
+{{- define "shunt.runArgs" -}}
+{{- if and (eq .Values.mode "replace") (not .Values.apiServers) -}}
+{{- fail "replace mode needs the API server's own address: --set 'apiServers={https://HOST:6443}'. Without kube-proxy, nothing serves the `kubernetes` Service until shunt has reached the API server." -}}
+{{- end -}}
+{{- if and (eq .Values.externalPath "kernel") (ne .Values.mode "coexist") -}}
+{{- fail "externalPath=kernel leaves outside clients to kube-proxy, so it needs mode=coexist" -}}
+{{- end -}}
+- run
+- --hostname-override=$(NODE_NAME)
+- --status-bind-address={{ ternary "0.0.0.0" "127.0.0.1" .Values.podMonitor.enabled }}:{{ .Values.statusPort }}
+- --sysctl-root=/host/sysctl
+{{- $flags := dict
+  "mode" .Values.mode
+  "master" (join "," .Values.apiServers)
+  "cluster-cidr" .Values.clusterCIDR
+  "service-proxy-name" .Values.serviceProxyName
+  "forwarding" .Values.forwarding
+  "algorithm" .Values.algorithm
+  "socket-lb" .Values.socketLB
+  "connected-udp" .Values.connectedUDP
+  "external-path" .Values.externalPath
+  "log-format" .Values.logFormat
+  "log-level" .Values.logLevel
+}}
+{{- range $flag, $value := $flags }}
+{{- if $value }}
+- --{{ $flag }}={{ $value }}
+{{- end }}
+{{- end }}
+{{- if .Values.kubeProxyConfig }}
+- --config=/etc/shunt/config.yaml
+{{- end }}
+{{- range .Values.extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end -}}
+
+{{- define "shunt.cleanupArgs" -}}
+- cleanup
+{{- with .Values.serviceProxyName }}
+- --service-proxy-name={{ . }}
+{{- end }}
+{{- end -}}
+
+{{- define "shunt.probe" -}}
+httpGet:
+  host: 127.0.0.1
+  port: status
+  path: {{ . }}
+timeoutSeconds: 5
+{{- end -}}

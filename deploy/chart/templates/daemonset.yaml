@@ -1,0 +1,96 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "shunt.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "shunt.labels" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: {{ ternary "100%" .Values.maxUnavailable .Values.cleanup }}
+  template:
+    metadata:
+      labels:
+        {{- include "shunt.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- if or .Values.kubeProxyConfig .Values.podAnnotations }}
+      annotations:
+        {{- with .Values.kubeProxyConfig }}
+        checksum/config: {{ toYaml . | sha256sum }}
+        {{- end }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "shunt.name" . }}
+      hostNetwork: true
+      # Cluster DNS is a Service, which does not work until shunt does.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      {{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
+      {{- with get $.Values $field }}
+      {{- toYaml (dict $field .) | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      {{- if .Values.cleanup }}
+      # The pod turns ready only after this has succeeded, so a finished rollout means clean nodes.
+      initContainers:
+        - name: cleanup
+          args:
+            {{- include "shunt.cleanupArgs" . | nindent 12 }}
+          {{- include "shunt.container" . | nindent 10 }}
+      containers:
+        - name: shunt
+          args:
+            {{- include "shunt.cleanupArgs" . | nindent 12 }}
+            - --stay
+          {{- include "shunt.container" . | nindent 10 }}
+      {{- else }}
+      # No preStop cleanup: the datapath must keep serving while a pod is replaced.
+      containers:
+        - name: shunt
+          args:
+            {{- include "shunt.runArgs" . | nindent 12 }}
+          {{- include "shunt.container" . | nindent 10 }}
+          ports:
+            - name: status
+              containerPort: {{ .Values.statusPort }}
+          startupProbe:
+            {{- include "shunt.probe" "/livez" | nindent 12 }}
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            {{- include "shunt.probe" "/livez" | nindent 12 }}
+            failureThreshold: 6
+          readinessProbe:
+            {{- include "shunt.probe" "/healthz" | nindent 12 }}
+            periodSeconds: 5
+      {{- end }}
+      volumes:
+        - name: cgroup
+          hostPath:
+            path: {{ .Values.hostPaths.cgroup }}
+            type: Directory
+        - name: bpffs
+          hostPath:
+            path: {{ .Values.hostPaths.bpffs }}
+            type: Directory
+        - name: run
+          hostPath:
+            path: {{ .Values.hostPaths.run }}
+            type: DirectoryOrCreate
+        - name: sysctls
+          hostPath:
+            path: /proc/sys/net
+            type: Directory
+        {{- if .Values.kubeProxyConfig }}
+        - name: config
+          configMap:
+            name: {{ include "shunt.name" . }}
+        {{- end }}

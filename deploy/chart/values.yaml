@@ -1,0 +1,63 @@
+image:
+  # Where you pushed or imported the image that `cargo xtask image` writes.
+  repository: localhost/shunt
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# replace: kube-proxy is gone, and shunt serves its ports. coexist: kube-proxy still runs.
+mode: replace
+# The API server's own addresses, such as https://192.0.2.1:6443. Replace mode needs at least one.
+apiServers: []
+# The range of all pods' addresses, one for each family, separated by a comma.
+clusterCIDR: ""
+# Serve only Services with this value of the service.kubernetes.io/service-proxy-name label.
+serviceProxyName: ""
+
+# Each is the flag of the same name. Empty means the flag's default.
+forwarding: ""
+algorithm: ""
+socketLB: ""
+connectedUDP: ""
+externalPath: ""
+logFormat: ""
+logLevel: ""
+# Any other flags of `shunt run`, such as --exclude-devices=docker0.
+extraArgs: []
+
+# Fields of a KubeProxyConfiguration. With any of them, replace mode also sets kube-proxy's conntrack sysctls.
+kubeProxyConfig: {}
+
+# Probes and metrics. Two releases on one node need different ports.
+statusPort: 10266
+
+podMonitor:
+  # Needs the Prometheus operator. Opens the status port on all of the node's addresses.
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# On the host.
+hostPaths:
+  # The cgroup v2 mount: /sys/fs/cgroup/unified on a host that also has cgroup v1.
+  cgroup: /sys/fs/cgroup
+  bpffs: /sys/fs/bpf
+  run: /run/shunt
+
+# Run `shunt cleanup` on every node in place of the agent: the first half of uninstalling.
+cleanup: false
+
+resources:
+  requests:
+    cpu: 50m
+    memory: 64Mi
+priorityClassName: system-node-critical
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
+podAnnotations: {}
+podLabels: {}
+maxUnavailable: 1

@@ -1,0 +1,180 @@
+# Written by `cargo xtask manifests` from deploy/chart.
+# Apply this over shunt.yaml to run `shunt cleanup` on every node, and delete it once it has rolled out.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: shunt
+  labels:
+    app.kubernetes.io/name: shunt
+    app.kubernetes.io/instance: "shunt"
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: shunt
+  labels:
+    app.kubernetes.io/name: shunt
+    app.kubernetes.io/instance: "shunt"
+rules:
+  - apiGroups: [""]
+    resources: [services, nodes]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: shunt
+  labels:
+    app.kubernetes.io/name: shunt
+    app.kubernetes.io/instance: "shunt"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: shunt
+subjects:
+  - kind: ServiceAccount
+    name: shunt
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: shunt
+  labels:
+    app.kubernetes.io/name: shunt
+    app.kubernetes.io/instance: "shunt"
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: shunt
+      app.kubernetes.io/instance: "shunt"
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 100%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: shunt
+        app.kubernetes.io/instance: "shunt"
+    spec:
+      serviceAccountName: shunt
+      hostNetwork: true
+      # Cluster DNS is a Service, which does not work until shunt does.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      # The pod turns ready only after this has succeeded, so a finished rollout means clean nodes.
+      initContainers:
+        - name: cleanup
+          args:
+            - cleanup
+          image: "localhost/shunt:0.1.0"
+          imagePullPolicy: IfNotPresent
+          # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
+          env:
+            - name: SHUNT_CGROUP_ROOT
+              value: /host/cgroup
+            - name: SHUNT_BPF_ROOT
+              value: /host/bpf
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # The kernel asks for SYS_ADMIN to open programs and links by id.
+              add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+            seLinuxOptions:
+              type: spc_t
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: cgroup
+              mountPath: /host/cgroup
+              readOnly: true
+            - name: bpffs
+              mountPath: /host/bpf
+              mountPropagation: HostToContainer
+            - name: run
+              mountPath: /run/shunt
+            - name: sysctls
+              mountPath: /host/sysctl/net
+      containers:
+        - name: shunt
+          args:
+            - cleanup
+            - --stay
+          image: "localhost/shunt:0.1.0"
+          imagePullPolicy: IfNotPresent
+          # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
+          env:
+            - name: SHUNT_CGROUP_ROOT
+              value: /host/cgroup
+            - name: SHUNT_BPF_ROOT
+              value: /host/bpf
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # The kernel asks for SYS_ADMIN to open programs and links by id.
+              add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+            seLinuxOptions:
+              type: spc_t
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: cgroup
+              mountPath: /host/cgroup
+              readOnly: true
+            - name: bpffs
+              mountPath: /host/bpf
+              mountPropagation: HostToContainer
+            - name: run
+              mountPath: /run/shunt
+            - name: sysctls
+              mountPath: /host/sysctl/net
+      volumes:
+        - name: cgroup
+          hostPath:
+            path: /sys/fs/cgroup
+            type: Directory
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: run
+          hostPath:
+            path: /run/shunt
+            type: DirectoryOrCreate
+        - name: sysctls
+          hostPath:
+            path: /proc/sys/net
+            type: Directory
