@@ -1,8 +1,15 @@
 //! `cargo xtask`: builds, tests and packages shunt.
 
+mod archive;
 mod build;
+mod chart;
+mod dist;
+mod image;
+mod licences;
+mod lint;
 mod setup;
 mod shell;
+mod test;
 
 use std::process::ExitCode;
 
@@ -20,12 +27,38 @@ enum Task {
         #[arg(long)]
         release: bool,
     },
+    /// Check formatting, clippy, documentation, licences and the chart
+    Lint,
+    /// Install what is missing, then lint and run every test
+    #[command(after_help = "Example:\n  cargo xtask test e2e -- packaging")]
+    Test {
+        /// Run only these stages
+        stages: Vec<test::Stage>,
+        /// Run only the tests whose names contain one of these
+        #[arg(last = true)]
+        filters: Vec<String>,
+    },
+    /// Write an OCI image to target/dist, with no container engine
+    Image(image::Options),
+    /// Write release archives, images and the chart to target/dist
+    Dist {
+        /// [default: both]
+        #[arg(long)]
+        arch: Vec<build::Arch>,
+    },
+    /// Render the plain manifests in deploy/ from the chart
+    Manifests,
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup => setup::ensure(setup::Need::ALL),
         Task::Build { release } => build::agent(release).map(|binary| println!("{}", binary.display())),
+        Task::Lint => lint::run(),
+        Task::Test { stages, filters } => test::run(&stages, &filters),
+        Task::Image(options) => image::run(options),
+        Task::Dist { arch } => dist::run(&arch),
+        Task::Manifests => chart::write_manifests(),
     }
 }
 

@@ -75,6 +75,14 @@ pub fn cargo() -> Command {
     command(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
 }
 
+/// Removes a folder and all in it, if it is there.
+pub fn remove_dir(path: &Path) -> Result<()> {
+    if path.exists() {
+        std::fs::remove_dir_all(path).with_context(|| format!("cannot remove {}", path.display()))?;
+    }
+    Ok(())
+}
+
 /// Tells the user what happens next.
 pub fn step(what: impl std::fmt::Display) {
     eprintln!("==> {what}");

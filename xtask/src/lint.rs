@@ -1,0 +1,43 @@
+//! Every check that runs no test.
+
+use anyhow::Result;
+
+use crate::{
+    chart, licences,
+    setup::{self, Need},
+    shell::{self, Run},
+};
+
+const DENY_WARNINGS: [&str; 2] = ["--", "--deny=warnings"];
+
+pub fn run() -> Result<()> {
+    setup::ensure(&[Need::SHELLCHECK, Need::BpfToolchain, Need::RustLinters, Need::Helm])?;
+    let in_ebpf = || {
+        let mut cargo = shell::cargo();
+        cargo.current_dir(shell::workspace().join("ebpf")).env("RUSTC_BOOTSTRAP", "1");
+        cargo
+    };
+
+    shell::step("Checking the formatting");
+    shell::cargo().args(["fmt", "--all", "--check"]).run()?;
+    in_ebpf().args(["fmt", "--check"]).run()?;
+    shell::command("shellcheck").arg(".ci/run").run()?;
+
+    shell::step("Checking the chart, and the manifest rendered from it");
+    chart::check()?;
+
+    shell::step("Checking the licences of dependencies");
+    licences::check()?;
+
+    shell::step("Running clippy");
+    shell::cargo().args(["clippy", "--locked", "--workspace", "--all-targets"]).args(DENY_WARNINGS).run()?;
+    in_ebpf()
+        .args(["clippy", "--locked", "--target=bpfel-unknown-none", "-Zbuild-std=core"])
+        .args(DENY_WARNINGS)
+        .run()?;
+
+    shell::step("Building the library's documentation");
+    let mut doc = shell::cargo();
+    doc.env("RUSTDOCFLAGS", "--deny=warnings --deny=missing_docs");
+    doc.args(["doc", "--locked", "--no-deps", "--package", "shunt-services"]).run()
+}

@@ -1,0 +1,79 @@
+//! Everything that a change must pass.
+
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::{
+    build::{self, Arch},
+    image, lint,
+    setup::{self, Need},
+    shell::{self, Run},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Stage {
+    /// Formatting, clippy, documentation, licences and the chart
+    Lint,
+    /// Each crate's own tests, packet-level tests included
+    Unit,
+    /// The release binary and its image, against a real API server
+    E2e,
+    /// The oldest supported kernel, under QEMU
+    Vm,
+    /// `cargo package` of the library
+    Package,
+}
+
+/// No stages means all. `filters` go to the test harnesses.
+pub fn run(stages: &[Stage], filters: &[String]) -> Result<()> {
+    if stages.is_empty() {
+        setup::ensure(Need::ALL)?;
+    }
+    for stage in Stage::value_variants().iter().filter(|stage| stages.is_empty() || stages.contains(stage)) {
+        match stage {
+            Stage::Lint => lint::run()?,
+            Stage::Unit => unit(filters)?,
+            Stage::E2e => end_to_end(filters)?,
+            Stage::Vm => shell::command(std::env::current_exe()?).arg("vm-test").run()?,
+            Stage::Package => package()?,
+        }
+    }
+    shell::step("All passed");
+    Ok(())
+}
+
+fn unit(filters: &[String]) -> Result<()> {
+    setup::ensure(&[Need::NETWORK, Need::BpfToolchain, Need::ControlPlane])?;
+    shell::step("Running the unit tests");
+    cargo_test()?.args(["--workspace", "--exclude", "shunt-lab", "--"]).args(filters).run()
+}
+
+fn end_to_end(filters: &[String]) -> Result<()> {
+    setup::ensure(&[Need::NETWORK, Need::TEST_TOOLS, Need::ControlPlane])?;
+    let arch = Arch::host()?;
+    let binary = build::static_agent(arch)?;
+    let image = image::write(arch, &binary, image::DEFAULT_NAME)?;
+    shell::step("Running the end-to-end tests");
+    let mut test = cargo_test()?;
+    test.env("SHUNT_BIN", binary).env("SHUNT_IMAGE", image).args(["--package", "shunt-lab", "--"]).args(filters).run()
+}
+
+fn package() -> Result<()> {
+    shell::step("Packaging the library");
+    shell::cargo().args(["package", "--locked", "--allow-dirty", "--package", "shunt-services"]).run()
+}
+
+/// Builds as this user, and runs the tests as root, which BPF and namespaces need.
+fn cargo_test() -> Result<Command> {
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--locked", "--no-fail-fast"]);
+    if !shell::is_root() {
+        let sudo = shell::root_command("env");
+        let words: Vec<_> =
+            [sudo.get_program()].into_iter().chain(sudo.get_args()).map(|word| word.to_string_lossy()).collect();
+        cargo.arg("--config").arg(format!("target.'cfg(unix)'.runner={}", serde_json::to_string(&words)?));
+    }
+    Ok(cargo)
+}
