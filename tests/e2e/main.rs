@@ -6,10 +6,12 @@ use std::process::ExitCode;
 
 use shunt_lab::{Source, run_scenarios};
 
+mod packaging;
 mod sockets;
 
 fn main() -> ExitCode {
     let mut all = Vec::new();
+    all.extend(packaging::scenarios());
     all.extend(sockets::scenarios());
     run_scenarios(Source::Api, all)
 }

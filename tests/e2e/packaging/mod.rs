@@ -1,0 +1,166 @@
+//! shunt as it is installed: the chart, the image, and the binary under kube-proxy's name.
+
+mod container;
+mod kube_proxy_name;
+
+use std::{net::Ipv4Addr, path::Path, process::Command};
+
+use shunt_lab::*;
+
+use self::container::{Bundle, Container, Image};
+
+const NAMESPACE: &str = "kube-system";
+
+pub fn scenarios() -> Vec<Scenario> {
+    let all = [
+        scenario!(the_chart_explains_bad_values),
+        scenario!(the_manifests_are_valid_and_grant_little),
+        scenario!(the_image_serves_as_the_daemon_set_runs_it),
+        scenario!(a_container_without_the_hosts_mounts_is_refused),
+    ];
+    all.into_iter().chain(kube_proxy_name::scenarios()).map(|scenario| scenario.bare().once()).collect()
+}
+
+/// helm or kubectl, as the administrator, from the top of the checkout.
+fn admin(lab: &Lab, line: &str) -> Ran {
+    let mut words = line.split_whitespace();
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words).args(["--namespace", NAMESPACE]).current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    Ran::of(command.env("KUBECONFIG", lab.api().kubeconfig(ApiServer::ADMIN_TOKEN)).env("HOME", lab_dir()))
+}
+
+/// The chart, installed for node n1's folders.
+struct Release<'a> {
+    lab: &'a Lab,
+    image: Image,
+}
+
+impl<'a> Release<'a> {
+    fn install(lab: &'a Lab, values: &str) -> Self {
+        let [cgroup, bpffs, run] =
+            [lab.n1.cgroup_root(), lab.n1.bpf_root(), lab.n1.run_dir()].map(|path| path.display().to_string());
+        let places = format!("--set hostPaths.cgroup={cgroup},hostPaths.bpffs={bpffs},hostPaths.run={run}");
+        let servers = format!("--set apiServers={{{}}}", lab.api().urls.join(","));
+        admin(lab, &format!("helm upgrade --install shunt deploy/chart {places} {servers} {values}")).success();
+        Self { lab, image: Image::unpack(&lab.n1) }
+    }
+
+    fn pod(&self) -> Value {
+        self.lab.api().get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/shunt"))["spec"]["template"]["spec"].take()
+    }
+
+    /// The first of the pod's `containers` or `initContainers`.
+    fn bundle(&self, list: &str) -> Bundle<'a> {
+        let pod = self.pod();
+        Bundle::new(self.lab, &self.lab.n1, &self.image, NAMESPACE, &pod, &pod[list][0])
+    }
+
+    /// Starts the agent, and waits until each of its probes passes.
+    fn start_agent(&self) -> Container<'a> {
+        let (agent, container) = (self.bundle("containers").start(), &self.pod()["containers"][0]);
+        for probe in ["startupProbe", "livenessProbe", "readinessProbe"] {
+            let get = &container[probe]["httpGet"];
+            assert_eq!(get["port"], container["ports"][0]["name"]);
+            let host: Ipv4Addr = get["host"].as_str().unwrap().parse().unwrap();
+            let port = container["ports"][0]["containerPort"].as_u64().unwrap() as u16;
+            wait_eq(probe, Some(200), || {
+                agent.process.assert_running();
+                self.lab.n1.http_status((host, port), get["path"].as_str().unwrap())
+            });
+        }
+        agent
+    }
+}
+
+impl Drop for Release<'_> {
+    fn drop(&mut self) {
+        admin(self.lab, "helm uninstall shunt");
+    }
+}
+
+fn the_chart_explains_bad_values(lab: &Lab) {
+    for (values, reason) in [
+        ("mode=replace", "nothing serves the `kubernetes` Service"),
+        ("mode=coexist,forwarding=nat", "forwarding"),
+        ("mode=coexist,clusterCidr=10.244.0.0/16", "clusterCidr"),
+        ("apiServers={https://192.0.2.1:6443},externalPath=kernel", "needs mode=coexist"),
+    ] {
+        let refusal = admin(lab, &format!("helm install shunt deploy/chart --set {values}")).failure();
+        assert!(refusal.contains(reason), "{values}: {refusal}");
+    }
+}
+
+fn the_manifests_are_valid_and_grant_little(lab: &Lab) {
+    admin(lab, "kubectl apply --validate=strict --warnings-as-errors -f deploy/shunt.yaml").success();
+    let may = |action: &str| {
+        admin(lab, &format!("kubectl auth can-i {action} --as system:serviceaccount:{NAMESPACE}:shunt")).code == Some(0)
+    };
+    wait_until("the role to be bound", || may("watch endpointslices.discovery.k8s.io"));
+    for action in ["get secrets", "list pods", "update services", "patch nodes"] {
+        assert!(!may(action), "shunt may {action}");
+    }
+    admin(lab, "kubectl apply --validate=strict --warnings-as-errors -f deploy/uninstall.yaml").success();
+    admin(lab, "kubectl delete -f deploy/uninstall.yaml").success();
+    wait_until("the role to go", || !may("watch endpointslices.discovery.k8s.io"));
+
+    let monitored = admin(lab, "helm template shunt deploy/chart --set mode=coexist,podMonitor.enabled=true").success();
+    assert!(
+        monitored.contains("kind: PodMonitor") && monitored.contains("--status-bind-address=0.0.0.0:"),
+        "{monitored}"
+    );
+}
+
+fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
+    let timeout = || lab.n1.run("cat /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait");
+    let original_timeout = timeout();
+    // The size of the conntrack table is a setting of the whole machine.
+    let values = format!(
+        "--set kubeProxyConfig.conntrack.maxPerCore=0,kubeProxyConfig.oomScoreAdj=0,clusterCIDR={}",
+        POD_CIDRS.join("\\,")
+    );
+    let release = Release::install(lab, &values);
+    let web = lab.service(&[&lab.a1, &lab.a2]).node_port().annotate("shunt.dev/algorithm", "dice").submit();
+    let serves = || {
+        for family in FAMILIES {
+            for client in [&lab.client, &lab.vm, &lab.n1] {
+                client.reaches(web.cluster_ip(family), &["a1", "a2"]);
+            }
+            lab.outside.reaches(web.node_port(&lab.n1, family), &["a1", "a2"]);
+        }
+    };
+
+    let agent = release.start_agent();
+    serves();
+    assert_eq!(timeout(), "3600\n");
+    assert!(agent.exec("kube-proxy --version").success().starts_with("shunt "));
+    wait_until("the account to post an Event", || lab.api().get("/api/v1/events").to_string().contains("dice"));
+    assert!(!agent.process.log().to_lowercase().contains("forbidden"), "{}", agent.process.log());
+
+    let stream = lab.outside.dial(web.node_port(&lab.n1, V4)).tcp();
+    assert!(agent.process.terminate().success());
+    serves();
+    let agent = release.start_agent();
+    stream.echo(100);
+    assert!(agent.process.terminate().success());
+
+    admin(lab, "helm upgrade shunt deploy/chart --reuse-values --set cleanup=true").success();
+    assert!(release.bundle("initContainers").start().process.wait().success());
+    assert!(!lab.client.dial(web.cluster_ip(V4)).impatient().outcome().is_answered());
+    assert!(!lab.n1.bpf_root().join("shunt").exists());
+    assert_eq!(timeout(), original_timeout);
+    let idle = release.bundle("containers").start();
+    wait_until("the pod to idle", || idle.process.log().contains("waiting to be stopped"));
+    assert!(idle.process.terminate().success());
+}
+
+fn a_container_without_the_hosts_mounts_is_refused(lab: &Lab) {
+    let release = Release::install(lab, "");
+    for (path, kind, named) in [("/host/bpf", "bpf", "--bpf-root"), ("/host/cgroup", "cgroup2", "--cgroup-root")] {
+        let mut bundle = release.bundle("containers");
+        let mount = bundle.spec["mounts"].as_array_mut().unwrap().iter_mut().find(|mount| mount["destination"] == path);
+        *mount.unwrap() = json!({"destination": path, "type": kind, "source": kind});
+        let agent = bundle.start();
+        assert!(!agent.process.wait().success());
+        assert!(agent.process.log().contains(named), "{}", agent.process.log());
+    }
+}
