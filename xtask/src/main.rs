@@ -34,9 +34,9 @@ enum Task {
     Test {
         /// Run only these stages
         stages: Vec<test::Stage>,
-        /// Run only the tests whose names contain one of these
+        /// Arguments for the test harness, such as a part of the names to run
         #[arg(last = true)]
-        filters: Vec<String>,
+        harness_args: Vec<String>,
     },
     /// Write an OCI image to target/dist, with no container engine
     Image(image::Options),
@@ -55,7 +55,7 @@ fn run(task: Task) -> Result<()> {
         Task::Setup => setup::ensure(setup::Need::ALL),
         Task::Build { release } => build::agent(release).map(|binary| println!("{}", binary.display())),
         Task::Lint => lint::run(),
-        Task::Test { stages, filters } => test::run(&stages, &filters),
+        Task::Test { stages, harness_args } => test::run(&stages, &harness_args),
         Task::Image(options) => image::run(options),
         Task::Dist { arch } => dist::run(&arch),
         Task::Manifests => chart::write_manifests(),

@@ -26,16 +26,16 @@ pub enum Stage {
     Package,
 }
 
-/// No stages means all. `filters` go to the test harnesses.
-pub fn run(stages: &[Stage], filters: &[String]) -> Result<()> {
+/// No stages means all.
+pub fn run(stages: &[Stage], harness_args: &[String]) -> Result<()> {
     if stages.is_empty() {
         setup::ensure(Need::ALL)?;
     }
     for stage in Stage::value_variants().iter().filter(|stage| stages.is_empty() || stages.contains(stage)) {
         match stage {
             Stage::Lint => lint::run()?,
-            Stage::Unit => unit(filters)?,
-            Stage::E2e => end_to_end(filters)?,
+            Stage::Unit => unit(harness_args)?,
+            Stage::E2e => end_to_end(harness_args)?,
             Stage::Vm => shell::command(std::env::current_exe()?).arg("vm-test").run()?,
             Stage::Package => package()?,
         }
@@ -44,20 +44,24 @@ pub fn run(stages: &[Stage], filters: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn unit(filters: &[String]) -> Result<()> {
+fn unit(harness_args: &[String]) -> Result<()> {
     setup::ensure(&[Need::NETWORK, Need::BpfToolchain, Need::ControlPlane])?;
     shell::step("Running the unit tests");
-    cargo_test()?.args(["--workspace", "--exclude", "shunt-lab", "--"]).args(filters).run()
+    cargo_test()?.args(["--workspace", "--exclude", "shunt-lab", "--"]).args(harness_args).run()
 }
 
-fn end_to_end(filters: &[String]) -> Result<()> {
+fn end_to_end(harness_args: &[String]) -> Result<()> {
     setup::ensure(&[Need::NETWORK, Need::TEST_TOOLS, Need::ControlPlane])?;
     let arch = Arch::host()?;
     let binary = build::static_agent(arch)?;
     let image = image::write(arch, &binary, image::DEFAULT_NAME)?;
     shell::step("Running the end-to-end tests");
     let mut test = cargo_test()?;
-    test.env("SHUNT_BIN", binary).env("SHUNT_IMAGE", image).args(["--package", "shunt-lab", "--"]).args(filters).run()
+    test.env("SHUNT_BIN", binary)
+        .env("SHUNT_IMAGE", image)
+        .args(["--package", "shunt-lab", "--"])
+        .args(harness_args)
+        .run()
 }
 
 fn package() -> Result<()> {

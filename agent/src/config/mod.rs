@@ -163,7 +163,7 @@ impl RunArgs {
         if let Some(path) = &config {
             self.fill_from(File::read(path)?, log, &mut notes)?;
         }
-        self.traffic.check_mode(&mut notes);
+        self.traffic.check_mode(&mut notes)?;
         let datapath = self.datapath_options(places, &mut notes)?;
 
         let health = health::Options {

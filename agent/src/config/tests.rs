@@ -188,10 +188,10 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
-fn unknown_fields_and_modes_only_warn() {
+fn unknown_fields_and_obsolete_modes_are_only_reported() {
     let (_, notes, _) = fields("clusterCidr: 10.0.0.0/8\nmode: userspace", "").unwrap();
     assert!(notes.warnings[0].ends_with("unknown fields: clusterCidr"), "{notes:?}");
-    assert!(notes.warnings[1].contains("\"userspace\""), "{notes:?}");
+    assert_eq!(notes.unused, ["mode userspace"]);
 }
 
 #[test]
@@ -216,6 +216,7 @@ fn bad_flags_name_the_cause() {
         ("--nodeport-addresses primary,10.0.0.0/8", "cannot mix"),
         ("--detect-local-mode BridgeInterface", "needs --pod-bridge-interface"),
         ("--detect-local-mode Magic", "expected ClusterCIDR"),
+        ("--proxy-mode nft", "expected iptables"),
         ("--exclude-service kube-dns", "NAMESPACE/NAME"),
         ("--check-interval 0s", "longer than zero"),
         ("--manifests . --master https://a", "cannot be used with"),

@@ -92,12 +92,14 @@ impl TrafficArgs {
         }
     }
 
-    pub(super) fn check_mode(&self, notes: &mut Notes) {
-        if let Some(mode) = self.proxy_mode.as_ref().filter(|mode| !mode.is_empty() && *mode != self.mode_name()) {
-            notes
-                .warnings
-                .push(format!("kube-proxy has no mode {mode:?} on Linux; using the defaults of iptables mode"));
+    /// A misspelt mode is refused, since the wrong defaults could open NodePorts on more addresses.
+    pub(super) fn check_mode(&self, notes: &mut Notes) -> Result<()> {
+        match self.proxy_mode.as_deref().unwrap_or_default() {
+            "" | "iptables" | "ipvs" | "nftables" => {}
+            mode @ ("userspace" | "kernelspace") => notes.unused.push(format!("mode {mode}")),
+            mode => bail!("invalid --proxy-mode (mode) {mode:?}: expected iptables, ipvs or nftables"),
         }
+        Ok(())
     }
 
     pub(super) fn masquerade_all(&self) -> bool {

@@ -38,7 +38,8 @@ pub fn install<'a>(packages: impl IntoIterator<Item = &'a str>) -> Result<()> {
 
 fn apt_get() -> std::process::Command {
     let mut command = shell::root_command("env");
-    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]);
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+    command.args(["-o", "DPkg::Lock::Timeout=300", "-o", "DPkg::Use-Pty=0"]);
     command
 }
 
