@@ -70,8 +70,8 @@ pub fn key(feed: Feed, metadata: &wire::Metadata) -> Arc<str> {
     }
 }
 
-fn nonzero(port: Option<u16>) -> Option<u16> {
-    port.filter(|&port| port != 0)
+fn nonzero(port: Option<wire::PortNumber>) -> Option<u16> {
+    port.map(|port| port.0).filter(|&port| port != 0)
 }
 
 fn parse_time(text: &str) -> Option<Timestamp> {

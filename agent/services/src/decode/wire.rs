@@ -3,10 +3,13 @@
 //! k8s-openapi's types would build every other field too, managedFields among them, only to drop it.
 //! Lists are optional because the API server writes `null` for an empty one.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, Unexpected, Visitor},
+};
 
 use super::address::{parse_cidr, parse_ip};
 use crate::{Protocol, TrafficPolicy};
@@ -76,7 +79,7 @@ pub struct Spec {
     pub external_traffic_policy: Option<Policy>,
     pub session_affinity: Option<Affinity>,
     pub session_affinity_config: Option<AffinityConfig>,
-    pub health_check_node_port: Option<u16>,
+    pub health_check_node_port: Option<PortNumber>,
     pub load_balancer_source_ranges: Option<Vec<Range>>,
     #[serde(rename = "podCIDR")]
     pub pod_cidr: Option<String>,
@@ -133,8 +136,8 @@ pub struct ClientIpConfig {
 pub struct Port {
     pub name: Option<String>,
     pub protocol: Option<Protocol>,
-    pub port: Option<u16>,
-    pub node_port: Option<u16>,
+    pub port: Option<PortNumber>,
+    pub node_port: Option<PortNumber>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -252,5 +255,29 @@ impl TryFrom<String> for Range {
 
     fn try_from(text: String) -> Result<Self, String> {
         parse_cidr(&text).map(Self).ok_or_else(|| format!("{text:?} is not a CIDR range, such as 10.0.0.0/8"))
+    }
+}
+
+/// Its own type, so that a mistake is called a bad port and not a bad `u16`.
+#[derive(Clone, Copy, Debug)]
+pub struct PortNumber(pub u16);
+
+impl<'de> Deserialize<'de> for PortNumber {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(PortVisitor)
+    }
+}
+
+struct PortVisitor;
+
+impl Visitor<'_> for PortVisitor {
+    type Value = PortNumber;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a port number up to 65535")
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<PortNumber, E> {
+        number.try_into().map(PortNumber).map_err(|_| E::invalid_value(Unexpected::Unsigned(number), &self))
     }
 }

@@ -87,12 +87,12 @@ impl Type {
         }
     }
 
-    /// Whether fields are surely ours; `None` if it is too early to say. kubectl sorts a slice's `endpoints` ahead of
+    /// Whether the fields to come are ours; `None` if it is too early to say. kubectl sorts a slice's `endpoints` ahead of
     /// its `kind`, but its group has no other kind.
     fn is_ours(&self) -> Option<bool> {
         match (self.identify(), self.api_version.as_deref()) {
             (Identity::List | Identity::Other, _) => Some(false),
-            (Identity::Ours(_), Some(_)) => Some(true),
+            (Identity::Ours(_), _) => Some(true),
             (Identity::Unknown, Some(version)) if version.starts_with("discovery.k8s.io/") => Some(true),
             _ => None,
         }

@@ -104,6 +104,11 @@ impl NodeView {
         Some(self.compute(name, entry.served()?, &entry.slices))
     }
 
+    /// Whether [`service`](Self::service) has an answer, without computing it.
+    pub fn has_service(&self, name: &ServiceName) -> bool {
+        self.services.get(name).and_then(Entry::served).is_some()
+    }
+
     /// The names for which [`service`](Self::service) has an answer, in order.
     pub fn service_names(&self) -> impl Iterator<Item = &ServiceName> {
         self.services.iter().filter(|(_, entry)| entry.served().is_some()).map(|(name, _)| name)

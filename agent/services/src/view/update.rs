@@ -159,7 +159,7 @@ impl NodeView {
 
     /// Notes a Service in the delta if it is served, and tells whether it is.
     fn touch(&self, name: ServiceName, delta: &mut Delta) -> bool {
-        let served = self.services.get(&name).and_then(Entry::served).is_some();
+        let served = self.has_service(&name);
         if served {
             delta.services.insert(name);
         }
