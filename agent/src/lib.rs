@@ -1,5 +1,6 @@
 //! The shunt agent. This library exists for the binary and its tests; the supported one is `shunt-services`.
 
+pub mod api;
 pub mod cli;
 pub mod config;
 pub mod datapath;

@@ -61,6 +61,8 @@ enum Command {
         #[arg(long)]
         stay: bool,
     },
+    /// Serve the local gRPC API alone, with no eBPF and no root
+    Serve(crate::api::ServeArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  shunt completions bash > /etc/bash_completion.d/shunt")]
     Completions { shell: clap_complete::Shell },
@@ -115,6 +117,7 @@ fn execute(command: Command, places: Places, log: &mut LogArgs) -> Result<ExitCo
                 wait_for_termination()?;
             }
         }
+        Command::Serve(args) => args.run(&places)?,
         Command::Completions { shell } => completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)
