@@ -6,12 +6,49 @@ use std::process::ExitCode;
 
 use shunt_lab::{Source, run_scenarios};
 
+mod algorithms;
+mod coexistence;
+mod conntrack;
+mod devices;
+mod differential;
+mod dsr;
+mod faults;
+mod health;
+mod limits;
+mod manifests;
+mod migration;
+mod mtu;
+mod nodes;
+mod outages;
 mod packaging;
+mod packets;
+mod restarts;
+mod services;
 mod sockets;
+mod support;
+mod tunnel;
 
 fn main() -> ExitCode {
     let mut all = Vec::new();
     all.extend(packaging::scenarios());
+    all.extend(algorithms::scenarios());
+    all.extend(coexistence::scenarios());
+    all.extend(conntrack::scenarios());
+    all.extend(devices::scenarios());
+    all.extend(differential::scenarios());
+    all.extend(dsr::scenarios());
+    all.extend(faults::scenarios());
+    all.extend(health::scenarios());
+    all.extend(limits::scenarios());
+    all.extend(manifests::scenarios());
+    all.extend(migration::scenarios());
+    all.extend(mtu::scenarios());
+    all.extend(nodes::scenarios());
+    all.extend(outages::scenarios());
+    all.extend(packets::scenarios());
+    all.extend(restarts::scenarios());
+    all.extend(services::scenarios());
     all.extend(sockets::scenarios());
+    all.extend(tunnel::scenarios());
     run_scenarios(Source::Api, all)
 }

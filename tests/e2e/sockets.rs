@@ -1,23 +1,253 @@
 //! Clients whose sockets the cgroup hooks see: pods, and the node itself.
 
-use shunt_lab::*;
+use std::{
+    io::ErrorKind,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use shunt_lab::{packet::addressed_to, socket2::Type, *};
+
+use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    vec![scenario!(every_frontend_reaches_every_backend).also_offloaded()]
+    vec![
+        scenario!(every_frontend_reaches_every_backend),
+        scenario!(the_application_sees_only_the_service_address),
+        scenario!(a_backend_reaches_itself),
+        scenario!(an_empty_service_refuses_at_once).once(),
+        scenario!(an_unconnected_socket_keeps_its_backend_while_that_serves).once(),
+        scenario!(one_socket_talks_to_two_services_with_one_backend).once(),
+        scenario!(a_pods_loopback_is_no_node_port).once(),
+        scenario!(local_policy_does_not_bind_clients_inside).once(),
+        scenario!(source_ranges_hold_for_pods_and_nodes).once(),
+        scenario!(other_ports_of_a_cluster_ip_are_left_alone).once().shunt_only(),
+        scenario!(connected_udp_follows_a_replaced_backend),
+        scenario!(connected_udp_can_be_translated_at_connect).flags("--connected-udp socket").once().shunt_only(),
+        scenario!(a_service_mesh_moves_pods_to_the_packet_path).once().shunt_only(),
+        scenario!(socket_lb_all_ignores_a_mesh).flags("--socket-lb all").once().shunt_only(),
+        scenario!(socket_lb_host_leaves_pods_to_their_sidecars).flags("--socket-lb host").once().shunt_only(),
+        scenario!(socket_lb_off_serves_everyone_by_packet).flags("--socket-lb off").also_offloaded().shunt_only(),
+    ]
 }
 
 fn every_frontend_reaches_every_backend(lab: &Lab) {
     let web = lab.service(&[&lab.a1, &lab.a2, &lab.n1, &lab.n3]).load_balancer(&lab.n3).create();
-    for family in FAMILIES {
-        for client in [&lab.client, &lab.n1] {
-            for frontend in [
-                web.cluster_ip(family),
-                web.external_ip(family),
-                web.load_balancer(family),
-                web.node_port(&lab.n1, family),
-            ] {
-                client.reaches(frontend, &["a1", "a2", "n1", "n3"]);
+    for client in [&lab.client, &lab.n1] {
+        for frontend in web.external_frontends(&lab.n1).into_iter().chain(FAMILIES.map(|family| web.cluster_ip(family)))
+        {
+            client.reaches(frontend, &["a1", "a2", "n1", "n3"]);
+        }
+    }
+}
+
+fn the_application_sees_only_the_service_address(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).create();
+    let mapped = SocketAddr::new(web.draft().cluster_ips().v4.to_ipv6_mapped().into(), SERVICE_PORT);
+    for frontend in [web.cluster_ip(V4), web.cluster_ip(V6), mapped] {
+        let dial = lab.client.dial(frontend);
+        assert_eq!(dial.tcp().socket.peer_addr().unwrap(), frontend);
+        // Every UDP exchange checks where its answer came from.
+        dial.udp().ask();
+        let connected = dial.connected_udp();
+        connected.ask();
+        assert_eq!(connected.socket.peer_addr().unwrap(), frontend);
+        let connected_but_using_sendto = dial.udp();
+        connected_but_using_sendto.socket.connect(frontend).unwrap();
+        connected_but_using_sendto.ask();
+    }
+    FAMILIES.into_iter().for_each(|family| assert_source_kept(lab.client.dial(web.cluster_ip(family))));
+}
+
+fn a_backend_reaches_itself(lab: &Lab) {
+    for backend in [&lab.a1, &lab.vm, &lab.n1] {
+        let web = lab.service(&[backend]).node_port().create();
+        for family in FAMILIES {
+            for frontend in [web.cluster_ip(family), web.node_port(&lab.n1, family)] {
+                backend.reaches(frontend, &[&backend.name]);
+                backend.dial(frontend).connected_udp().ask();
+                backend.dial(frontend).tcp().echo(1 << 18);
             }
         }
+    }
+}
+
+fn an_empty_service_refuses_at_once(lab: &Lab) {
+    let web = lab.service(&[&lab.a2.endpoint().unready()]).create();
+    for family in FAMILIES {
+        for client in [&lab.client, &lab.n1] {
+            assert_eq!(client.dial(web.cluster_ip(family)).outcome(), Outcome::Refused);
+        }
+        let resolver = lab.client.dial(web.cluster_ip(family)).udp();
+        let attempt = resolver.socket.connect(web.cluster_ip(family)).and_then(|()| resolver.try_ask());
+        assert_eq!(Outcome::of(attempt), Outcome::Refused);
+    }
+}
+
+fn an_unconnected_socket_keeps_its_backend_while_that_serves(lab: &Lab) {
+    let dns = lab.service(&[&lab.a2]).create();
+    let flows: Vec<_> =
+        FAMILIES.iter().flat_map(|&f| [f; 8]).map(|f| lab.client.dial(dns.cluster_ip(f)).udp()).collect();
+    without_a_failure(flows.iter().map(UdpFlow::probe).collect(), || {
+        dns.set_backends(&[&lab.a1, &lab.a2, &lab.b2, &lab.a3]);
+        dns.set_backends(&[&lab.a2.endpoint().terminating(), &lab.a3]);
+    });
+    dns.set_backends(&[&lab.a3]);
+    flows.iter().for_each(|flow| flow.moves_to("a3"));
+}
+
+fn one_socket_talks_to_two_services_with_one_backend(lab: &Lab) {
+    let [first, second] = [(); 2].map(|()| lab.service(&[&lab.a2]).create());
+    for family in FAMILIES {
+        let socket = lab.client.dial(first.cluster_ip(family)).udp().socket;
+        for target in [first.cluster_ip(family), second.cluster_ip(family), lab.a2.address(family)].repeat(2) {
+            socket.send_to(b"question", target).unwrap();
+            assert_eq!(socket.recv_from(&mut [0; 100]).unwrap().1, target, "the source of the answer");
+        }
+    }
+}
+
+fn a_pods_loopback_is_no_node_port(lab: &Lab) {
+    let port = lab.service(&[&lab.a2]).node_port().create().node_port_number();
+    let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|ip| SocketAddr::new(ip, port));
+    let _own_server = lab.client.serve_at("client", &loopback);
+    loopback.into_iter().for_each(|address| lab.client.reaches(address, &["client"]));
+}
+
+fn local_policy_does_not_bind_clients_inside(lab: &Lab) {
+    let web = lab.service(&[&lab.a2, &lab.a3]).load_balancer(&lab.n2).external_local().internal_local().create();
+    for client in [&lab.client, &lab.vm, &lab.n1] {
+        web.external_frontends(&lab.n1).into_iter().for_each(|frontend| client.reaches(frontend, &["a2", "a3"]));
+    }
+}
+
+fn source_ranges_hold_for_pods_and_nodes(lab: &Lab) {
+    let web = lab
+        .service(&[&lab.a2])
+        .load_balancer(&lab.n3)
+        .source_ranges(&["203.0.113.0/24", "2001:db8:ffff::/48"])
+        .create();
+    for family in FAMILIES {
+        for client in [&lab.client, &lab.n1] {
+            assert_unanswered(client.dial(web.load_balancer(family)));
+            client.reaches(web.cluster_ip(family), &["a2"]);
+        }
+    }
+    web.change(|web| web.source_ranges(&[&format!("{}/32", lab.client.ip(V4)), &format!("{}/128", lab.client.ip(V6))]));
+    for family in FAMILIES {
+        lab.client.reaches(web.load_balancer(family), &["a2"]);
+        assert_unanswered(lab.a1.dial(web.load_balancer(family)));
+    }
+    web.change(|web| web.source_ranges(&["192.0.2.0/24", "2001:db8:2::/64"]));
+    FAMILIES.into_iter().for_each(|family| lab.n1.reaches(web.load_balancer(family), &["a2"]));
+}
+
+fn other_ports_of_a_cluster_ip_are_left_alone(lab: &Lab) {
+    let other_port = SocketAddr::new(lab.service(&[&lab.a2]).create().cluster_ip(V4).ip(), BACKEND_PORT);
+    let at_router = lab.router.count("prerouting", &addressed_to(other_port.ip()));
+    assert_eq!(lab.client.dial(other_port).outcome(), Outcome::Dropped);
+    assert!(at_router.packets() > 0, "the SYN should have followed the default route");
+}
+
+fn connected_udp_follows_a_replaced_backend(lab: &Lab) {
+    let dns = lab.service(&[&lab.a2]).node_port().create();
+    let mut flows = Vec::new();
+    for family in FAMILIES {
+        for frontend in [dns.cluster_ip(family), dns.node_port(&lab.n1, family)] {
+            flows.extend([&lab.client, &lab.n1].map(|client| client.dial(frontend).connected_udp()));
+        }
+    }
+    for backend in [&lab.a2, &lab.a1, &lab.n1, &lab.n2, &lab.a3] {
+        dns.set_backends(&[backend]);
+        flows.iter().for_each(|flow| flow.moves_to(&backend.name));
+    }
+}
+
+fn connected_udp_can_be_translated_at_connect(lab: &Lab) {
+    let dns = lab.service(&[&lab.a2]).create();
+    let bystander = lab.service(&[&lab.a2]).create();
+    for family in FAMILIES {
+        dns.set_backends(&[&lab.a2]);
+        let untranslated = lab.client.count("output", &addressed_to(dns.cluster_ip(family).ip()));
+        let flows = [&lab.client, &lab.n1].map(|client| client.dial(dns.cluster_ip(family)).connected_udp());
+        let innocent =
+            [bystander.cluster_ip(family), lab.a2.address(family)].map(|to| lab.client.dial(to).connected_udp());
+        for flow in &flows {
+            assert_eq!((flow.ask().backend, flow.socket.peer_addr().unwrap()), ("a2".into(), dns.cluster_ip(family)));
+        }
+        assert_eq!(untranslated.packets(), 0);
+
+        dns.set_backends(&[&lab.a3]);
+        for flow in &flows {
+            let error =
+                wait_for("the stale socket to be aborted", || flow.socket.take_error().unwrap().ok_or("no error"));
+            assert_eq!(error.kind(), ErrorKind::ConnectionAborted);
+            flow.socket.connect(dns.cluster_ip(family)).unwrap();
+            assert_eq!(flow.ask().backend, "a3");
+        }
+        innocent.iter().for_each(|flow| assert_eq!(flow.ask().backend, "a2"));
+    }
+}
+
+/// Whether a connection leaves the client's stack still addressed to the Service.
+fn takes_the_packet_path(client: &Host, frontend: SocketAddr) -> bool {
+    let untranslated = client.count("output", &addressed_to(frontend.ip()));
+    client.dial(frontend).tcp();
+    untranslated.packets() > 0
+}
+
+fn istio(lab: &Lab) -> Service<'_> {
+    lab.service(&[&lab.a3]).name("istiod").label("app", "istiod").label("istio", "pilot").create()
+}
+
+fn a_service_mesh_moves_pods_to_the_packet_path(lab: &Lab) {
+    fn linkerd(lab: &Lab) -> Service<'_> {
+        let draft = lab.service(&[&lab.a3]).name("linkerd-dst").label("linkerd.io/control-plane-ns", "linkerd");
+        draft.label("linkerd.io/control-plane-component", "destination").create()
+    }
+    let frontend = lab.service(&[&lab.a2]).create().cluster_ip(V4);
+    for install in [istio, linkerd] {
+        assert!(!takes_the_packet_path(&lab.client, frontend));
+        let mesh = install(lab);
+        assert!(takes_the_packet_path(&lab.client, frontend), "with {}", mesh.name);
+        assert!(!takes_the_packet_path(&lab.n1, frontend), "the node has no sidecar");
+        mesh.delete();
+        lab.settle();
+    }
+    assert!(!takes_the_packet_path(&lab.client, frontend));
+}
+
+fn socket_lb_all_ignores_a_mesh(lab: &Lab) {
+    let mesh = istio(lab);
+    assert!(!takes_the_packet_path(&lab.client, mesh.cluster_ip(V6)));
+}
+
+fn socket_lb_host_leaves_pods_to_their_sidecars(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).create();
+    for family in FAMILIES {
+        assert!(takes_the_packet_path(&lab.client, web.cluster_ip(family)));
+        assert!(!takes_the_packet_path(&lab.n1, web.cluster_ip(family)));
+    }
+    // A sidecar captures what the application sends, and makes the real connection itself.
+    let _capture =
+        lab.client.firewall("nat hook output priority -100", &["meta mark 0 tcp dport 80 redirect to 15001"]);
+    let _sidecar = lab.client.serve_at("sidecar", &[(Ipv4Addr::LOCALHOST, 15001).into()]);
+    let dial = lab.client.dial(web.cluster_ip(V4)).patience(Duration::from_secs(5));
+    assert_eq!(dial.tcp().reply.backend, "sidecar");
+    let onward = dial.socket(Type::STREAM).unwrap();
+    onward.set_mark(1337).unwrap();
+    assert_eq!(dial.connect(onward).unwrap().reply.backend, "a2");
+}
+
+fn socket_lb_off_serves_everyone_by_packet(lab: &Lab) {
+    every_frontend_reaches_every_backend(lab);
+    for backend in [&lab.a1, &lab.a2, &lab.n1, &lab.n2] {
+        let web = lab.service(&[backend]).node_port().create();
+        for frontend in FAMILIES.into_iter().flat_map(|family| [web.cluster_ip(family), web.node_port(&lab.n1, family)])
+        {
+            lab.n1.dial(frontend).tcp().echo(1 << 19);
+        }
+        assert!(takes_the_packet_path(&lab.n1, web.cluster_ip(V4)));
+        lab.n1.reaches((Ipv4Addr::LOCALHOST, web.node_port_number()).into(), &[&backend.name]);
     }
 }

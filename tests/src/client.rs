@@ -4,14 +4,13 @@ use std::{
     collections::BTreeSet,
     io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream, UdpSocket},
-    os::fd::AsRawFd,
     thread,
     time::Duration,
 };
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{Host, Probe, echo::GREETING, wait_eq};
+use crate::{Host, Probe, echo::GREETING, packet::get_option, wait_eq};
 
 /// How long an answer that should come may take.
 const ANSWER: Duration = Duration::from_secs(20);
@@ -251,20 +250,9 @@ impl Stream {
 
     /// How many segments this end has had to send again.
     pub fn retransmissions(&self) -> u32 {
-        // SAFETY: `tcp_info` is plain integers, and the kernel writes no more than `size` bytes of it.
-        unsafe {
-            let mut info: libc::tcp_info = std::mem::zeroed();
-            let mut size = size_of_val(&info) as libc::socklen_t;
-            let status = libc::getsockopt(
-                self.socket.as_raw_fd(),
-                libc::SOL_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut size,
-            );
-            assert_eq!(status, 0, "TCP_INFO: {}", io::Error::last_os_error());
-            info.tcpi_total_retrans
-        }
+        const AT: usize = std::mem::offset_of!(libc::tcp_info, tcpi_total_retrans);
+        let info: [u8; AT + 4] = get_option(&self.socket, libc::SOL_TCP, libc::TCP_INFO);
+        u32::from_ne_bytes(*info.last_chunk().unwrap())
     }
 
     /// Closes both directions with FINs, and waits for the backend's.
@@ -320,13 +308,25 @@ impl UdpFlow {
         }
     }
 
+    /// The fate of one datagram that may well be lost.
+    pub fn outcome(&self, size: usize) -> Outcome {
+        let usual = self.socket.read_timeout().unwrap();
+        self.socket.set_read_timeout(Some(SILENCE)).unwrap();
+        let outcome = Outcome::of(self.exchange(size));
+        self.socket.set_read_timeout(usual).unwrap();
+        outcome
+    }
+
     /// Waits until this flow is answered by `backend`.
     #[track_caller]
     pub fn moves_to(&self, backend: &str) {
-        let usual = self.socket.read_timeout().unwrap();
-        self.socket.set_read_timeout(Some(SILENCE)).unwrap();
-        wait_eq(&format!("UDP from {}", self.label), backend, || Outcome::of(self.try_ask()));
-        self.socket.set_read_timeout(usual).unwrap();
+        self.gets_through(Self::SMALLEST, backend);
+    }
+
+    /// Sends datagrams of this size until `backend` answers one: the first may only discover the path's MTU.
+    #[track_caller]
+    pub fn gets_through(&self, size: usize, backend: &str) {
+        wait_eq(&format!("{size} bytes of UDP from {}", self.label), backend, || self.outcome(size));
     }
 
     /// A probe that fails if this flow is not answered, or changes its backend.

@@ -23,10 +23,15 @@ pub struct Echo {
 impl Host {
     /// Answers on another port of this host's addresses.
     pub fn serve(&self, port: u16) -> Echo {
-        self.serve_at(&FAMILIES.map(|family| SocketAddr::new(self.ip(family), port)))
+        self.serve_as(&self.name, port)
     }
 
-    pub fn serve_at(&self, addresses: &[SocketAddr]) -> Echo {
+    /// The same under another name.
+    pub fn serve_as(&self, name: &str, port: u16) -> Echo {
+        self.serve_at(name, &FAMILIES.map(|family| SocketAddr::new(self.ip(family), port)))
+    }
+
+    pub fn serve_at(&self, name: &str, addresses: &[SocketAddr]) -> Echo {
         let mut listeners = Vec::new();
         for &address in addresses {
             let [streams, datagrams] = [Type::STREAM, Type::DGRAM].map(|kind| {
@@ -37,10 +42,9 @@ impl Host {
                 socket
             });
             streams.listen(4096).unwrap();
-            let name = self.name.clone();
-            thread::spawn(move || accept(&name, streams.into()));
-            let name = self.name.clone();
-            thread::spawn(move || answer(&name, datagrams.into()));
+            let [tcp_name, udp_name] = [name, name].map(String::from);
+            thread::spawn(move || accept(&tcp_name, streams.into()));
+            thread::spawn(move || answer(&udp_name, datagrams.into()));
         }
         Echo { listeners }
     }

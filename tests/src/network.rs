@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    net::IpAddr,
     ops::Deref,
     path::PathBuf,
     process::Command,
@@ -11,7 +12,7 @@ use std::{
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde_json::{Value, json};
 
-use crate::{Addresses, Host, Ran, isolation::remove_cgroup, lab_dir};
+use crate::{Addresses, Family, Host, Ran, isolation::remove_cgroup, lab_dir};
 
 pub const POD_CIDRS: [&str; 2] = ["10.244.0.0/16", "fd00:10:244::/48"];
 pub(crate) const SERVICE_CIDRS: [&str; 2] = ["10.96.0.0/12", "fd00:10:96::/108"];
@@ -243,6 +244,12 @@ impl Node {
              ip route add default via {gateway4} dev eth0 onlink; ip route add default via {gateway6} dev eth0 onlink"
         ));
         pod.serving()
+    }
+
+    /// Whether this is one of the addresses that the lab gave the node.
+    pub fn owns(&self, ip: IpAddr) -> bool {
+        let own = [self.addresses, self.pod_gateway(), pod_network(self.number)];
+        own.iter().any(|addresses| addresses.of(Family::of(ip)) == ip)
     }
 
     /// The Node object, as a kubelet would register it.

@@ -103,9 +103,22 @@ impl Daemon {
     /// Sends SIGTERM and waits for the end.
     #[track_caller]
     pub fn terminate(&self) -> ExitStatus {
-        self.assert_running();
-        kill(Pid::from_raw(self.pid() as i32), Signal::SIGTERM).unwrap();
+        self.signal(Signal::SIGTERM);
         self.wait()
+    }
+
+    /// Stops the process for as long as `work` takes.
+    #[track_caller]
+    pub fn while_frozen(&self, work: impl FnOnce()) {
+        self.signal(Signal::SIGSTOP);
+        work();
+        self.signal(Signal::SIGCONT);
+    }
+
+    #[track_caller]
+    fn signal(&self, signal: Signal) {
+        self.assert_running();
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
     }
 
     /// Sends SIGKILL and waits for the end.

@@ -14,7 +14,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{ApiServer, Daemon, Host, Node, PATIENCE, POD_CIDRS, Ran, Store, wait::wait_within};
+use crate::{ApiServer, Daemon, Host, Node, PATIENCE, POD_CIDRS, Ran, Store, wait::wait_within, wait_until};
 
 /// The agent under test: `$SHUNT_BIN`, or else this workspace's debug build.
 pub fn shunt_binary() -> PathBuf {
@@ -214,8 +214,13 @@ impl Proxy {
 
     #[track_caller]
     pub fn restart_as(&self, spec: &ProxySpec) {
+        self.spawn_as(spec);
+        self.wait_ready();
+    }
+
+    pub fn spawn_as(&self, spec: &ProxySpec) {
         *self.spec.lock().unwrap() = spec.clone();
-        self.restart();
+        self.spawn();
     }
 
     /// The process that was last started.
@@ -226,6 +231,13 @@ impl Proxy {
 
     pub fn is_running(&self) -> bool {
         self.daemon.lock().unwrap().as_ref().is_some_and(|daemon| daemon.exit_status().is_none())
+    }
+
+    /// Waits until the process has said this.
+    #[track_caller]
+    pub fn says(&self, text: &str) {
+        let what = format!("{} to say {text:?}", self.title());
+        wait_until(&what, || self.log().contains(text));
     }
 
     pub fn log(&self) -> String {
@@ -271,9 +283,13 @@ impl Proxy {
     /// The sum of the samples whose name and labels start with `prefix`.
     #[track_caller]
     pub fn metric(&self, prefix: &str) -> f64 {
-        let page = self.host.get(self.status_address(), "/metrics").expect("the metrics page").body;
+        self.metric_if_up(prefix).expect("the metrics page")
+    }
+
+    pub fn metric_if_up(&self, prefix: &str) -> Option<f64> {
+        let page = self.host.get(self.status_address(), "/metrics").ok()?.body;
         let samples = page.lines().filter(|line| line.starts_with(prefix));
-        samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+        Some(samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
     }
 }
 

@@ -224,11 +224,15 @@ impl<'a> Draft<'a> {
         })
     }
 
-    fn cluster_ips(&self) -> Addresses {
+    pub fn families(&self) -> &[Family] {
+        &self.families
+    }
+
+    pub fn cluster_ips(&self) -> Addresses {
         Addresses::new("10.96.0.10", "fd00:10:96::10").plus(self.serial)
     }
 
-    fn load_balancer_ips(&self) -> Addresses {
+    pub fn load_balancer_ips(&self) -> Addresses {
         Addresses::new("198.18.0.10", "2001:db8:18::10").plus(self.serial % 60_000)
     }
 
@@ -269,6 +273,12 @@ impl<'a> Service<'a> {
 
     pub fn external_ip(&self, family: Family) -> SocketAddr {
         self.frontend(Draft::external_ips, family)
+    }
+
+    /// The load-balancer address, the externalIP and the node port, of each family.
+    pub fn external_frontends(&self, node: &Host) -> Vec<SocketAddr> {
+        let of = |family| [self.load_balancer(family), self.external_ip(family), self.node_port(node, family)];
+        FAMILIES.into_iter().flat_map(of).collect()
     }
 
     pub fn node_port(&self, node: &Host, family: Family) -> SocketAddr {

@@ -1,0 +1,267 @@
+//! Flow state on the packet path: what it must remember, forget and keep apart.
+
+use std::net::SocketAddr;
+
+use shunt_lab::{
+    packet::{get_option, set_option},
+    *,
+};
+
+use crate::support::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(a_reused_port_reaches_a_live_backend_at_its_first_syn),
+        scenario!(udp_flows_leave_a_backend_that_stops_serving),
+        scenario!(udp_flows_start_when_an_empty_service_gets_a_backend).once(),
+        scenario!(udp_flows_end_with_their_service).once().shunt_only(),
+        scenario!(a_segment_out_of_the_window_resets_nothing),
+        scenario!(flows_that_collide_after_dnat_are_kept_apart),
+        scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port),
+        scenario!(masquerade_does_not_take_an_older_flows_port).once(),
+        scenario!(a_flood_costs_no_established_flow).flags("--max-new-flows 512").once(),
+        scenario!(running_out_of_ports_is_counted_and_harms_no_old_flow)
+            .flags("--max-new-flows 400000")
+            .once()
+            .shunt_only(),
+        scenario!(a_full_table_evicts_no_connection).flags("--max-tcp-flows 16").once().shunt_only(),
+    ]
+}
+
+fn source(dial: Dial, port: u16) -> SocketAddr {
+    SocketAddr::new(dial.host.ip(Family::of(dial.to.ip())), port)
+}
+
+fn a_reused_port_reaches_a_live_backend_at_its_first_syn(lab: &Lab) {
+    let web = lab.service(&[]).node_port().create();
+    let paths: Vec<_> = packet_paths(lab, &web).into_iter().map(|path| path.from(source(path, fresh_port()))).collect();
+    for (turn, backend) in [&lab.a2, &lab.a1, &lab.a3, &lab.n2, &lab.a2].into_iter().enumerate() {
+        web.set_backends(&[backend]);
+        for path in &paths {
+            // The client's own kernel may hold the port a moment longer, and then nothing is sent.
+            let stream = wait_for("the port to be free", || match path.try_tcp() {
+                Err(error) if error.kind() == std::io::ErrorKind::AddrNotAvailable => Err(error),
+                other => Ok(other.unwrap()),
+            });
+            assert_eq!((&stream.reply.backend, stream.retransmissions()), (&backend.name, 0), "{path}, turn {turn}");
+            if turn % 2 == 0 { stream.abort() } else { stream.close() }
+        }
+    }
+}
+
+fn udp_flows_leave_a_backend_that_stops_serving(lab: &Lab) {
+    let _other_port = lab.a3.serve_as("a3:9090", 9090);
+    let dns = lab.service(&[&lab.a2]).load_balancer(&lab.n1).create();
+    let flows: Vec<_> = every_path(lab, &dns).into_iter().flat_map(|path| [path.udp(), path.connected_udp()]).collect();
+    without_a_failure(flows.iter().map(UdpFlow::probe).collect(), || {
+        dns.set_backends(&[&lab.a2.endpoint().terminating(), &lab.a1]);
+    });
+    dns.set_backends(&[&lab.a2.endpoint().unready(), &lab.a1]);
+    flows.iter().for_each(|flow| flow.moves_to("a1"));
+    dns.set_backends(&[&lab.a3]);
+    flows.iter().for_each(|flow| flow.moves_to("a3"));
+    dns.change(|dns| dns.target_port(9090));
+    flows.iter().for_each(|flow| flow.moves_to("a3:9090"));
+}
+
+fn udp_flows_start_when_an_empty_service_gets_a_backend(lab: &Lab) {
+    // The first datagrams leave before the Service exists, and the kernel remembers them untranslated.
+    let draft = lab.service(&[&lab.a2.endpoint().unready()]).load_balancer(&lab.n1);
+    let dns = draft.proxy_name(Some("nobody")).create();
+    let paths = every_path(lab, &dns);
+    let flows: Vec<_> = paths.iter().map(|path| path.udp()).collect();
+    let send_all = || flows.iter().zip(&paths).for_each(|(flow, path)| drop(flow.socket.send_to(b"anyone?", path.to)));
+    send_all();
+    dns.change(|dns| dns.proxy_name(None));
+    send_all();
+    dns.set_backends(&[&lab.a2]);
+    flows.iter().for_each(|flow| flow.moves_to("a2"));
+}
+
+fn udp_flows_end_with_their_service(lab: &Lab) {
+    for end in [|dns: &Service| dns.submit(|dns| dns.backends(&[])), |dns: &Service| dns.delete()] {
+        let dns = lab.service(&[&lab.a2]).node_port().create();
+        let flows = [lab.client.dial(dns.cluster_ip(V4)), lab.outside.dial(dns.node_port(&lab.n1, V6))]
+            .map(Dial::connected_udp);
+        flows.iter().for_each(|flow| (0..3).for_each(|_| drop(flow.ask())));
+        end(&dns);
+        for flow in &flows {
+            wait_until("the flow to stop", || !flow.outcome(UdpFlow::SMALLEST).is_answered());
+        }
+    }
+}
+
+/// The next sequence numbers that a connection will send and receive.
+fn sequence_numbers(stream: &Stream) -> [u32; 2] {
+    const SEND_QUEUE: i32 = 2;
+    const RECEIVE_QUEUE: i32 = 1;
+    const OFF_WITHOUT_A_PROBE: i32 = -1;
+    let set = |option, value: i32| set_option(&stream.socket, libc::SOL_TCP, option, &value.to_ne_bytes());
+    set(libc::TCP_REPAIR, 1);
+    let numbers = [SEND_QUEUE, RECEIVE_QUEUE].map(|queue| {
+        set(libc::TCP_REPAIR_QUEUE, queue);
+        u32::from_ne_bytes(get_option(&stream.socket, libc::SOL_TCP, libc::TCP_QUEUE_SEQ))
+    });
+    set(libc::TCP_REPAIR, OFF_WITHOUT_A_PROBE);
+    numbers
+}
+
+fn a_segment_out_of_the_window_resets_nothing(lab: &Lab) {
+    for backend in [&lab.a1, &lab.a2] {
+        let web = lab.service(&[backend]).node_port().create();
+        for path in packet_paths(lab, &web) {
+            let stream = path.tcp();
+            for (reset, payload) in [(false, &b"stray"[..]), (true, &[])] {
+                let [sent, received] = sequence_numbers(&stream);
+                let forward = (path.host, stream.socket.local_addr().unwrap(), path.to, sent, received);
+                let back = (backend, backend.address(Family::of(path.to.ip())), stream.reply.client, received, sent);
+                for (sender, from, to, next, acknowledged) in [forward, back] {
+                    sender.injector(to.ip()).send(&packet::tcp(from, to, payload, |tcp| {
+                        (tcp.sequence_number, tcp.acknowledgment_number) = (next.wrapping_add(1 << 30), acknowledged);
+                        (tcp.ack, tcp.rst) = (true, reset);
+                    }));
+                }
+                stream.echo(100);
+            }
+        }
+    }
+}
+
+/// Opens these flows in order, and asserts that all work side by side.
+#[track_caller]
+fn assert_kept_apart(dials: &[Dial]) {
+    let flows: Vec<_> =
+        dials.iter().map(|dial| (dial.tcp(), dial.connected_udp())).inspect(|(_, udp)| drop(udp.ask())).collect();
+    for (stream, udp) in flows.iter().chain(&flows) {
+        stream.echo(100);
+        udp.ask();
+    }
+}
+
+fn flows_that_collide_after_dnat_are_kept_apart(lab: &Lab) {
+    for backend in [&lab.a1, &lab.a2] {
+        let [first, second] =
+            [(); 2].map(|()| lab.service(&[backend]).load_balancer(&lab.n1).external_local().create());
+        for family in FAMILIES {
+            let one_port = |client: &Host, targets: [SocketAddr; 3]| {
+                let from = (client.ip(family), fresh_port());
+                assert_kept_apart(&targets.map(|to| client.dial(to).from(from)));
+            };
+            let (one, other, direct) = (first.cluster_ip(family), second.cluster_ip(family), backend.address(family));
+            one_port(&lab.vm, [one, other, direct]);
+            one_port(&lab.vm, [direct, one, other]);
+            if backend.node_name == lab.n1.node_name {
+                one_port(
+                    &lab.outside,
+                    [first.load_balancer(family), first.node_port(&lab.n1, family), second.external_ip(family)],
+                );
+            }
+        }
+    }
+}
+
+fn a_newcomer_does_not_take_a_masqueraded_flows_port(lab: &Lab) {
+    // Traffic to a hostNetwork backend leaves the pod network, so the CNI masquerades it to the same address.
+    let web = lab.service(&[&lab.n2]).node_port().create();
+    for family in FAMILIES {
+        for newcomer in [&lab.n1, &lab.client] {
+            let from_outside = lab.outside.dial(web.node_port(&lab.n1, family));
+            let direct =
+                |taken: Reply| newcomer.dial(lab.n2.address(family)).from((newcomer.ip(family), taken.client.port()));
+
+            let old = from_outside.tcp();
+            let new = direct(old.reply.clone()).tcp();
+            [&old, &new, &old].iter().for_each(|stream| stream.echo(100));
+
+            let old = from_outside.udp();
+            let new = direct(old.ask()).udp();
+            [&new, &old, &new, &old].iter().for_each(|flow| drop(flow.ask()));
+        }
+    }
+}
+
+fn masquerade_does_not_take_an_older_flows_port(lab: &Lab) {
+    let dns = lab.service(&[&lab.n2]).node_port().create();
+    for family in FAMILIES {
+        // So many on each side that ports picked blindly would collide dozens of times.
+        let ports = (1100..65_000).step_by(50).filter(|port| !(30_000..32_768).contains(port));
+        let owners = [&lab.n1, &lab.client].into_iter().cycle();
+        let direct =
+            |(port, owner): (u16, &Host)| owner.dial(lab.n2.address(family)).from((owner.ip(family), port)).udp();
+        let old: Vec<_> = ports.clone().zip(owners).map(direct).collect();
+        old.iter().for_each(|flow| drop(flow.ask()));
+
+        let from_outside = lab.outside.dial(dns.node_port(&lab.n1, family));
+        let new: Vec<_> = ports.map(|port| from_outside.from(source(from_outside, port)).udp()).collect();
+        new.iter().chain(&old).chain(&new).for_each(|flow| drop(flow.ask()));
+    }
+}
+
+/// Starts this many TCP or UDP flows to a frontend, from addresses that never answer.
+fn flood(lab: &Lab, frontend: SocketAddr, tcp: bool, flows: u32) {
+    let injector = lab.outside.injector(frontend.ip());
+    for flow in 0..flows {
+        let ip = Addresses::new("203.0.113.1", "2001:db8:f::1").plus(flow % 200).of(Family::of(frontend.ip()));
+        let from = SocketAddr::new(ip, 1024 + (flow / 200) as u16);
+        injector.send(&if tcp {
+            packet::tcp(from, frontend, &[], |tcp| tcp.syn = true)
+        } else {
+            packet::udp(from, frontend, b"x")
+        });
+    }
+}
+
+/// A Service whose backends take the flood in silence, and keep answering the flows that they know.
+fn deaf_to_floods(lab: &Lab) -> [Undo; 2] {
+    let rules = ["tcp flags syn drop", "udp length 9 drop"];
+    [&lab.a2, &lab.a3].map(|pod| pod.firewall("filter hook input priority raw", &rules))
+}
+
+fn a_flood_costs_no_established_flow(lab: &Lab) {
+    let web = lab.service(&[&lab.a2, &lab.a3]).node_port().create();
+    let paths = packet_paths(lab, &web);
+    let [busy, idle] = [(); 2].map(|()| Flows::open(&paths));
+    let mut idle_probes = idle.probes();
+    let mut use_idle_flows = || idle_probes.iter_mut().for_each(|probe| probe().unwrap());
+    use_idle_flows();
+    let deaf = deaf_to_floods(lab);
+    without_a_failure(busy.probes(), || {
+        for (family, tcp) in [(V4, true), (V4, false), (V6, true), (V6, false)] {
+            flood(lab, web.node_port(&lab.n1, family), tcp, 4000);
+        }
+    });
+    use_idle_flows();
+    drop(deaf);
+    paths.iter().for_each(|path| path.reaches(&["a2", "a3"]));
+}
+
+fn running_out_of_ports_is_counted_and_harms_no_old_flow(lab: &Lab) {
+    let (agent, failures) = (lab.proxy(&lab.n1), "shunt_snat_failures_total");
+    let [dns, other] = [&lab.a2, &lab.a3].map(|pod| lab.service(&[pod]).node_port().create());
+    let frontend = dns.node_port(&lab.n1, V4);
+    let old = Flows::open(&[lab.outside.dial(frontend); 20]);
+    let _deaf = deaf_to_floods(lab);
+    // The backend's node would otherwise track the flood, in a table that the whole machine shares.
+    let _untracked = lab.n2.firewall("filter hook prerouting priority raw", &["udp length 9 drop"]);
+    without_a_failure(old.probes(), || {
+        flood(lab, frontend, false, 10_000);
+        assert_eq!(agent.metric(failures), 0.0, "one backend should have tens of thousands of ports");
+        flood(lab, frontend, false, 70_000);
+    });
+    assert!(agent.metric(failures) > 0.0);
+    assert_eq!(lab.outside.dial(other.node_port(&lab.n1, V4)).udp().ask().backend, "a3");
+}
+
+fn a_full_table_evicts_no_connection(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).node_port().create();
+    let dial = lab.outside.dial(web.node_port(&lab.n1, V4));
+    let old: Vec<_> = (0..8).map(|_| dial.tcp()).collect();
+    let hurried = dial.patience(std::time::Duration::from_millis(50));
+    let surplus: Vec<_> = (0..40).map(|_| hurried.socket(socket2::Type::STREAM).unwrap()).collect();
+    surplus
+        .iter()
+        .for_each(|socket| drop(socket.connect_timeout(&dial.to.into(), std::time::Duration::from_millis(50))));
+    old.iter().for_each(|stream| stream.echo(100));
+    let dns = dial.udp();
+    (0..3).for_each(|_| drop(dns.ask()));
+}

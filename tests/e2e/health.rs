@@ -1,0 +1,71 @@
+//! kube-proxy's ports, on which probes, load balancers and dashboards rely.
+
+use std::net::Ipv4Addr;
+
+use shunt_lab::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let all = [
+        scenario!(the_node_is_healthy_until_it_is_to_be_deleted),
+        scenario!(the_metrics_port_answers_as_kube_proxys_does),
+        scenario!(a_health_check_node_port_counts_local_ready_endpoints),
+    ];
+    all.map(Scenario::once).into()
+}
+
+fn the_node_is_healthy_until_it_is_to_be_deleted(lab: &Lab) {
+    let get = |path| lab.outside.get((lab.n1.ip(V4), 10256), path).unwrap();
+    let healthz = get("/healthz");
+    assert_eq!((healthz.status, &*healthz.headers["content-type"]), (200, "application/json"));
+    assert_eq!([&healthz.json()["healthy"], &healthz.json()["nodeEligible"]], [true, true]);
+    assert!(healthz.json()["lastUpdated"].is_string());
+
+    let mut tainted = lab.n1.object();
+    tainted["spec"]["taints"] = json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]);
+    lab.store.put(&tainted);
+    wait_eq("/healthz", 503, || get("/healthz").status);
+    assert_eq!(get("/livez").status, 200);
+    lab.store.put(&lab.n1.object());
+    wait_eq("/healthz", 200, || get("/healthz").status);
+}
+
+fn the_metrics_port_answers_as_kube_proxys_does(lab: &Lab) {
+    let get = |path| lab.n1.get((Ipv4Addr::LOCALHOST, 10249), path).unwrap();
+    assert_eq!([get("/healthz").status, get("/proxyMode").status], [200, 200]);
+    assert_eq!(get("/configz").json()["kubeproxy.config.k8s.io"].to_string().matches(POD_CIDRS[0]).count(), 1);
+    assert_eq!(lab.outside.http_status((lab.n1.ip(V4), 10249), "/metrics"), None, "metrics are for the node alone");
+
+    let syncs = || lab.proxy(&lab.n1).metric("kubeproxy_sync_proxy_rules_duration_seconds_count");
+    let before = syncs();
+    lab.service(&[&lab.a2]).create();
+    assert!(syncs() > before);
+    let page = get("/metrics").body;
+    for name in [
+        "kubeproxy_sync_proxy_rules_last_timestamp_seconds",
+        "rest_client_requests_total",
+        "process_resident_memory_bytes",
+    ] {
+        assert!(page.lines().any(|line| line.starts_with(name)), "no sample of {name}");
+    }
+}
+
+fn a_health_check_node_port_counts_local_ready_endpoints(lab: &Lab) {
+    let leaving = lab.a3.endpoint().terminating();
+    let web = lab.service(&[&lab.a2, &lab.b2, &leaving]).load_balancer(&lab.n3).external_local().create();
+    let check = |node: &Node| {
+        let answer = lab.outside.get(web.health_port(node, V4), "/any/path").ok()?;
+        assert_eq!(answer.json()["service"], json!({"namespace": "default", "name": web.name}));
+        assert_eq!(answer.headers["x-load-balancing-endpoint-weight"], answer.json()["localEndpoints"].to_string());
+        Some((answer.status, answer.json()["localEndpoints"].as_u64()?))
+    };
+    wait_eq("the health checks", [Some((503, 0)), Some((200, 2)), Some((503, 0))], || lab.nodes().map(check));
+    wait_eq("the check over IPv6", Some(200), || lab.outside.http_status(web.health_port(&lab.n2, V6), "/"));
+    lab.outside.reaches(web.load_balancer(V4), &["a3"]);
+
+    web.set_backends(&[&lab.a1, &lab.a2]);
+    wait_eq("the health checks", [Some((200, 1)), Some((200, 1)), Some((503, 0))], || lab.nodes().map(check));
+    web.change(|web| web.spec("externalTrafficPolicy", "Cluster"));
+    wait_eq("the closed port", None, || check(&lab.n2));
+    web.change(Draft::external_local);
+    wait_eq("the reopened port", Some((200, 1)), || check(&lab.n2));
+}

@@ -1,0 +1,127 @@
+//! Putting shunt on a live node, and taking it off again.
+
+use shunt_lab::*;
+
+use crate::{
+    coexistence::{coexisting, served_by_the_kernel, wait_for_rules},
+    support::{foreign::ForeignProgram, *},
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    let all = [
+        scenario!(flows_outlive_a_move_from_nftables_and_back).on(Wiring::OVERLAY),
+        scenario!(flows_outlive_a_move_from_iptables_and_back).once(),
+        scenario!(drain_needs_kube_proxy_and_can_be_undone).once(),
+        scenario!(cleanup_restores_the_node_exactly),
+    ];
+    all.map(Scenario::bare).into()
+}
+
+fn there_and_back(lab: &Lab, mode: &'static str) {
+    let web = lab.service(&[&lab.a1, &lab.a2, &lab.n3]).load_balancer(&lab.n1).submit();
+    let paths = every_path(lab, &web);
+    let theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy(mode));
+    let ours = lab.prepare(&lab.n1, &coexisting());
+    let oldest = Flows::open(&paths);
+    without_a_failure(oldest.probes().into_iter().chain(new_connections(&paths)).collect(), || {
+        ours.restart();
+        theirs.remove();
+        ours.restart_as(&ProxySpec::shunt());
+    });
+
+    let under_shunt = Flows::open(&paths);
+    let drain = without_a_failure(
+        [&oldest, &under_shunt].iter().flat_map(|flows| flows.probes()).chain(new_connections(&paths)).collect(),
+        || {
+            ours.restart_as(&coexisting());
+            theirs.restart();
+            wait_for_rules(&lab.n1, &web);
+            let drain = Daemon::start("n1-drain", &mut ours.command("drain"));
+            wait_until("new flows to go to kube-proxy", || paths.iter().all(|&path| served_by_the_kernel(lab, path)));
+            wait_until("drain to show its progress", || !drain.log().is_empty());
+            drain
+        },
+    );
+    drain.assert_running();
+
+    let newest = Flows::open(&paths);
+    let Flows { streams, datagrams } = under_shunt;
+    let (by_socket, by_packet): (Vec<_>, Vec<_>) = streams.into_iter().partition(|stream| {
+        ![&lab.vm, &lab.outside]
+            .iter()
+            .any(|host| FAMILIES.iter().any(|&f| stream.socket.local_addr().unwrap().ip() == host.ip(f)))
+    });
+    let lasting = [&oldest, &newest].into_iter().flat_map(Flows::probes).chain(by_socket.iter().map(Stream::probe));
+    without_a_failure(lasting.chain(new_connections(&paths)).collect(), || {
+        by_packet.into_iter().for_each(Stream::close);
+        assert!(drain.wait().success(), "drain failed: {}", drain.log());
+        ours.remove();
+    });
+    // A UDP flow may change its backend when shunt goes, but is still answered.
+    for flow in &datagrams {
+        wait_until("a UDP flow to be answered by way of kube-proxy", || flow.outcome(UdpFlow::SMALLEST).is_answered());
+    }
+}
+
+fn flows_outlive_a_move_from_nftables_and_back(lab: &Lab) {
+    there_and_back(lab, "nftables");
+}
+
+fn flows_outlive_a_move_from_iptables_and_back(lab: &Lab) {
+    there_and_back(lab, "iptables");
+}
+
+fn drain_needs_kube_proxy_and_can_be_undone(lab: &Lab) {
+    let web = lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).submit();
+    let (paths, dial) = (every_path(lab, &web), lab.outside.dial(web.node_port(&lab.n1, V4)));
+    let ours = lab.start(&lab.n1, &ProxySpec::shunt());
+    let held = dial.tcp();
+    // In replace mode shunt itself answers on kube-proxy's health port, and must not be taken in by that.
+    assert!(ours.cli("drain --timeout 1s").failure().contains("kube-proxy"));
+    dial.reaches(&["a1", "a2"]);
+
+    ours.cli("drain --force --timeout 200ms").failure();
+    assert_eq!(dial.outcome(), Outcome::Refused);
+    ours.restart();
+    assert_eq!(dial.outcome(), Outcome::Refused, "a drain lasts across a restart");
+    held.echo(100);
+
+    let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
+    undisturbed(&paths, || {
+        ours.cli("drain --undo").success();
+        wait_until("new flows to go to shunt", || paths.iter().all(|&path| !served_by_the_kernel(lab, path)));
+    });
+    held.echo(100);
+}
+
+fn cleanup_restores_the_node_exactly(lab: &Lab) {
+    let foreign = [ForeignProgram::on_device(&lab.n1, "eth0", "ingress"), ForeignProgram::on_cgroup(&lab.n1)];
+    let state = || {
+        lab.n1.run(&format!(
+            "bpftool net; bpftool cgroup tree {}; tc qdisc; nft --stateless list ruleset
+             ip -br link; ip -br addr; ip rule; ip -6 rule; ip route; find {} {} | sort
+             grep -rs . /proc/sys/net/ipv4/conf /proc/sys/net/ipv6/conf /proc/sys/net/netfilter/*timeout* | sort",
+            lab.n1.cgroup_root().display(),
+            lab.n1.bpf_root().display(),
+            lab.n1.run_dir().display()
+        ))
+    };
+    let before = state();
+    let web = lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).submit();
+    let agent = lab.start(&lab.n1, &ProxySpec::shunt());
+    every_path(lab, &web).iter().for_each(|path| path.reaches(&["a1", "a2"]));
+    assert_ne!(state(), before);
+    assert!(agent.cli("cleanup").failure().contains("running"), "cleanup must not pull state from under an agent");
+
+    agent.remove();
+    for _ in ["once", "again"] {
+        let after = state();
+        let differing =
+            |a: &str, b: &str| a.lines().filter(|line| !b.contains(line)).map(String::from).collect::<Vec<_>>();
+        assert!(after == before, "gone: {:#?}\nnew: {:#?}", differing(&before, &after), differing(&after, &before));
+        agent.cli("cleanup").success();
+    }
+    assert_eq!(lab.outside.dial(web.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    assert_eq!(lab.vm.dial(web.cluster_ip(V4)).outcome(), Outcome::Dropped);
+    foreign.iter().for_each(|program| program.assert_sees(1, || drop(lab.n1.dial(lab.n2.address(V4)).tcp())));
+}

@@ -1,0 +1,117 @@
+//! Crashes, upgrades and second agents: the datapath outlives them all.
+
+use std::{fs, thread, time::Duration};
+
+use shunt_lab::*;
+
+use crate::support::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let all = [
+        scenario!(a_kill_at_any_moment_breaks_nothing),
+        scenario!(changes_made_while_the_agent_was_down_are_caught_up).once(),
+        scenario!(a_new_binary_and_new_flags_break_nothing),
+        scenario!(new_map_sizes_carry_flows_over).once(),
+        scenario!(state_of_a_newer_layout_is_refused_untouched).once(),
+        scenario!(a_second_agent_on_the_same_state_is_refused).once(),
+        scenario!(sigterm_leaves_the_datapath_serving).once(),
+    ];
+    all.map(Scenario::shunt_only).into()
+}
+
+fn web(lab: &Lab) -> Service<'_> {
+    lab.service(&[&lab.a1, &lab.a2, &lab.n3]).load_balancer(&lab.n1).create()
+}
+
+fn a_kill_at_any_moment_breaks_nothing(lab: &Lab) {
+    let (web, agent) = (web(lab), lab.proxy(&lab.n1));
+    undisturbed(&every_path(lab, &web), || {
+        let began = std::time::Instant::now();
+        agent.restart();
+        let start_up = began.elapsed();
+        // The moments are spread over a start, where the agent has most to get wrong.
+        for tenth in [2, 4, 6, 7, 8, 9, 10] {
+            agent.spawn();
+            thread::sleep((start_up * tenth / 10).min(Duration::from_secs(10)));
+            agent.kill();
+        }
+        agent.restart();
+    });
+}
+
+fn changes_made_while_the_agent_was_down_are_caught_up(lab: &Lab) {
+    let [doomed, changed] = [(); 2].map(|()| lab.service(&[&lab.a2]).node_port().create());
+    let flows = [&lab.client, &lab.vm].map(|client| client.dial(changed.cluster_ip(V4)).connected_udp());
+    flows.iter().chain(&flows).for_each(|flow| drop(flow.ask()));
+    let sticky = lab.service(&[&lab.a1, &lab.a2, &lab.b2, &lab.a3]).load_balancer(&lab.n1).affinity(600).create();
+    let favourites = || every_path(lab, &sticky).iter().map(|path| path.tcp().reply.backend).collect::<Vec<_>>();
+    let before = favourites();
+
+    lab.proxy(&lab.n1).kill();
+    doomed.delete();
+    changed.set_backends(&[&lab.a3]);
+    let born = lab.service(&[&lab.b2]).create();
+    lab.proxy(&lab.n1).restart();
+
+    assert_eq!(lab.outside.dial(doomed.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.client.reaches(born.cluster_ip(V6), &["b2"]);
+    flows.iter().for_each(|flow| flow.moves_to("a3"));
+    assert_eq!(favourites(), before, "affinity is remembered");
+}
+
+fn a_new_binary_and_new_flags_break_nothing(lab: &Lab) {
+    let (web, agent) = (web(lab), lab.proxy(&lab.n1));
+    let binary = lab.n1.dir().join("shunt-next");
+    fs::copy(shunt_binary(), &binary).unwrap();
+    let next = ProxySpec { binary: Some(binary), ..ProxySpec::shunt() };
+    let paths = every_path(lab, &web);
+    undisturbed(&paths, || {
+        agent.restart_as(&next.clone().flags("--socket-lb host --algorithm maglev --connected-udp socket"));
+        agent.restart_as(&next.clone().flags("--socket-lb off --masquerade-all --service-metrics"));
+        undisturbed(&paths, || agent.restart_as(&ProxySpec::shunt()));
+    });
+}
+
+fn new_map_sizes_carry_flows_over(lab: &Lab) {
+    let (web, agent) = (web(lab), lab.proxy(&lab.n1));
+    undisturbed(&every_path(lab, &web), || {
+        for size in [5000, 9000] {
+            let maps = ["frontends", "backends", "source-ranges", "tcp-flows", "udp-flows", "new-flows", "affinity"];
+            agent.restart_as(&ProxySpec::shunt().flags(&maps.map(|map| format!("--max-{map} {size}")).join(" ")));
+            wait_eq("the capacity", f64::from(size), || agent.metric(r#"shunt_map_capacity{map="frontends"}"#));
+        }
+    });
+}
+
+fn state_of_a_newer_layout_is_refused_untouched(lab: &Lab) {
+    let (web, agent, state) = (web(lab), lab.proxy(&lab.n1), pins::state_dir(&lab.n1));
+    agent.kill();
+    fs::rename(state.join("v1"), state.join("v999")).unwrap();
+    let before = pins::files(&state);
+    undisturbed(&every_path(lab, &web), || {
+        agent.spawn();
+        assert!(!agent.daemon().wait().success());
+    });
+    assert!(agent.log().contains("999"), "the message should name the layout");
+    assert_eq!(pins::files(&state), before);
+    fs::rename(state.join("v999"), state.join("v1")).unwrap();
+    agent.restart();
+}
+
+fn a_second_agent_on_the_same_state_is_refused(lab: &Lab) {
+    let (web, agent) = (web(lab), lab.proxy(&lab.n1));
+    undisturbed(&every_path(lab, &web), || {
+        let second = Daemon::start("n1-second", agent.run_command().arg("--status-bind-address=127.0.0.1:10267"));
+        assert!(!second.wait().success());
+        assert!(second.log().contains("already"), "the message should say that an agent already runs");
+    });
+    web.set_backends(&[&lab.b2]);
+    lab.client.reaches(web.cluster_ip(V4), &["b2"]);
+}
+
+fn sigterm_leaves_the_datapath_serving(lab: &Lab) {
+    let (web, agent) = (web(lab), lab.proxy(&lab.n1));
+    undisturbed(&every_path(lab, &web), || assert!(agent.terminate().success()));
+    lab.outside.reaches(web.load_balancer(V6), &["a1", "a2", "n3"]);
+    agent.restart();
+}

@@ -1,0 +1,115 @@
+//! What several topics share.
+
+use std::{env, net::SocketAddr};
+
+use shunt_lab::*;
+
+pub mod foreign;
+pub mod pins;
+
+/// One client for each way through the datapath, in each family. The Service must be a load balancer.
+pub fn every_path<'a>(lab: &'a Lab, service: &Service) -> Vec<Dial<'a>> {
+    let of = |family| {
+        [
+            lab.client.dial(service.cluster_ip(family)),
+            lab.n1.dial(service.cluster_ip(family)),
+            lab.vm.dial(service.cluster_ip(family)),
+            lab.outside.dial(service.node_port(&lab.n1, family)),
+            lab.outside.dial(service.load_balancer(family)),
+        ]
+    };
+    FAMILIES.into_iter().flat_map(of).collect()
+}
+
+/// The clients that only the packet path sees. The Service must have a node port.
+pub fn packet_paths<'a>(lab: &'a Lab, service: &Service) -> Vec<Dial<'a>> {
+    let of = |family| [lab.vm.dial(service.cluster_ip(family)), lab.outside.dial(service.node_port(&lab.n1, family))];
+    FAMILIES.into_iter().flat_map(of).collect()
+}
+
+/// Long-lived TCP connections and UDP flows, several on each path so that they meet every backend.
+pub struct Flows {
+    pub streams: Vec<Stream>,
+    pub datagrams: Vec<UdpFlow>,
+}
+
+impl Flows {
+    #[track_caller]
+    pub fn open(paths: &[Dial]) -> Self {
+        let several = || paths.iter().flat_map(|&path| [path; 3]);
+        let datagrams = paths.iter().flat_map(|path| [path.udp(), path.connected_udp()]).collect();
+        Self { streams: several().map(Dial::tcp).collect(), datagrams }
+    }
+
+    /// Probes that fail if a flow breaks or changes its backend.
+    #[track_caller]
+    pub fn probes(&self) -> Vec<Probe<'_>> {
+        self.streams.iter().map(Stream::probe).chain(self.datagrams.iter().map(UdpFlow::probe)).collect()
+    }
+}
+
+pub fn new_connections<'a>(paths: &[Dial<'a>]) -> Vec<Probe<'a>> {
+    paths.iter().map(|path| path.probe()).collect()
+}
+
+/// Asserts that old flows last and new connections succeed on all these paths, throughout `disturbance`.
+#[track_caller]
+pub fn undisturbed(paths: &[Dial], disturbance: impl FnOnce()) {
+    let flows = Flows::open(paths);
+    without_a_failure(flows.probes().into_iter().chain(new_connections(paths)).collect(), disturbance);
+}
+
+/// Asserts that the backend sees this client as an address of `node`, with TCP and UDP.
+#[track_caller]
+pub fn assert_masqueraded(dial: Dial, node: &Node) {
+    for seen in [dial.tcp().reply, dial.udp().ask()] {
+        assert!(node.owns(seen.client.ip()), "{dial} was seen as {}, not as {}", seen.client, node.name);
+    }
+}
+
+/// Asserts that the backend sees this client's own address, with TCP and UDP.
+#[track_caller]
+pub fn assert_source_kept(dial: Dial) {
+    for seen in [dial.tcp().reply, dial.udp().ask()] {
+        assert_eq!(seen.client.ip(), dial.host.ip(Family::of(dial.to.ip())), "the source of {dial}");
+    }
+}
+
+/// Asserts that no backend answers. The socket path refuses what the packet path drops.
+#[track_caller]
+pub fn assert_unanswered(dial: Dial) {
+    let outcome = dial.outcome();
+    assert!(matches!(outcome, Outcome::Dropped | Outcome::Refused), "{dial}: {outcome:?}");
+}
+
+/// One of the outside client's sixteen addresses, with any port.
+pub fn outside_address(lab: &Lab, family: Family, index: u32) -> SocketAddr {
+    SocketAddr::new(lab.outside.addresses.plus(index).of(family), 0)
+}
+
+/// A source port that no other story has used, and that no kernel picks by itself.
+pub fn fresh_port() -> u16 {
+    static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(20_000);
+    NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
+}
+
+/// A number from the environment, or the usual one.
+pub fn setting(name: &str, usual: u64) -> u64 {
+    env::var(name).map_or(usual, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}
+
+/// Makes a host believe that its links towards `target` carry only 1,300 bytes, until the result is dropped.
+pub fn narrow_hop(host: &Host, target: &Host) -> Vec<Undo> {
+    let narrow = |family| {
+        let ip = target.ip(family);
+        let route = &host.try_run(&format!("ip -j route get {ip}")).json()[0];
+        let via = route["gateway"].as_str().map(|gateway| format!("via {gateway} onlink")).unwrap_or_default();
+        let route = format!("{ip} dev {} {via} table 100", route["dev"].as_str().unwrap());
+        let rule = format!("ip {} rule", family.pick("-4", "-6"));
+        host.temporarily(
+            &format!("ip route add {route} mtu lock 1300; {rule} add to {ip} table 100"),
+            &format!("{rule} del to {ip} table 100; ip route del {route}"),
+        )
+    };
+    FAMILIES.map(narrow).into()
+}

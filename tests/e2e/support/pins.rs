@@ -1,0 +1,67 @@
+//! A look at an agent's pinned maps and links, through bpftool.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use shunt_lab::*;
+
+pub fn state_dir(node: &Node) -> PathBuf {
+    node.bpf_root().join("shunt/default")
+}
+
+fn map_path(node: &Node, map: &str) -> PathBuf {
+    state_dir(node).join("v1/maps").join(map)
+}
+
+#[track_caller]
+fn bpftool(words: &str, path: &Path, more: &[String]) -> Ran {
+    Ran::of(Command::new("bpftool").args(words.split(' ')).arg("pinned").arg(path).args(more))
+}
+
+/// Keys and values, as bpftool writes and reads their bytes.
+#[track_caller]
+pub fn entries(node: &Node, map: &str) -> BTreeMap<Vec<String>, Vec<String>> {
+    let bytes = |field: &Value| serde_json::from_value(field.clone()).unwrap_or_default();
+    let dump = bpftool("-j map dump", &map_path(node, map), &[]).json();
+    dump.as_array().unwrap().iter().map(|entry| (bytes(&entry["key"]), bytes(&entry["value"]))).collect()
+}
+
+#[track_caller]
+pub fn delete(node: &Node, map: &str, key: &[String]) {
+    bpftool("map delete", &map_path(node, map), &[&["key".into()], key].concat()).success();
+}
+
+#[track_caller]
+pub fn insert(node: &Node, map: &str, key: &[String], value: &[String]) {
+    bpftool("map update", &map_path(node, map), &[&["key".into()], key, &["value".into()], value].concat()).success();
+}
+
+/// Every file below a folder.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let mut all: Vec<_> = entries.flat_map(|path| [files(&path), vec![path]].concat()).collect();
+    all.sort();
+    all
+}
+
+/// Takes all of the agent's programs off their hooks, as a careless neighbour might.
+pub fn detach_everything(node: &Node) {
+    for link in files(&state_dir(node).join("links")).iter().filter(|path| path.is_file()) {
+        bpftool("link detach", link, &[]).success();
+    }
+    // On kernels without TCX they hang on clsact.
+    node.run(
+        "for device in $(tc qdisc | awk '$2 == \"clsact\" { print $5 }'); do tc qdisc del dev $device clsact; done",
+    );
+}
+
+/// What the maps say of Services: the same for the same cluster, however it came about.
+#[track_caller]
+pub fn programmed(node: &Node, agent: &Proxy) -> Value {
+    let counts = ["frontends", "backends"].map(|map| entries(node, map).len());
+    json!({"services": agent.cli("services -o json").json(), "entries": counts})
+}
