@@ -23,7 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(replies_leave_by_the_device_that_the_request_came_in_on).shunt_only(),
         scenario!(a_packet_that_crosses_stacked_devices_is_translated_once).once(),
         scenario!(clients_and_backends_may_be_behind_a_tunnel),
-        scenario!(other_tc_programs_keep_running).shunt_only(),
+        scenario!(other_tc_programs_keep_running).once().shunt_only().also_in_the_vm(),
         scenario!(node_local_dns_keeps_its_address),
         scenario!(addresses_that_ipvs_left_behind_are_still_served).once(),
         scenario!(only_the_named_devices_are_touched).flags("--devices veth*").once().shunt_only(),

@@ -4,8 +4,6 @@
 
 use std::process::ExitCode;
 
-use shunt_lab::{Source, run_scenarios};
-
 mod algorithms;
 mod coexistence;
 mod conntrack;
@@ -26,6 +24,7 @@ mod restarts;
 mod services;
 mod sockets;
 mod support;
+mod tour;
 mod tunnel;
 
 fn main() -> ExitCode {
@@ -49,6 +48,7 @@ fn main() -> ExitCode {
     all.extend(restarts::scenarios());
     all.extend(services::scenarios());
     all.extend(sockets::scenarios());
+    all.extend(tour::scenarios());
     all.extend(tunnel::scenarios());
-    run_scenarios(Source::Api, all)
+    shunt_lab::run_scenarios(all)
 }

@@ -9,6 +9,7 @@ use std::{
     sync::Mutex,
 };
 
+use clap::Parser;
 use libtest_mimic::{Arguments, Failed, Trial};
 use serde_json::Value;
 
@@ -22,6 +23,7 @@ pub struct Scenario {
     proxy: Option<ProxySpec>,
     wirings: Vec<Wiring>,
     shunt_only: bool,
+    in_vm: bool,
 }
 
 /// A [`Scenario`] named after its function.
@@ -36,7 +38,7 @@ impl Scenario {
     pub fn new(path: &'static str, story: fn(&Lab)) -> Self {
         let name = path.split_once("::").map_or(path, |(_crate, name)| name);
         let wirings = vec![Wiring::ROUTED, Wiring::OVERLAY];
-        Self { name, story, proxy: Some(ProxySpec::shunt()), wirings, shunt_only: false }
+        Self { name, story, proxy: Some(ProxySpec::shunt()), wirings, shunt_only: false, in_vm: false }
     }
 
     /// Flags for the agents, separated by spaces.
@@ -68,6 +70,11 @@ impl Scenario {
         Self { wirings: vec![wiring], ..self }
     }
 
+    /// Runs on the oldest kernel too, where there is no API server and everything is slow.
+    pub fn also_in_the_vm(self) -> Self {
+        Self { in_vm: true, ..self }
+    }
+
     /// Runs with offloads on as well.
     pub fn also_offloaded(mut self) -> Self {
         self.wirings.extend(self.wirings.clone().into_iter().map(Wiring::offloaded));
@@ -75,17 +82,30 @@ impl Scenario {
     }
 }
 
+/// libtest's command line, which takes several filters where libtest-mimic takes one.
+#[derive(Parser)]
+struct CommandLine {
+    #[command(flatten)]
+    arguments: Arguments,
+    #[arg(hide = true)]
+    more_filters: Vec<String>,
+}
+
 /// The whole `main` of a test binary with `harness = false`.
 ///
 /// With `LAB_KUBE_PROXY=nftables` or `iptables`, the real kube-proxy takes shunt's place, which shows that the
-/// scenarios ask for the right behaviour. `LAB_LOGS=DIR` keeps the logs.
-pub fn run_scenarios(source: Source, scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode {
-    let mut arguments = Arguments::from_args();
+/// scenarios ask for the right behaviour. `LAB_LOGS=DIR` keeps the logs. With `LAB_VM` set, the agents read
+/// manifests, and no filter means only the scenarios that are meant for the VM.
+pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode {
+    let CommandLine { mut arguments, more_filters } = CommandLine::parse();
+    let filters: Vec<_> = arguments.filter.take().into_iter().chain(more_filters).collect();
+    let in_vm = env::var_os("LAB_VM").is_some();
+    let source = if in_vm { Source::Manifests } else { Source::Api };
     arguments.test_threads = Some(1);
     let program = env::var("LAB_KUBE_PROXY").map_or(Program::Shunt, |mode| Program::KubeProxy(mode.leak()));
 
     let mut runs = Vec::new();
-    for mut scenario in scenarios {
+    for mut scenario in scenarios.into_iter().filter(|scenario| scenario.in_vm || !in_vm || !filters.is_empty()) {
         scenario.proxy = scenario.proxy.map(|proxy| ProxySpec { program, ..proxy });
         runs.extend(scenario.wirings.iter().map(|&wiring| (wiring, scenario.clone())));
     }
@@ -96,7 +116,9 @@ pub fn run_scenarios(source: Source, scenarios: impl IntoIterator<Item = Scenari
         Trial::test(format!("{}::{}", scenario.name, wiring.name()), move || play(&scenario, wiring, source))
             .with_ignored_flag(ignored)
     });
-    let trials: Vec<_> = trials.collect();
+    let matches = |name: &str, filter: &String| if arguments.exact { name == filter } else { name.contains(filter) };
+    let is_wanted = |trial: &Trial| filters.is_empty() || filters.iter().any(|filter| matches(trial.name(), filter));
+    let trials: Vec<_> = trials.filter(is_wanted).collect();
 
     if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
         isolate();

@@ -5,11 +5,13 @@ mod build;
 mod chart;
 mod dist;
 mod image;
+mod lab;
 mod licences;
 mod lint;
 mod setup;
 mod shell;
 mod test;
+mod vm_test;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,8 @@ enum Task {
         #[arg(long)]
         release: bool,
     },
+    /// Show shunt at work in a few network namespaces, with no cluster
+    Demo(lab::Demo),
     /// Check formatting, clippy, documentation, licences and the chart
     Lint,
     /// Install what is missing, then lint and run every test
@@ -38,6 +42,10 @@ enum Task {
         #[arg(last = true)]
         harness_args: Vec<String>,
     },
+    /// Load every program and pass traffic on Linux 6.1, under QEMU
+    VmTest(vm_test::Options),
+    /// Run the fault test for as long as asked
+    Soak(lab::Soak),
     /// Write an OCI image to target/dist, with no container engine
     Image(image::Options),
     /// Write release archives, images and the chart to target/dist
@@ -54,8 +62,11 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup => setup::ensure(setup::Need::ALL),
         Task::Build { release } => build::agent(release).map(|binary| println!("{}", binary.display())),
+        Task::Demo(options) => lab::demo(options),
         Task::Lint => lint::run(),
         Task::Test { stages, harness_args } => test::run(&stages, &harness_args),
+        Task::VmTest(options) => vm_test::run(options),
+        Task::Soak(options) => lab::soak(options),
         Task::Image(options) => image::run(options),
         Task::Dist { arch } => dist::run(&arch),
         Task::Manifests => chart::write_manifests(),

@@ -36,7 +36,7 @@ pub fn run(stages: &[Stage], harness_args: &[String]) -> Result<()> {
             Stage::Lint => lint::run()?,
             Stage::Unit => unit(harness_args)?,
             Stage::E2e => end_to_end(harness_args)?,
-            Stage::Vm => shell::command(std::env::current_exe()?).arg("vm-test").run()?,
+            Stage::Vm => crate::vm_test::run(Default::default())?,
             Stage::Package => package()?,
         }
     }

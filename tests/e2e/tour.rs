@@ -1,0 +1,35 @@
+//! Every program and every path in one short story, for the VM, where starting an agent is slow.
+
+use shunt_lab::*;
+
+use crate::{dsr::wait_for_dsr, support::*};
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![scenario!(every_path_works_and_outlives_the_agent).shunt_only().also_in_the_vm()]
+}
+
+fn every_path_works_and_outlives_the_agent(lab: &Lab) {
+    let web = lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).create();
+    let direct = lab.service(&[&lab.a2]).load_balancer(&lab.n1).annotate("forwarding", "dsr");
+    let direct = direct.annotate("algorithm", "maglev").create();
+    let wrapped = FAMILIES.map(|family| lab.outside.dial(direct.load_balancer(family)));
+    wrapped.into_iter().for_each(wait_for_dsr);
+
+    let mut paths = every_path(lab, &web);
+    paths.iter().for_each(|path| path.reaches(&["a1", "a2"]));
+    paths.extend(wrapped);
+    web.set_backends(&[&lab.a2]);
+    for path in &paths {
+        path.tcp().echo(1 << 18);
+        path.connected_udp().gets_through(4000, "a2");
+    }
+    let empty = lab.service(&[]).load_balancer(&lab.n1).create();
+    every_path(lab, &empty).iter().for_each(|path| path.becomes(Outcome::Refused));
+
+    let (agent, flows) = (lab.proxy(&lab.n1), Flows::open(&paths));
+    without_a_failure(flows.probes(), || agent.restart());
+    agent.remove();
+    assert_eq!(lab.outside.dial(web.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    assert_eq!(lab.client.dial(web.cluster_ip(V6)).outcome(), Outcome::Dropped);
+    assert!(!lab.n1.run("tc qdisc").contains("clsact") && !pins::state_dir(&lab.n1).exists(), "cleanup left something");
+}
