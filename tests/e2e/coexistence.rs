@@ -126,13 +126,13 @@ fn two_named_agents_share_a_node(lab: &Lab) {
         red.restart();
         red.remove();
     });
-    assert_eq!(lab.outside.dial(reds.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.outside.dial(reds.node_port(&lab.n1, V4)).is_refused();
 
     red.restart();
     [&red, &blue].into_iter().for_each(Proxy::kill);
     red.cli("cleanup").success();
     assert!(!lab.n1.bpf_root().join("shunt").exists(), "without a name, cleanup removes every agent's state");
-    assert_eq!(lab.outside.dial(blues.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.outside.dial(blues.node_port(&lab.n1, V4)).is_refused();
 }
 
 fn the_kernel_can_keep_outside_traffic(lab: &Lab) {

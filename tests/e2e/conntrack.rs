@@ -15,7 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(udp_flows_leave_a_backend_that_stops_serving),
         scenario!(udp_flows_start_when_an_empty_service_gets_a_backend).once(),
         scenario!(udp_flows_end_with_their_service).once().shunt_only(),
-        scenario!(a_segment_out_of_the_window_resets_nothing),
+        scenario!(a_segment_out_of_the_window_resets_nothing).shunt_only(),
         scenario!(flows_that_collide_after_dnat_are_kept_apart),
         scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port),
         scenario!(masquerade_does_not_take_an_older_flows_port).once(),

@@ -95,8 +95,8 @@ fn only_listed_addresses_get_node_ports(lab: &Lab) {
         let dial = |ip| client.dial(SocketAddr::new(ip, web.node_port_number()));
         dial(lab.n1.ip(V4)).becomes("a2");
         dial(extra.of(V6)).becomes("a2");
-        assert_eq!(dial(extra.of(V4)).outcome(), Outcome::Refused);
-        assert_eq!(dial(lab.n1.ip(V6)).outcome(), Outcome::Refused);
+        dial(extra.of(V4)).is_refused();
+        dial(lab.n1.ip(V6)).is_refused();
     }
 }
 
@@ -190,7 +190,9 @@ fn clients_and_backends_may_be_behind_a_tunnel(lab: &Lab) {
             let dial = far.dial((near.of(family), web.node_port_number()).into());
             dial.becomes(&*backend.name);
             dial.tcp().echo(1 << 18);
-            dial.udp().gets_through(4000, &backend.name);
+            if keeps_fragment_sizes(lab, family) {
+                dial.udp().gets_through(4000, &backend.name);
+            }
         }
     }
     let behind = lab.service(&[&far]).load_balancer(&lab.n1).create();
@@ -262,7 +264,7 @@ fn addresses_that_ipvs_left_behind_are_still_served(lab: &Lab) {
 fn only_the_named_devices_are_touched(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).node_port().create();
     lab.vm.reaches(web.cluster_ip(V4), &["a2"]);
-    assert_eq!(lab.outside.dial(web.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.outside.dial(web.node_port(&lab.n1, V4)).is_refused();
 }
 
 fn excluded_devices_are_not_touched(lab: &Lab) {

@@ -2,7 +2,7 @@
 //!
 //! What may differ is decided in [`intended`], and listed in docs/compatibility.md.
 
-use std::{collections::BTreeSet, net::SocketAddr, thread};
+use std::{collections::BTreeSet, net::SocketAddr, thread, time::Duration};
 
 use fastrand::Rng;
 use shunt_lab::*;
@@ -37,6 +37,13 @@ struct Case<'a> {
     dial: Dial<'a>,
     /// Whether shunt's socket hooks serve this client and frontend.
     by_socket: bool,
+}
+
+impl Case<'_> {
+    fn has_source_ranges(&self) -> bool {
+        let is_load_balancer = self.dial.to == self.service.load_balancer(Family::of(self.dial.to.ip()));
+        is_load_balancer && self.service.draft().objects()[1]["spec"]["loadBalancerSourceRanges"].is_array()
+    }
 }
 
 fn random_service<'a>(lab: &'a Lab, rng: &mut Rng) -> Service<'a> {
@@ -90,7 +97,8 @@ fn cases<'a>(lab: &'a Lab, service: &'a Service<'a>) -> Vec<Case<'a>> {
 }
 
 fn observe(lab: &Lab, dial: Dial) -> Sightings {
-    let first = dial.outcome();
+    // A refusal by ICMP may take effect only on the second SYN, after a second.
+    let first = Outcome::of(dial.patience(Duration::from_millis(1500)).try_tcp().map(|stream| stream.reply));
     if !first.is_answered() {
         return [(first, None)].into();
     }
@@ -130,10 +138,12 @@ fn observe_all(lab: &Lab, spec: &ProxySpec, cases: &[Case]) -> Vec<Sightings> {
 }
 
 /// Whether shunt means to differ from kube-proxy in this way.
-fn intended(case: &Case, theirs: &(Outcome, Option<Source>), ours: &(Outcome, Option<Source>)) -> bool {
+fn intended(mode: &str, case: &Case, theirs: &(Outcome, Option<Source>), ours: &(Outcome, Option<Source>)) -> bool {
     match (theirs, ours) {
         // A connect hook cannot drop, so it refuses.
         ((Outcome::Dropped, _), (Outcome::Refused, _)) => case.by_socket,
+        // As in nftables mode, source ranges are checked before an empty Service rejects.
+        ((Outcome::Refused, _), (Outcome::Dropped, _)) => mode == "iptables" && case.has_source_ranges(),
         _ if theirs.0 != ours.0 => false,
         // A socket that connects straight to its backend needs no masquerade.
         ((_, Some(Source::Node(_))), (_, Some(Source::Client))) => case.by_socket,
@@ -156,7 +166,7 @@ fn compare(lab: &Lab, mode: &'static str, seed: u64) {
     assert!(answered > cases.len() / 4, "only {answered} of {} cases were answered under kube-proxy", cases.len());
     let mut differences = Vec::new();
     for (case, (theirs, ours)) in cases.iter().zip(theirs.iter().zip(&ours)) {
-        if theirs.len() != ours.len() || !theirs.iter().zip(ours).all(|(a, b)| a == b || intended(case, a, b)) {
+        if theirs.len() != ours.len() || !theirs.iter().zip(ours).all(|(a, b)| a == b || intended(mode, case, a, b)) {
             let objects = case.service.draft().objects();
             differences.push(format!(
                 "{}\n  kube-proxy: {theirs:?}\n  shunt:      {ours:?}\n  {}\n  {}",

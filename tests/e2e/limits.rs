@@ -47,7 +47,7 @@ fn detached_programs_are_attached_again(lab: &Lab) {
     let (before, repairs) = (hooks(), agent.metric(REPAIRS));
     agent.daemon().while_frozen(|| {
         pins::detach_everything(&lab.n1);
-        assert_eq!(lab.outside.dial(web.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+        lab.outside.dial(web.node_port(&lab.n1, V4)).is_refused();
     });
     every_path(lab, &web).iter().for_each(|path| path.becomes("a2"));
     wait_eq("the socket hooks", before, hooks);

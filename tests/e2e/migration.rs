@@ -81,9 +81,9 @@ fn drain_needs_kube_proxy_and_can_be_undone(lab: &Lab) {
     dial.reaches(&["a1", "a2"]);
 
     ours.cli("drain --force --timeout 200ms").failure();
-    assert_eq!(dial.outcome(), Outcome::Refused);
+    dial.is_refused();
     ours.restart();
-    assert_eq!(dial.outcome(), Outcome::Refused, "a drain lasts across a restart");
+    dial.is_refused();
     held.echo(100);
 
     let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
@@ -121,7 +121,7 @@ fn cleanup_restores_the_node_exactly(lab: &Lab) {
         assert!(after == before, "gone: {:#?}\nnew: {:#?}", differing(&before, &after), differing(&after, &before));
         agent.cli("cleanup").success();
     }
-    assert_eq!(lab.outside.dial(web.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.outside.dial(web.node_port(&lab.n1, V4)).is_refused();
     assert_eq!(lab.vm.dial(web.cluster_ip(V4)).outcome(), Outcome::Dropped);
     foreign.iter().for_each(|program| program.assert_sees(1, || drop(lab.n1.dial(lab.n2.address(V4)).tcp())));
 }

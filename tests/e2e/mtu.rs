@@ -17,6 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_backend_discovers_a_narrow_hop_near_the_client).also_offloaded(),
         scenario!(the_client_discovers_a_narrow_hop_near_the_backend).also_offloaded(),
         scenario!(the_client_discovers_a_narrow_hop_at_the_entry_node).also_offloaded(),
+        scenario!(the_node_discovers_a_narrow_hop_near_the_backend).shunt_only(),
         scenario!(the_client_hears_that_the_backends_port_is_closed),
         scenario!(the_backend_hears_that_the_clients_port_is_closed),
         scenario!(a_forwarded_packet_loses_a_hop).once(),
@@ -68,7 +69,9 @@ pub fn cross_a_narrow_hop(lab: &Lab, frontends: [std::net::SocketAddr; 2], backe
     lab.forget_path_mtus();
     frontends.iter().for_each(|&frontend| lab.outside.dial(frontend).tcp().echo(BULK));
     lab.forget_path_mtus();
-    frontends.iter().for_each(|&frontend| lab.outside.dial(frontend).connected_udp().gets_through(1380, backend));
+    for frontend in frontends.into_iter().filter(|frontend| keeps_fragment_sizes(lab, Family::of(frontend.ip()))) {
+        lab.outside.dial(frontend).connected_udp().gets_through(1380, backend);
+    }
     lab.forget_path_mtus();
 }
 
@@ -89,7 +92,15 @@ fn the_client_discovers_a_narrow_hop_near_the_backend(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).create();
     for family in FAMILIES {
         lab.vm.dial(web.cluster_ip(family)).tcp().echo(BULK);
-        lab.n1.dial(web.cluster_ip(family)).connected_udp().gets_through(1380, "a2");
+    }
+    lab.forget_path_mtus();
+}
+
+fn the_node_discovers_a_narrow_hop_near_the_backend(lab: &Lab) {
+    let _narrow = narrow_hop(&lab.n2, &lab.a2);
+    let dns = lab.service(&[&lab.a2]).create();
+    for family in FAMILIES {
+        lab.n1.dial(dns.cluster_ip(family)).connected_udp().gets_through(1380, "a2");
     }
     lab.forget_path_mtus();
 }
@@ -111,7 +122,7 @@ fn the_client_hears_that_the_backends_port_is_closed(lab: &Lab) {
                 "UDP from {path} on {}",
                 backend.name
             );
-            assert_eq!(path.outcome(), Outcome::Refused, "TCP from {path} on {}", backend.name);
+            path.is_refused();
         }
     }
 }

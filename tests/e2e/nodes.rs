@@ -33,7 +33,7 @@ fn primary_node_ports_follow_the_nodes_address(lab: &Lab) {
     let _second = lab.n1.temporarily("ip addr add 192.0.2.111/24 dev eth0", "ip addr del 192.0.2.111/24 dev eth0");
     let web = lab.service(&[&lab.a2]).node_port().create();
     let [old, new] = [11, 111].map(|last| lab.outside.dial(([192, 0, 2, last], web.node_port_number()).into()));
-    assert_eq!(new.outcome(), Outcome::Refused);
+    new.is_refused();
     let established = old.tcp();
 
     let mut renumbered = lab.n1.object();

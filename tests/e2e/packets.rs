@@ -114,14 +114,14 @@ fn source_ranges_guard_only_the_load_balancer(lab: &Lab) {
     from(9, web.load_balancer(V6)).reaches(&["a2"]);
     web.set_backends(&[]);
     assert_eq!(from(3, web.load_balancer(V4)).outcome(), Outcome::Dropped, "the ranges come before the rejection");
-    assert_eq!(from(4, web.load_balancer(V4)).outcome(), Outcome::Refused);
+    from(4, web.load_balancer(V4)).is_refused();
 }
 
 fn an_empty_service_rejects_on_every_frontend(lab: &Lab) {
     let web = lab.service(&[]).load_balancer(&lab.n1).external_local().create();
     let from_outside = web.external_frontends(&lab.n1).into_iter().map(|frontend| lab.outside.dial(frontend));
     for dial in from_outside.chain(FAMILIES.map(|family| lab.vm.dial(web.cluster_ip(family)))) {
-        assert_eq!(dial.outcome(), Outcome::Refused, "TCP from {dial}");
+        dial.is_refused();
         assert_eq!(Outcome::of(dial.connected_udp().try_ask()), Outcome::Refused, "UDP from {dial}");
     }
 }
@@ -162,7 +162,7 @@ fn the_nodes_loopback_has_node_ports(lab: &Lab) {
 
 fn loopback_node_ports_can_be_off(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).node_port().create();
-    assert_eq!(lab.n1.dial((Ipv4Addr::LOCALHOST, web.node_port_number()).into()).outcome(), Outcome::Refused);
+    lab.n1.dial((Ipv4Addr::LOCALHOST, web.node_port_number()).into()).is_refused();
     lab.n1.reaches(web.node_port(&lab.n1, V4), &["a2"]);
 }
 

@@ -53,7 +53,7 @@ fn changes_made_while_the_agent_was_down_are_caught_up(lab: &Lab) {
     let born = lab.service(&[&lab.b2]).create();
     lab.proxy(&lab.n1).restart();
 
-    assert_eq!(lab.outside.dial(doomed.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.outside.dial(doomed.node_port(&lab.n1, V4)).is_refused();
     lab.client.reaches(born.cluster_ip(V6), &["b2"]);
     flows.iter().for_each(|flow| flow.moves_to("a3"));
     assert_eq!(favourites(), before, "affinity is remembered");

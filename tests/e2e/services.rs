@@ -105,7 +105,7 @@ fn ports_and_protocols_come_and_go(lab: &Lab) {
 fn a_service_changes_its_type(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).create();
     let from_outside = lab.outside.dial(web.node_port(&lab.n1, V4));
-    assert_eq!(from_outside.outcome(), Outcome::Refused);
+    from_outside.is_refused();
     web.change(Draft::node_port);
     from_outside.reaches(&["a2"]);
 
@@ -113,7 +113,7 @@ fn a_service_changes_its_type(lab: &Lab) {
     alias["spec"] = json!({"type": "ExternalName", "externalName": "example.com"});
     lab.store.put(&alias);
     lab.settle();
-    assert_eq!(from_outside.outcome(), Outcome::Refused);
+    from_outside.is_refused();
     assert_unanswered(lab.client.dial(web.cluster_ip(V4)));
 }
 
@@ -121,18 +121,18 @@ fn a_single_stack_service_has_one_family(lab: &Lab) {
     for (family, other) in [(V4, V6), (V6, V4)] {
         let web = lab.service(&[&lab.a2]).only(family).node_port().create();
         lab.outside.reaches(web.node_port(&lab.n1, family), &["a2"]);
-        assert_eq!(lab.outside.dial(web.node_port(&lab.n1, other)).outcome(), Outcome::Refused);
+        lab.outside.dial(web.node_port(&lab.n1, other)).is_refused();
     }
 }
 
 fn a_proxy_mode_address_is_not_served(lab: &Lab) {
-    let web = lab.service(&[&lab.a2]).load_balancer(&lab.router).ip_mode("Proxy").submit();
+    let web = lab.service(&[&lab.a2]).load_balancer(&lab.outside).ip_mode("Proxy").submit();
     let address = web.load_balancer(V4);
-    let _owned = lab.router.temporarily(
+    let _owned = lab.outside.temporarily(
         &format!("ip addr add {} dev lo", address.ip()),
         &format!("ip addr del {}/32 dev lo", address.ip()),
     );
-    let _balancer = lab.router.serve_at("balancer", &[address]);
+    let _balancer = lab.outside.serve_at("balancer", &[address]);
     lab.settle();
     [&lab.client, &lab.vm].iter().for_each(|client| client.reaches(address, &["balancer"]));
     web.change(|web| web.ip_mode("VIP"));
@@ -143,7 +143,7 @@ fn the_proxy_name_label_takes_a_service_away(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).node_port().create();
     let from_outside = lab.outside.dial(web.node_port(&lab.n1, V4));
     web.change(|web| web.proxy_name(Some("other")));
-    assert_eq!(from_outside.outcome(), Outcome::Refused);
+    from_outside.is_refused();
     assert_unanswered(lab.client.dial(web.cluster_ip(V4)));
     web.change(|web| web.proxy_name(None));
     from_outside.reaches(&["a2"]);
@@ -230,5 +230,5 @@ fn backends_are_swapped_without_a_gap(lab: &Lab) {
 fn an_excluded_service_is_left_alone(lab: &Lab) {
     let excluded = lab.service(&[&lab.a2]).name("excluded").node_port().create();
     assert_eq!(lab.client.dial(excluded.cluster_ip(V4)).outcome(), Outcome::Dropped);
-    assert_eq!(lab.outside.dial(excluded.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.outside.dial(excluded.node_port(&lab.n1, V4)).is_refused();
 }

@@ -76,7 +76,7 @@ fn an_empty_service_refuses_at_once(lab: &Lab) {
     let web = lab.service(&[&lab.a2.endpoint().unready()]).create();
     for family in FAMILIES {
         for client in [&lab.client, &lab.n1] {
-            assert_eq!(client.dial(web.cluster_ip(family)).outcome(), Outcome::Refused);
+            client.dial(web.cluster_ip(family)).is_refused();
         }
         let resolver = lab.client.dial(web.cluster_ip(family)).udp();
         let attempt = resolver.socket.connect(web.cluster_ip(family)).and_then(|()| resolver.try_ask());

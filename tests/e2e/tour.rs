@@ -29,7 +29,7 @@ fn every_path_works_and_outlives_the_agent(lab: &Lab) {
     let (agent, flows) = (lab.proxy(&lab.n1), Flows::open(&paths));
     without_a_failure(flows.probes(), || agent.restart());
     agent.remove();
-    assert_eq!(lab.outside.dial(web.node_port(&lab.n1, V4)).outcome(), Outcome::Refused);
+    lab.outside.dial(web.node_port(&lab.n1, V4)).is_refused();
     assert_eq!(lab.client.dial(web.cluster_ip(V6)).outcome(), Outcome::Dropped);
     assert!(!lab.n1.run("tc qdisc").contains("clsact") && !pins::state_dir(&lab.n1).exists(), "cleanup left something");
 }

@@ -145,6 +145,12 @@ impl<'a> Dial<'a> {
         Outcome::of(self.impatient().try_tcp().map(|stream| stream.reply))
     }
 
+    /// Asserts that a connection is refused. An ICMP error may take effect only on the second SYN.
+    #[track_caller]
+    pub fn is_refused(self) {
+        assert_eq!(Outcome::of(self.try_tcp().map(|stream| stream.reply)), Outcome::Refused, "TCP from {self}");
+    }
+
     /// Waits until a new TCP connection has this fate: an [`Outcome`], or a backend's name.
     #[track_caller]
     pub fn becomes<W: std::fmt::Debug>(self, want: W)

@@ -113,8 +113,13 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
     runs.sort_by_cached_key(|(wiring, scenario)| (*wiring, scenario.proxy.is_none(), format!("{:?}", scenario.proxy)));
     let trials = runs.into_iter().map(|(wiring, scenario)| {
         let ignored = scenario.shunt_only && program != Program::Shunt;
-        Trial::test(format!("{}::{}", scenario.name, wiring.name()), move || play(&scenario, wiring, source))
-            .with_ignored_flag(ignored)
+        let name = format!("{}::{}", scenario.name, wiring.name());
+        let show = move |failure: &Failed| {
+            if arguments.nocapture {
+                eprintln!("\n{}\n", failure.message().unwrap_or_default());
+            }
+        };
+        Trial::test(name, move || play(&scenario, wiring, source).inspect_err(show)).with_ignored_flag(ignored)
     });
     let matches = |name: &str, filter: &String| if arguments.exact { name == filter } else { name.contains(filter) };
     let is_wanted = |trial: &Trial| filters.is_empty() || filters.iter().any(|filter| matches(trial.name(), filter));

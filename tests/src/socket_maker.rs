@@ -56,8 +56,11 @@ impl SocketMaker {
         let mut parts = [IoSliceMut::new(&mut errno)];
         let answer = recvmsg::<()>(link.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
         match answer.cmsgs()?.next() {
-            // SAFETY: the descriptor has just arrived, so nothing else owns it.
-            Some(ControlMessageOwned::ScmRights(fds)) => Ok(unsafe { Socket::from_raw_fd(fds[0]) }),
+            Some(ControlMessageOwned::ScmRights(fds)) => {
+                // SAFETY: the descriptor has just arrived, so nothing else owns it.
+                let socket = unsafe { Socket::from_raw_fd(fds[0]) };
+                link.read_exact(&mut [0]).map(|()| socket)
+            }
             _ => Err(io::Error::from_raw_os_error(errno[0].into())),
         }
     }
@@ -86,6 +89,9 @@ fn serve(namespace: &File, mut link: UnixStream) -> io::Result<()> {
             Ok(socket) => {
                 let fds = [socket.as_raw_fd()];
                 sendmsg::<()>(fd, &[IoSlice::new(&[0])], &[ControlMessage::ScmRights(&fds)], MsgFlags::empty(), None)?;
+                // The second byte says that this copy is gone, so that closing the other really closes the socket.
+                drop(socket);
+                link.write_all(&[0])?;
             }
             Err(error) => link.write_all(&[error.raw_os_error().unwrap_or(libc::EIO) as u8])?,
         }

@@ -113,3 +113,9 @@ pub fn narrow_hop(host: &Host, target: &Host) -> Vec<Undo> {
     };
     FAMILIES.map(narrow).into()
 }
+
+/// Whether a pod's fragments keep their size on their way off its node. A bridge with netfilter cuts IPv6 datagrams
+/// anew at its own MTU, so they cannot cross a narrower hop, with or without a proxy.
+pub fn keeps_fragment_sizes(lab: &Lab, family: Family) -> bool {
+    family == V4 || lab.wiring.network == Network::Routed
+}
