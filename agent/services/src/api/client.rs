@@ -25,7 +25,11 @@ use kube::{
 use tokio::time::timeout;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 
-use super::{Failure, Status, config, connect::connect, with_causes};
+use super::{
+    Failure, Status,
+    config::{self, with_causes},
+    connect::connect,
+};
 use crate::{ApiSource, Error, Options};
 
 /// For TCP and TLS together. A frozen server's kernel still completes the first.
@@ -104,7 +108,7 @@ impl Client {
         let client = server.client.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let began = Instant::now();
         let response = match timeout(patience, client.send(request)).await {
-            Ok(response) => response.map_err(|error| Failure::Other(root_cause(&error))),
+            Ok(response) => response.map_err(|error| Failure::other(&error)),
             Err(_) => Err(Failure::Other(format!("no answer within {patience:?}"))),
         };
         let code = response.as_ref().ok().map(|response| response.status().as_u16());
@@ -160,11 +164,6 @@ fn build(config: &Config, options: &Options) -> Result<kube::Client, kube::Error
         .map_err(BoxError::from)
         .service(http);
     Ok(kube::Client::new(service, &config.default_namespace))
-}
-
-/// The layers above it say only that a connection failed.
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
 
 async fn explanation(body: Body, patience: Duration) -> String {

@@ -9,7 +9,6 @@ use kube::{
 };
 use serde_json::json;
 
-use super::with_causes;
 use crate::{ApiSource, Error};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -78,6 +77,17 @@ fn parse_server(text: &str) -> Result<Uri, Error> {
     full.parse().ok().filter(is_usable).ok_or_else(|| {
         Error::Config(format!("{text:?} is no API server address: expected one such as https://10.0.0.1:6443"))
     })
+}
+
+/// Some errors repeat their cause in their message, and some leave it out.
+pub fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
 }
 
 #[cfg(test)]

@@ -7,6 +7,8 @@ mod events;
 mod follow;
 mod json;
 
+use std::io;
+
 pub use client::Client;
 pub use events::post_events;
 pub use follow::follow;
@@ -26,8 +28,13 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Keeps the root cause. The layers above it say only that a connection failed.
     fn other(error: &(dyn std::error::Error + 'static)) -> Self {
-        Self::Other(with_causes(error))
+        let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+        Self::Other(match root.downcast_ref::<io::Error>().map(io::Error::kind) {
+            Some(io::ErrorKind::UnexpectedEof) => "the connection was cut".to_owned(),
+            _ => root.to_string(),
+        })
     }
 }
 
@@ -37,15 +44,4 @@ impl Failure {
 struct Status {
     code: u16,
     message: String,
-}
-
-/// Some errors repeat their cause in their message, and some leave it out.
-fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
 }

@@ -17,6 +17,7 @@ use crate::{
     record::{Feed, Port, Record, Settings, Standing, Update},
 };
 
+pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 pub struct Decoder {

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use super::{
-    Decoder,
+    Decoder, SERVICE_NAME,
     address::parse_ip,
     wire::{AddressType, Endpoint, Metadata, Object},
 };
@@ -12,7 +12,6 @@ use crate::{
     record::{EndpointRecord, POD_END, SliceRecord, Standing},
 };
 
-const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const HEADLESS: &str = "service.kubernetes.io/headless";
 
 impl Decoder {

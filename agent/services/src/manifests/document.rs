@@ -12,10 +12,10 @@ use serde_json::Value;
 
 use crate::{
     decode::{
-        Decoder,
-        wire::{Address, Object, ServiceType},
+        Decoder, SERVICE_NAME,
+        wire::{Address, Metadata, Object, ServiceType, Spec},
     },
-    record::{Feed, Record, Update},
+    record::{Feed, Update},
 };
 
 pub struct Collector<'a> {
@@ -35,7 +35,7 @@ impl<'a> Collector<'a> {
             Identity::Unknown if partial.r#type.api_version.is_some() || !partial.undecided.is_empty() => {
                 return Err(E::custom("this object has no `kind`"));
             }
-            _ => return Ok(()),
+            _ => return partial.r#type.near_miss().map_or(Ok(()), |message| Err(E::custom(message))),
         };
         let kind = feed.kind();
         for (name, value) in partial.undecided {
@@ -43,20 +43,43 @@ impl<'a> Collector<'a> {
             field.deserialize(value).map_err(|error| E::custom(format!("in `{name}` of this {kind}: {error}")))?;
         }
         let object = partial.object;
-        if object.metadata.name.is_empty() {
-            return Err(E::custom(format!("this {kind} has no `metadata.name`")));
-        }
-        let expects_address = object.spec.as_ref().is_none_or(|spec| {
-            let mut addresses = spec.cluster_ip.iter().chain(spec.cluster_ips.iter().flatten());
-            spec.r#type != Some(ServiceType::ExternalName) && !addresses.any(|&one| one == Address::Headless)
-        });
+        check_names(kind, &object.metadata).map_err(E::custom)?;
+        let omission = omission(feed, &object);
         let update = self.decoder.decode(feed, object);
-        if expects_address && matches!(&update.record, Some(Record::Service(record)) if record.addresses.is_empty()) {
-            let (file, service) = (self.path.display(), &*update.key);
-            tracing::warn!(%file, service, "skipping a Service with no clusterIP: only an API server assigns them");
+        if let Some(omission) = omission {
+            tracing::warn!(file = %self.path.display(), name = &*update.key, "skipping a {omission}");
         }
         self.updates.push(update);
         Ok(())
+    }
+}
+
+/// An API server would refuse these.
+fn check_names(kind: &str, metadata: &Metadata) -> Result<(), String> {
+    if metadata.name.is_empty() {
+        return Err(format!("this {kind} has no `metadata.name`"));
+    }
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-._".contains(letter);
+    match [&metadata.name, metadata.namespace()].into_iter().find(|name| !name.chars().all(is_allowed)) {
+        Some(name) => Err(format!("{name:?} is no valid name: use letters, digits, `-` and `.`")),
+        None => Ok(()),
+    }
+}
+
+/// What a cluster would have filled in, and without which the object does nothing.
+fn omission(feed: Feed, object: &Object) -> Option<&'static str> {
+    let is_complete = |spec: &Spec| {
+        let mut addresses = spec.cluster_ip.iter().chain(spec.cluster_ips.iter().flatten());
+        spec.r#type == Some(ServiceType::ExternalName) || addresses.any(|&address| address != Address::Unset)
+    };
+    match feed {
+        Feed::Services if !object.spec.as_ref().is_some_and(is_complete) => {
+            Some("Service with no clusterIP: only an API server assigns them")
+        }
+        Feed::Slices if object.metadata.label(SERVICE_NAME).is_none() => {
+            Some("slice with no kubernetes.io/service-name label")
+        }
+        _ => None,
     }
 }
 
@@ -85,6 +108,15 @@ impl Type {
             (Some("List" | "ServiceList" | "NodeList" | "EndpointSliceList"), _) => Identity::List,
             _ => Identity::Other,
         }
+    }
+
+    /// What to write instead, if one of our kinds was meant. To ignore it as another kind would hide the mistake.
+    fn near_miss(&self) -> Option<String> {
+        let (version, kind) = (self.api_version.as_deref().unwrap_or("v1"), self.kind.as_deref()?);
+        let is_built_in = !version.contains('/') || version.starts_with("discovery.k8s.io/");
+        let meant = Feed::ALL.into_iter().find(|feed| is_built_in && feed.kind().eq_ignore_ascii_case(kind.trim()))?;
+        let version = if meant == Feed::Slices { "discovery.k8s.io/v1" } else { "v1" };
+        Some(format!("this object needs `apiVersion: {version}` and `kind: {}`", meant.kind()))
     }
 
     /// Whether the fields to come are ours; `None` if it is too early to say. kubectl sorts a slice's `endpoints` ahead of
