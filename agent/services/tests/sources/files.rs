@@ -101,3 +101,11 @@ async fn a_start_with_no_good_state_fails() {
     let error = outcome(&mut start(folder.path()).await.unwrap()).await.unwrap_err();
     assert!(matches!(&error, Error::Manifest { path, line: 2, .. } if *path == file), "{error}");
 }
+
+#[tokio::test]
+async fn a_watcher_can_move_to_another_task() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text(&[("a", 80)])).unwrap();
+    let task = tokio::spawn(async move { changes(&mut start(file.path()).await.unwrap()).await });
+    assert_eq!(task.await.unwrap(), ["a:80"]);
+}
