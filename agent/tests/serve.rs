@@ -26,7 +26,7 @@ impl Home {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
         fs::set_permissions(folder.path(), Permissions::from_mode(0o777)).unwrap();
-        // Were the copy open for writing in this process, a child of another test could keep it so, and exec would fail.
+        // If this process wrote the copy, another test's child could inherit it open, and exec would fail.
         let copied = Command::new("install").arg(env!("CARGO_BIN_EXE_shunt")).arg(folder.path()).status().unwrap();
         assert!(copied.success());
         Self(folder)

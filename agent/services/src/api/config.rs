@@ -52,10 +52,11 @@ async fn with_service_account(server: &Uri, folder: &Path) -> Result<Config, Err
     let existing = |name| Some(folder.join(name)).filter(|path| path.exists());
     let (authority, token) = (existing("ca.crt"), existing("token"));
     let failed = |cause| Error::Config(format!("service account in {}: {cause}", folder.display()));
+    let cluster = json!({ "server": server.to_string(), "certificate-authority": authority });
     let file = serde_json::from_value(json!({
         "current-context": "pod",
         "contexts": [{ "name": "pod", "context": { "cluster": "pod", "user": "pod" } }],
-        "clusters": [{ "name": "pod", "cluster": { "server": server.to_string(), "certificate-authority": authority } }],
+        "clusters": [{ "name": "pod", "cluster": cluster }],
         "users": [{ "name": "pod", "user": { "tokenFile": token } }],
     }));
     let file = file.map_err(|error| failed(with_causes(&error)))?;

@@ -42,7 +42,9 @@ async fn post(client: &Client, warning: &Warning) -> Result<(), Failure> {
         "action": "Proxy",
         "reason": clip(&warning.reason, 128),
         "note": clip(&warning.message, 1024),
-        "regarding": { "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": warning.uid },
+        "regarding": {
+            "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": warning.uid,
+        },
         "reportingController": "shunt",
         "reportingInstance": clip(&client.options.node_name, 128),
     });

@@ -119,8 +119,8 @@ impl Type {
         Some(format!("this object needs `apiVersion: {version}` and `kind: {}`", meant.kind()))
     }
 
-    /// Whether the fields to come are ours; `None` if it is too early to say. kubectl sorts a slice's `endpoints` ahead of
-    /// its `kind`, but its group has no other kind.
+    /// Whether the fields to come are ours; `None` if it is too early to say. kubectl sorts a slice's `endpoints`
+    /// ahead of its `kind`, but its group has no other kind.
     fn is_ours(&self) -> Option<bool> {
         match (self.identify(), self.api_version.as_deref()) {
             (Identity::List | Identity::Other, _) => Some(false),

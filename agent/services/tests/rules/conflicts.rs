@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{balanced, frontends, labelled, names, replace, service, view, with};
+use crate::{PROXY_NAME, balanced, frontends, labelled, names, replace, service, view, with};
 
 const SHARED: &str = "198.51.100.1";
 
@@ -51,8 +51,7 @@ fn other_ports_and_protocols_of_an_address_are_free() {
 
 #[test]
 fn another_proxys_cluster_ip_cannot_be_taken() {
-    let theirs =
-        labelled(service("theirs", json!({"clusterIP": SHARED})), "service.kubernetes.io/service-proxy-name", "x");
+    let theirs = labelled(service("theirs", json!({"clusterIP": SHARED})), PROXY_NAME, "x");
     let ours = service("ours", json!({"externalIPs": [SHARED]}));
     let mut view = view(std::slice::from_ref(&ours));
     assert_eq!(names(&replace(&mut view, &[ours, theirs])), ["ours"]);

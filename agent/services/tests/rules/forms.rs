@@ -93,7 +93,8 @@ fn every_form_gives_the_same_view() {
             r#"{{"kind":"ServiceList","items":[{bare_web}]}} {{"items":[{bare_backends}],"kind":"EndpointSliceList"}}"#
         ),
         format!(
-            "{{kind: Service, metadata: {{name: web}}, spec: {{clusterIPs: [10.96.0.1], ports: [{{port: 80}}]}}}}\n---\n{backends}"
+            "{{kind: Service, metadata: {{name: web}},\n\
+             spec: {{clusterIPs: [10.96.0.1], ports: [{{port: 80}}]}}}}\n---\n{backends}"
         ),
     ];
     let expected = get(&view(&objects()), "web");

@@ -6,15 +6,16 @@ use serde_json::{Value, json};
 use shunt_services::{HealthCheck, ServiceName};
 
 use crate::{
-    balanced, endpoint, frontends, get, labelled, names, node, options, replace, service, slice, view, view_with, with,
+    PROXY_NAME, balanced, endpoint, frontends, get, labelled, names, node, options, replace, service, slice, view,
+    view_with, with,
 };
-
-const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 
 #[test]
 fn frontends_need_a_cluster_ip_of_their_family() {
-    let spec = json!({"externalIPs": ["198.51.100.1", "2001:db8::2", "203.0.113.1", "0.0.0.0"], "ports": [{"port": 80, "nodePort": 30080}]});
-    let ingress = json!([{"ip": "203.0.113.1"}, {"ip": "203.0.113.2", "ipMode": "Proxy"}, {"hostname": "lb.example"}, {"ip": "2001:db8::1", "ipMode": "VIP"}]);
+    let spec = json!({"externalIPs": ["198.51.100.1", "2001:db8::2", "203.0.113.1", "0.0.0.0"],
+        "ports": [{"port": 80, "nodePort": 30080}]});
+    let ingress = json!([{"ip": "203.0.113.1"}, {"ip": "203.0.113.2", "ipMode": "Proxy"},
+        {"hostname": "lb.example"}, {"ip": "2001:db8::1", "ipMode": "VIP"}]);
     let single = balanced(service("web", spec), ingress);
     let v4 = [
         "ClusterIp 10.96.0.1:80",
@@ -98,7 +99,8 @@ fn source_ranges() {
         (&["192.0.2.0/24", "fd00::/8"], &["192.0.2.0/24", "203.0.113.1/32"], &["fd00::/8"]),
     ];
     for &(written, v4, v6) in table {
-        let spec = json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "externalIPs": ["198.51.100.1"], "loadBalancerSourceRanges": written});
+        let spec = json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "externalIPs": ["198.51.100.1"],
+            "loadBalancerSourceRanges": written});
         let web = balanced(service("web", spec), json!([{"ip": "203.0.113.1"}, {"ip": "2001:db8::1"}]));
         let ports = get(&view(&[web, node("192.0.2.1", "a")]), "web").ports;
         let found: Vec<Vec<_>> =
@@ -130,7 +132,8 @@ fn only_annotations_under_the_prefix_are_kept() {
 fn the_health_check_counts_local_ready_pods_once() {
     let check = |policy: &str| {
         let ports = json!([{"name": "a", "port": 80}, {"name": "b", "port": 81}]);
-        let spec = json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "ports": ports, "externalTrafficPolicy": policy, "healthCheckNodePort": 31000});
+        let spec = json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "ports": ports,
+            "externalTrafficPolicy": policy, "healthCheckNodePort": 31000});
         let backends = |name, prefix: &str| {
             let words = ["here", "here", "here draining", ""].iter().zip(1..);
             let endpoints: Value = words.map(|(words, last)| endpoint(&format!("{prefix}{last}"), words)).collect();

@@ -10,6 +10,8 @@ mod selection;
 use serde_json::{Value, json};
 use shunt_services::{Delta, NodeView, Options, Service, ServiceName};
 
+const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
+
 fn options() -> Options {
     let mut options = Options::new("here");
     options.annotation_prefix = Some("shunt.dev/".to_owned());

@@ -12,7 +12,7 @@ use proptest::{
 use serde_json::{Value, json};
 use shunt_services::{NodeView, Service, ServiceName};
 
-use crate::{balanced, endpoint, labelled, node, replace, service, slice, view, with};
+use crate::{PROXY_NAME, balanced, endpoint, labelled, node, replace, service, slice, view, with};
 
 /// Few names and addresses, so that objects collide all the time.
 const SERVICES: &[&str] = &["a", "b", "c", "istiod"];
@@ -26,10 +26,11 @@ fn any_service() -> impl Strategy<Value = Value> {
     let rest = (80..82, 2020..2022, option::weighted(0.2, Just("other")), vec(Just("192.0.2.0/24"), 0..2));
     (select(SERVICES), addresses, rest).prop_map(|(name, (cluster, external, vip), (port, year, proxy, ranges))| {
         let ports = json!([{"port": port, "nodePort": 30000 + port}]);
-        let spec = json!({"clusterIP": null, "clusterIPs": cluster, "externalIPs": external, "ports": ports, "loadBalancerSourceRanges": ranges});
+        let spec = json!({"clusterIP": null, "clusterIPs": cluster, "externalIPs": external,
+            "ports": ports, "loadBalancerSourceRanges": ranges});
         let created = json!({"metadata": {"creationTimestamp": format!("{year}-01-01T00:00:00Z")}});
         let service = with(balanced(service(name, spec), json!([{"ip": vip}])), created);
-        proxy.into_iter().fold(service, |service, proxy| labelled(service, "service.kubernetes.io/service-proxy-name", proxy))
+        proxy.into_iter().fold(service, |service, proxy| labelled(service, PROXY_NAME, proxy))
     })
 }
 
@@ -52,7 +53,9 @@ fn all_services(view: &NodeView) -> BTreeMap<ServiceName, Service> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn any_history_ends_in_the_view_of_a_fresh_start(events in vec(any_event(), 1..30)) {

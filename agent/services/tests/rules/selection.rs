@@ -93,7 +93,8 @@ fn ports_join_on_name_protocol_and_family() {
 #[test]
 fn slices_and_addresses_that_do_not_count() {
     let one = |name, ip| slice(name, "web", json!([endpoint(ip, "")]));
-    let mixed = json!([{"addresses": ["010.0.0.010", "10.0.0.2"]}, {"addresses": []}, {"addresses": ["fd00::1"]}, {"addresses": ["?"]}]);
+    let mixed = json!([{"addresses": ["010.0.0.010", "10.0.0.2"]}, {"addresses": []},
+        {"addresses": ["fd00::1"]}, {"addresses": ["?"]}]);
     let found = addresses(&[
         service("web", json!({})),
         with(slice("mixed", "web", mixed), json!({"addressType": "IPv4"})),

@@ -35,7 +35,7 @@ async fn assert_quiet(watcher: &mut Watcher, time: Duration) {
 fn service(name: &str, port: u16) -> serde_json::Value {
     serde_json::json!({
         "kind": "Service",
-        "metadata": {"name": name, "namespace": "default", "uid": format!("uid-{name}"), "resourceVersion": port.to_string()},
+        "metadata": {"name": name, "uid": format!("uid-{name}"), "resourceVersion": port.to_string()},
         "spec": {"clusterIP": format!("10.96.0.{}", name.as_bytes()[0]), "ports": [{"port": port}]},
     })
 }
