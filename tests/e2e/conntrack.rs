@@ -19,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(flows_that_collide_after_dnat_are_kept_apart),
         scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port),
         scenario!(masquerade_does_not_take_an_older_flows_port).once(),
+        scenario!(masquerade_avoids_the_node_port_range).once().shunt_only(),
         scenario!(a_flood_costs_no_established_flow).flags("--max-new-flows 512").once(),
         scenario!(running_out_of_ports_is_counted_and_harms_no_old_flow)
             .flags("--max-new-flows 400000")
@@ -194,6 +195,14 @@ fn masquerade_does_not_take_an_older_flows_port(lab: &Lab) {
         let from_outside = lab.outside.dial(dns.node_port(&lab.n1, family));
         let new: Vec<_> = ports.map(|port| from_outside.from(source(from_outside, port)).udp()).collect();
         new.iter().chain(&old).chain(&new).for_each(|flow| drop(flow.ask()));
+    }
+}
+
+fn masquerade_avoids_the_node_port_range(lab: &Lab) {
+    let dial = lab.outside.dial(lab.service(&[&lab.a2]).node_port().create().node_port(&lab.n1, V4));
+    for own_port in 30_000..30_300 {
+        let port = dial.from(source(dial, own_port)).udp().ask().client.port();
+        assert!(!(30_000..32_768).contains(&port), "a flow was given the port {port}");
     }
 }
 

@@ -19,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(connections_survive_a_change_of_entry_node),
         scenario!(a_transfer_survives_the_death_of_its_entry_node).once(),
         scenario!(a_flow_whose_backend_is_gone_is_reset).once(),
+        scenario!(source_ranges_still_hold).once(),
         scenario!(udp_flows_follow_a_replaced_backend).once(),
     ];
     let others = [
@@ -178,16 +179,38 @@ fn a_transfer_survives_the_death_of_its_entry_node(lab: &Lab) {
 }
 
 fn a_flow_whose_backend_is_gone_is_reset(lab: &Lab) {
-    let web = consistent(lab, &[&lab.a2]);
-    let streams = FAMILIES.map(|family| lab.outside.dial(web.load_balancer(family)).tcp());
-    streams.iter().for_each(|stream| stream.echo(100));
-    web.set_backends(&[&lab.b2]);
-    web.enter_at(&lab.n3);
-    let _gone = lab.a2.firewall("filter hook input priority raw", &["tcp dport 8080 drop"]);
-    // The client's kernel accepts a RST only from the Service's address.
-    for stream in &streams {
-        assert_eq!(stream.try_echo(100).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+    for (entry, successor) in [(&lab.n1, &lab.a3), (&lab.n3, &lab.b2), (&lab.n3, &lab.a1)] {
+        let web = consistent(lab, &[&lab.a2]);
+        let streams = FAMILIES.map(|family| lab.outside.dial(web.load_balancer(family)).tcp());
+        streams.iter().for_each(|stream| stream.echo(100));
+        web.set_backends(&[successor]);
+        web.enter_at(entry);
+        let _gone = lab.a2.firewall("filter hook input priority raw", &["tcp dport 8080 drop"]);
+        // The client's kernel accepts a RST only from the Service's address.
+        for stream in &streams {
+            let outcome = stream.try_echo(100).map_err(|error| error.kind());
+            assert_eq!(
+                outcome,
+                Err(ErrorKind::ConnectionReset),
+                "by way of {}, towards {}",
+                entry.name,
+                successor.name
+            );
+        }
     }
+}
+
+fn source_ranges_still_hold(lab: &Lab) {
+    let web = consistent(lab, &[&lab.a2]);
+    web.change(|web| web.source_ranges(&[&format!("{}/32", lab.outside.ip(V4))]));
+    let (dial, stranger) = (lab.outside.dial(web.load_balancer(V4)), outside_address(lab, V4, 1));
+    assert_eq!(dial.from(stranger).outcome(), Outcome::Dropped);
+    // Nor is a stranger's segment adopted as if its connection had come by another node.
+    let arrivals = lab.a2.count("input", &format!("ip saddr {}", stranger.ip()));
+    let segment = packet::tcp((stranger.ip(), fresh_port()).into(), dial.to, b"mid-stream", |tcp| tcp.ack = true);
+    lab.outside.injector(dial.to.ip()).send(&segment);
+    assert_source_kept(dial);
+    assert_eq!(arrivals.packets(), 0);
 }
 
 fn udp_flows_follow_a_replaced_backend(lab: &Lab) {
