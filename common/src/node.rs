@@ -1,0 +1,179 @@
+//! The maps that describe this node and the agent's settings.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Addr, Port, flags, time::Ticks};
+
+/// The `SO_PRIORITY` of the agent's API connections, which must not depend on maps that may be stale.
+pub const AGENT_SOCKET_PRIORITY: u32 = 0x5348_0000;
+
+flags! {
+    ConfigFlags: u32 {
+        /// A complete sync has been written at least once.
+        const PROGRAMMED = 1;
+        const BALANCE_HOST_SOCKETS = 1 << 1;
+        const BALANCE_POD_SOCKETS = 1 << 2;
+        const TRANSLATE_CONNECTED_UDP = 1 << 3;
+        const SERVE_OUTSIDE = 1 << 4;
+        const MASQUERADE_ALL = 1 << 5;
+        const DETECTS_V4_PODS = 1 << 6;
+        const DETECTS_V6_PODS = 1 << 7;
+        /// Some frontend adopts flows, so a stray TCP segment is worth a frontend lookup.
+        const ADOPTS_FLOWS = 1 << 8;
+        const WATCHING_PEERS = 1 << 9;
+        const COUNT_BY_SERVICE = 1 << 10;
+    }
+}
+
+/// An inclusive range of port numbers; empty when `first` is above `last`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl PortRange {
+    pub const EMPTY: Self = Self { first: u16::MAX, last: 0 };
+
+    #[inline(always)]
+    pub const fn contains(self, port: Port) -> bool {
+        self.first <= port.number() && port.number() <= self.last
+    }
+
+    #[inline(always)]
+    pub const fn count(self) -> u32 {
+        (self.last as u32 + 1).saturating_sub(self.first as u32)
+    }
+
+    /// The smallest range that covers both.
+    #[must_use]
+    pub fn hull(self, other: Self) -> Self {
+        Self { first: self.first.min(other.first), last: self.last.max(other.last) }
+    }
+}
+
+/// An address of each family; zero where there is none.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct AddrPair {
+    pub v4: Addr,
+    pub v6: Addr,
+}
+
+impl AddrPair {
+    #[inline(always)]
+    pub const fn of(&self, v6: bool) -> Addr {
+        if v6 { self.v6 } else { self.v4 }
+    }
+}
+
+/// Written by the agent alone. Each field makes sense by itself, as a reader may see half an update.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Config {
+    pub flags: ConfigFlags,
+    /// Changes whenever a UDP flow may have lost its backend or frontend.
+    pub epoch: u32,
+    /// Covers every NodePort, so that other ports need no second lookup.
+    pub node_ports: PortRange,
+    /// Ports from [`Self::FIRST_SNAT_PORT`] up that SNAT leaves to others.
+    pub reserved_ports: PortRange,
+    pub dsr_port: Port,
+    /// The `tc_index` of a packet that these programs redirected and need not look at again.
+    pub redirect_tag: u16,
+    pub _pad: u32,
+    pub host_netns: u64,
+    pub node: AddrPair,
+}
+
+impl Config {
+    pub const FIRST_SNAT_PORT: u16 = 1024;
+
+    #[inline(always)]
+    pub const fn snat_port(&self, random: u32) -> Port {
+        let reserved = self.reserved_ports.count();
+        let usable = (0x1_0000 - Self::FIRST_SNAT_PORT as u32).wrapping_sub(reserved);
+        let port = Self::FIRST_SNAT_PORT as u32 + ((random as u64 * usable as u64) >> 32) as u32;
+        Port::new(if port >= self.reserved_ports.first as u32 { port.wrapping_add(reserved) } else { port } as u16)
+    }
+
+    #[inline(always)]
+    pub const fn is_snat_port(&self, port: Port) -> bool {
+        port.number() >= Self::FIRST_SNAT_PORT && !self.reserved_ports.contains(port)
+    }
+}
+
+/// The indexes of the `control` map: single words that commands and programs set without the agent.
+pub mod control {
+    /// Non-zero: new flows are left to the kernel.
+    pub const DRAINING: u32 = 0;
+    /// Non-zero: the agent is asked to let kube-proxy have its ports.
+    pub const YIELD_PORTS: u32 = 1;
+    /// Events are reported until this tick.
+    pub const MONITOR_UNTIL: u32 = 2;
+    /// The tick at which another node last sent a DSR packet.
+    pub const DSR_HEARD_AT: u32 = 3;
+    pub const LEN: usize = 16;
+}
+
+flags! {
+    /// The value for each address of the node.
+    AddressFlags: u32 {
+        const NODE_PORTS = 1;
+    }
+}
+
+flags! {
+    DeviceFlags: u32 {
+        /// Packets that arrive by it meet shunt's programs.
+        const WATCHED = 1;
+        /// It leads to a pod or VM.
+        const POD_SIDE = 1 << 1;
+        /// The interface-based local-traffic detector matches it.
+        const DETECTED = 1 << 2;
+        const LOOPBACK = 1 << 3;
+        /// It cannot send without a route's help, as a catch-all IPIP device.
+        const RECEIVE_ONLY = 1 << 4;
+        /// Its packets have no Ethernet header.
+        const L3 = 1 << 5;
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Device {
+    pub flags: DeviceFlags,
+    pub mtu: u32,
+    /// The device that routes name: its bridge, or itself.
+    pub routed_as: u32,
+    pub _pad: u32,
+    /// The source of packets masqueraded out of it.
+    pub source: AddrPair,
+}
+
+/// A flow that the kernel's own NAT was translating when shunt arrived.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Inherited {
+    pub backend: Addr,
+    pub backend_port: Port,
+    pub _pad: u16,
+    pub expires_at: Ticks,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn snat_ports_cover_exactly_what_is_not_reserved() {
+        let config = Config { reserved_ports: PortRange { first: 30_000, last: 60_999 }, ..Config::zeroed() };
+        let mut drawn = [false; 1 << 16];
+        (0..=u32::MAX).step_by(1 << 15).for_each(|random| drawn[config.snat_port(random).number() as usize] = true);
+        for port in 0..=u16::MAX {
+            let usable = matches!(port, 1024..30_000 | 61_000..);
+            assert_eq!((drawn[port as usize], config.is_snat_port(Port::new(port))), (usable, usable), "{port}");
+        }
+    }
+}

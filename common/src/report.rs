@@ -1,0 +1,79 @@
+//! What the programs tell user space: counters and events.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Peer, codes,
+    flow::{Path, Tuple},
+    service::PortId,
+};
+
+codes! {
+    /// Why a packet or a connection was not served.
+    Reason {
+        /// Refused: the Service has no endpoint that can serve.
+        NO_ENDPOINTS = 1, "no-endpoints";
+        /// The traffic policy is Local and this node has no endpoint.
+        NO_LOCAL_ENDPOINTS = 2, "no-local-endpoints";
+        SOURCE_RANGE = 3, "source-range";
+        /// No source port was free towards the backend.
+        PORTS_EXHAUSTED = 4, "snat-exhausted";
+        NO_ROUTE = 5, "no-route";
+        /// Answered with the MTU that fits.
+        TOO_BIG = 6, "too-big";
+        TTL_EXPIRED = 7, "ttl-expired";
+        /// Passed on untouched: its headers are cut short or contradict each other.
+        MALFORMED = 8, "malformed";
+        /// The ports of a fragmented SCTP packet cannot be translated.
+        SCTP_FRAGMENT = 9, "sctp-fragment";
+        /// An ICMP redirect about a translated flow, which would mislead its client.
+        ICMP_REDIRECT = 10, "icmp-redirect";
+        /// Not unwrapped: the sender is not a node of the cluster.
+        DSR_STRANGER = 11, "dsr-not-from-node";
+        /// Not unwrapped: it names no local backend of an external frontend.
+        DSR_NO_SUCH_BACKEND = 12, "dsr-no-such-backend";
+        DSR_UNREADABLE = 13, "dsr-unreadable";
+        /// Reset: a DSR connection's backend has been removed and no longer answers.
+        BACKEND_GONE = 14, "backend-gone";
+        /// The handshake is being repeated from another port.
+        PORT_CONTESTED = 15, "port-contested";
+        /// The maps changed several times during one lookup, or someone else damaged them.
+        MAPS_INCONSISTENT = 16, "maps-inconsistent";
+        /// The kernel refused to change the packet or to store the flow.
+        KERNEL_REFUSED = 17, "kernel-refused";
+    }
+}
+
+/// Totals for one CPU.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Counters {
+    /// By [`Path`].
+    pub new_flows: [u64; 16],
+    /// By [`Reason`].
+    pub drops: [u64; 32],
+    /// Flows that entered each table of established flows.
+    pub established: [u64; 2],
+    /// Flows that left each table.
+    pub removed: [u64; 2],
+    /// Packets whose flow found its table full, and stayed among the new flows.
+    pub table_full: [u64; 2],
+}
+
+/// A new flow or a drop, reported while someone is monitoring.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Event {
+    /// For a socket, the source is what it was bound to: often nothing yet.
+    pub tuple: Tuple,
+    /// Zero where none was chosen.
+    pub backend: Peer,
+    /// Zero where no frontend was looked up.
+    pub id: PortId,
+    /// Zero for a socket.
+    pub ifindex: u32,
+    pub path: Path,
+    /// Zero for a new flow.
+    pub reason: Reason,
+    pub _pad: u16,
+}

@@ -1,0 +1,253 @@
+//! The maps that describe Services. Only the agent writes them.
+//!
+//! The kernel reuses a freed hash element at once, even while a program reads it. So each value starts with a tag
+//! that its key determines, and a reader checks the tag after copying the value.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Addr, Peer, Port, codes, flags, hash, wire::Proto};
+
+/// One port of one Service in one family: a hash of those names, so it is never reused for another.
+pub type PortId = u64;
+
+/// A hash of a Node's name. Zero means no known node.
+pub type NodeId = u64;
+
+/// A NodePort has its family's unspecified address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct FrontendKey {
+    pub addr: Addr,
+    pub port: Port,
+    pub proto: Proto,
+    _pad8: u8,
+    _pad32: u32,
+}
+
+impl FrontendKey {
+    #[inline(always)]
+    pub const fn new(addr: Addr, port: Port, proto: Proto) -> Self {
+        Self { addr, port, proto, _pad8: 0, _pad32: 0 }
+    }
+
+    #[inline(always)]
+    pub const fn peer(&self) -> Peer {
+        Peer::new(self.addr, self.port)
+    }
+
+    #[inline(always)]
+    pub const fn tag(&self) -> u32 {
+        hash::endpoint(&self.addr, self.port, self.proto.0 as u64)
+    }
+}
+
+codes! {
+    FrontendKind {
+        CLUSTER_IP = 0, "ClusterIP";
+        LOAD_BALANCER = 1, "LoadBalancer";
+        EXTERNAL_IP = 2, "ExternalIP";
+        NODE_PORT = 3, "NodePort";
+    }
+}
+
+codes! {
+    Algorithm {
+        RANDOM = 0, "random";
+        MAGLEV = 1, "maglev";
+        ROUND_ROBIN = 2, "round-robin";
+        SOURCE_HASH = 3, "source-hash";
+    }
+}
+
+flags! {
+    FrontendFlags: u16 {
+        /// No endpoint anywhere can serve: refuse. An empty pool without this drops.
+        const REJECT = 1;
+        /// Only sources in the port's range list may connect.
+        const SOURCE_RANGES = 1 << 1;
+        /// The traffic policy that governs this frontend is Local.
+        const LOCAL_POLICY = 1 << 2;
+        const DSR = 1 << 3;
+    }
+}
+
+/// A backend set, as a frontend refers to it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Pool {
+    pub set: u32,
+    pub count: u32,
+    /// The length of the set's lookup table; zero where slots are chosen directly.
+    pub table_len: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Frontend {
+    pub tag: u32,
+    pub flags: FrontendFlags,
+    pub kind: FrontendKind,
+    pub algorithm: Algorithm,
+    pub id: PortId,
+    /// In ticks; zero for none.
+    pub affinity: u32,
+    /// The round-robin position, which the programs advance.
+    pub turn: u32,
+    /// For pods and the node itself.
+    pub inside: Pool,
+    /// For everyone else.
+    pub outside: Pool,
+}
+
+impl Frontend {
+    /// Any node can find the backend of a flow that it has never seen.
+    #[inline(always)]
+    pub fn adopts_flows(&self) -> bool {
+        self.flags.contains(FrontendFlags::DSR) && self.algorithm == Algorithm::MAGLEV
+    }
+}
+
+/// A slot of a backend set, or a page of its lookup table.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct SlotKey {
+    pub set: u32,
+    pub index: u32,
+}
+
+flags! {
+    BackendFlags: u16 {
+        /// It runs on this node.
+        const LOCAL = 1;
+        /// UDP flows may stay with it. This and the flags below are for members only.
+        const SERVING = 1 << 1;
+        const IN_CLUSTER_SET = 1 << 2;
+        const IN_LOCAL_SET = 1 << 3;
+    }
+}
+
+/// The value of a slot, tagged with its set, and of a member, tagged with the low half of its [`PortId`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Backend {
+    pub tag: u32,
+    pub port: Port,
+    pub flags: BackendFlags,
+    pub addr: Addr,
+    pub node: NodeId,
+}
+
+impl Backend {
+    #[inline(always)]
+    pub const fn peer(&self) -> Peer {
+        Peer::new(self.addr, self.port)
+    }
+}
+
+/// Finds an endpoint by its address, to learn whether a remembered choice still holds.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct MemberKey {
+    pub id: PortId,
+    pub peer: Peer,
+}
+
+pub const PAGE_LEN: usize = 256;
+
+/// Part of a lookup table: slot numbers in the order that Maglev or the weights ask for.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Page {
+    pub tag: u32,
+    pub slots: [u16; PAGE_LEN],
+}
+
+/// A prefix in one of the lists that share the `ranges` trie. A Service port's source ranges go by its [`PortId`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct RangeKey {
+    bits: u32,
+    list: [u32; 2],
+    v6: u32,
+    addr: [u32; 4],
+}
+
+impl RangeKey {
+    /// What kube-proxy's local-traffic detector takes for a pod.
+    pub const PODS: u64 = 1;
+    /// The addresses of the cluster's nodes.
+    pub const NODES: u64 = 2;
+    /// The pod ranges of the cluster's nodes.
+    pub const CLUSTER_PODS: u64 = 3;
+    /// Lists above this belong to Service ports.
+    pub const LAST_RESERVED: u64 = 255;
+    const LIST_BITS: u32 = 96;
+
+    /// `addr` must have no bits set beyond `prefix_len`, which counts within its own family.
+    pub const fn new(list: u64, addr: &Addr, prefix_len: u8) -> Self {
+        let unused = if addr.is_v4() { 32 } else { 128 } - prefix_len as u32;
+        Self { bits: Self::LIST_BITS + 128 - unused, ..Self::host(list, addr) }
+    }
+
+    #[inline(always)]
+    pub const fn host(list: u64, addr: &Addr) -> Self {
+        let list = [list as u32, (list >> 32) as u32];
+        Self { bits: Self::LIST_BITS + 128, list, v6: !addr.is_v4() as u32, addr: addr.words() }
+    }
+
+    pub const fn list(&self) -> u64 {
+        self.list[0] as u64 | (self.list[1] as u64) << 32
+    }
+
+    /// The address and its prefix length.
+    pub const fn prefix(&self) -> (Addr, u8) {
+        let mapped = if self.v6 == 0 { 96 } else { 0 };
+        (Addr::v6(self.addr), self.bits.saturating_sub(Self::LIST_BITS + mapped) as u8)
+    }
+}
+
+/// What people call a [`PortId`], kept in a map so that it outlives the agent.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct PortInfo {
+    /// Counted by the programs, if asked for.
+    pub new_flows: u64,
+    /// `namespace/name:port`, padded with zeros or cut short.
+    pub name: [u8; 152],
+}
+
+/// A client of a Service port with affinity. A socket goes by its network namespace's cookie.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct AffinityKey {
+    pub id: PortId,
+    pub client: Addr,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Affinity {
+    pub addr: Addr,
+    pub port: Port,
+    pub _pad: u16,
+    pub used_at: u32,
+}
+
+/// What a socket asked for and what it got.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Translation {
+    pub frontend: Peer,
+    pub backend: Peer,
+}
+
+/// The latest translations of a UDP socket. A later one hides an earlier one.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Translations {
+    /// How many were ever made; the next goes to this index, modulo the ring's length.
+    pub made: u64,
+    pub ring: [Translation; TRANSLATIONS_KEPT],
+}
+
+pub const TRANSLATIONS_KEPT: usize = 16;

@@ -1,0 +1,187 @@
+//! The packet, through the kernel's helpers. Direct writes would make every packet pay for a copy-on-write check.
+
+use core::{
+    mem::MaybeUninit,
+    ptr::{from_mut, from_ref, null_mut, read_volatile, write_volatile},
+};
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM},
+    helpers::generated as helpers,
+    programs::TcContext,
+};
+use bytemuck::Pod;
+
+use super::{Verdict, state::Route};
+use crate::{kernel, maps};
+
+/// The kernel would not do it.
+pub struct Refused;
+
+pub type Done = Result<(), Refused>;
+
+#[inline(always)]
+fn done(result: i64) -> Done {
+    if result as i32 == 0 { Ok(()) } else { Err(Refused) }
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+macro_rules! fields {
+    ($($name:ident),*) => {
+        $(#[inline(always)]
+        pub fn $name(self) -> u32 {
+            // SAFETY: the context is valid while the program runs. Volatile keeps it one load at a fixed offset.
+            unsafe { read_volatile(&raw const (*self.0).$name) }
+        })*
+    };
+}
+
+/// The packet is `self`'s, and each pointer comes with the size of what it points to.
+macro_rules! call {
+    ($helper:ident($($argument:expr),*)) => {
+        // SAFETY: see above; the verifier checks both as well.
+        unsafe { helpers::$helper($($argument),*) }
+    };
+}
+
+impl Skb {
+    fields!(len, protocol, ifindex, pkt_type, priority, gso_size, tc_index, vlan_present, vlan_tci);
+
+    #[inline(always)]
+    pub fn new(ctx: TcContext) -> Self {
+        Self(ctx.skb.skb)
+    }
+
+    #[inline(always)]
+    pub fn context(self) -> TcContext {
+        TcContext::new(self.0)
+    }
+
+    #[inline(always)]
+    pub fn has_vlan(self) -> bool {
+        self.vlan_present() != 0 && self.vlan_tci() & 0xfff != 0
+    }
+
+    #[inline(always)]
+    fn set_tag(self, tag: u16) {
+        // SAFETY: the context is valid while the program runs, and TC programs may write this field.
+        unsafe { write_volatile(&raw mut (*self.0).tc_index, tag.into()) }
+    }
+
+    /// Whether these programs redirected the packet here. Says so only once.
+    #[inline(always)]
+    pub fn take_tag(self, tag: u16) -> bool {
+        let is_tagged = self.tc_index() == u32::from(tag);
+        if is_tagged {
+            self.set_tag(0);
+        }
+        is_tagged
+    }
+
+    #[inline(always)]
+    pub fn read<T: Pod>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, value.as_mut_ptr().cast(), size_of::<T>() as u32))).ok()?;
+        // SAFETY: the helper filled it, and any bytes are a valid `Pod`.
+        Some(unsafe { value.assume_init() })
+    }
+
+    /// Fills the first `LEN` bytes of `into`.
+    #[inline(always)]
+    pub fn read_into<const LEN: usize, T: Pod>(self, offset: u32, into: &mut T) -> Done {
+        const { assert!(LEN <= size_of::<T>()) };
+        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, from_mut(into).cast(), LEN as u32)))
+    }
+
+    /// The ones' complement sum of `len` bytes, which must fit in `buffer`.
+    #[inline(never)]
+    pub fn sum(self, offset: u32, len: u32, buffer: &mut [u64; 20]) -> u32 {
+        *buffer = [0; 20];
+        let last = kernel::opaque(u64::from(len).wrapping_sub(1));
+        if last < size_of_val(buffer) as u64 {
+            let len = kernel::opaque(last) + 1;
+            call!(bpf_skb_load_bytes(self.0.cast(), offset, buffer.as_mut_ptr().cast(), len as u32));
+        }
+        call!(bpf_csum_diff(null_mut(), 0, buffer.as_mut_ptr().cast(), size_of_val(buffer) as u32, 0)) as u32
+    }
+
+    /// For a change that a checksum field in the packet makes up for.
+    #[inline(always)]
+    pub fn write<T: Pod>(self, offset: u32, value: &T) -> Done {
+        done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(value).cast(), size_of::<T>() as u32, 0)))
+    }
+
+    /// For any other change: also corrects the sum that a NIC made of the whole packet.
+    #[inline(always)]
+    pub fn write_summed<T: Pod>(self, offset: u32, value: &T) -> Done {
+        let flags = BPF_F_RECOMPUTE_CSUM.into();
+        done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(value).cast(), size_of::<T>() as u32, flags)))
+    }
+
+    #[inline(always)]
+    pub fn patch_ip_checksum(self, l3: u32, change: u32) -> Done {
+        done(call!(bpf_l3_csum_replace(self.0, l3 + 10, 0, change.into(), 0)))
+    }
+
+    /// Without the pseudo-header flag this rightly does nothing to a checksum that the NIC has yet to finish.
+    #[inline(always)]
+    pub fn patch_l4_checksum(self, offset: u32, change: u32, flags: u32) -> Done {
+        done(call!(bpf_l4_csum_replace(self.0, offset, 0, change.into(), flags.into())))
+    }
+
+    #[inline(always)]
+    pub fn adjust_room(self, bytes: i32, mode: u32, flags: u32) -> Done {
+        done(call!(bpf_skb_adjust_room(self.0, bytes, mode, flags.into())))
+    }
+
+    #[inline(always)]
+    pub fn truncate(self, len: u32) -> Done {
+        done(call!(bpf_skb_change_tail(self.0, len, 0)))
+    }
+
+    #[inline(always)]
+    pub fn push_head(self, len: u32) -> Done {
+        done(call!(bpf_skb_change_head(self.0, len, 0)))
+    }
+
+    /// Returns a `BPF_FIB_LKUP_RET_` code. It obeys `ip rule`.
+    #[inline(always)]
+    pub fn look_up(self, route: &mut Route) -> u32 {
+        call!(bpf_fib_lookup(self.0.cast(), from_mut(route).cast(), size_of::<Route>() as i32, 0)) as u32
+    }
+
+    #[inline(always)]
+    fn redirected(self, result: i64) -> Verdict {
+        if let Some(config) = maps::config() {
+            self.set_tag(config.redirect_tag);
+        }
+        if result as i32 == Verdict::REDIRECT.0.get() { Verdict::REDIRECT } else { Verdict::DROP }
+    }
+
+    #[inline(always)]
+    pub fn send_out_of(self, ifindex: u32) -> Verdict {
+        self.redirected(call!(bpf_redirect(ifindex, 0)))
+    }
+
+    #[inline(always)]
+    pub fn send_into(self, ifindex: u32) -> Verdict {
+        self.redirected(call!(bpf_redirect(ifindex, BPF_F_INGRESS.into())))
+    }
+
+    /// Has the kernel resolve the next hop's MAC, and keep its neighbour entry fresh.
+    #[inline(always)]
+    pub fn send_by(self, route: &Route) -> Verdict {
+        let [a, b, c, d] = route.dst;
+        let mut next_hop = [route.family.into(), a, b, c, d];
+        self.redirected(call!(bpf_redirect_neigh(route.ifindex, next_hop.as_mut_ptr().cast(), 20, 0)))
+    }
+
+    /// Routes the packet as if the node had sent it, which spares it the checks on packets from outside.
+    #[inline(always)]
+    pub fn send_to_loopback(self, ifindex: u32) -> Verdict {
+        self.redirected(call!(bpf_redirect_neigh(ifindex, null_mut(), 0, 0)))
+    }
+}

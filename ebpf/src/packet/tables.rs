@@ -1,0 +1,115 @@
+//! The two tiers of flow entries.
+//!
+//! New flows go in an LRU, which a flood may churn; half a pair there counts as absent. Established ones are copied to
+//! a table that never evicts. The LRU's copies stay, so that a reader who misses the move still finds the flow.
+
+use shunt_common::{
+    flow::{Flow, HINT_LIFETIME, TCP_TABLE, TimedFlow, Tuple, UDP_TABLE},
+    time::{self, Ticks},
+    wire::Proto,
+};
+
+use crate::{
+    maps::{FLOWS, HINTS, Lru, NEW_FLOWS, Sparse, Table},
+    report,
+};
+
+/// While the LRU is being resized, this slot has the old one.
+const PREVIOUS: u32 = 1;
+
+#[inline(always)]
+pub fn table_of(key: &Tuple) -> u32 {
+    if key.proto == Proto::UDP { UDP_TABLE } else { TCP_TABLE }
+}
+
+#[inline(always)]
+pub fn established_table(key: &Tuple) -> Option<&'static Sparse<Tuple, TimedFlow>> {
+    FLOWS.get(table_of(key))
+}
+
+#[inline(always)]
+pub fn established(key: &Tuple) -> Option<&'static mut Flow> {
+    established_table(key)?.find(key).map(|entry| &mut entry.flow)
+}
+
+#[inline(always)]
+pub fn recent_table() -> Option<&'static Lru<Tuple, Flow>> {
+    NEW_FLOWS.get(0)
+}
+
+#[inline(never)]
+pub fn recent(key: &Tuple) -> Option<&'static mut Flow> {
+    recent_table()?.find(key).or_else(|| NEW_FLOWS.get(PREVIOUS)?.find(key))
+}
+
+/// `partner` is the other half of the entry at `key`, not a later flow's that took its place.
+#[inline(always)]
+pub fn points_back(partner: &Flow, key: &Tuple) -> bool {
+    let to = &partner.rule.to;
+    to.ports() == key.ports().rotate_left(16) && to.src == key.dst && to.dst == key.src
+}
+
+/// Removes the flow that has an entry at `key`, from both tiers.
+#[inline(never)]
+pub fn forget(key: &Tuple) {
+    if let Some(table) = established_table(key)
+        && remove_pair(table, key)
+        && let Some(counters) = report::counters()
+    {
+        report::increment(&mut counters.removed, table_of(key));
+    }
+    if let Some(table) = recent_table() {
+        remove_pair(table, key);
+    }
+    if let Some(table) = NEW_FLOWS.get(PREVIOUS) {
+        table.delete(key);
+    }
+}
+
+trait Entry {
+    fn flow(&self) -> &Flow;
+}
+
+impl Entry for Flow {
+    #[inline(always)]
+    fn flow(&self) -> &Flow {
+        self
+    }
+}
+
+impl Entry for TimedFlow {
+    #[inline(always)]
+    fn flow(&self) -> &Flow {
+        &self.flow
+    }
+}
+
+#[inline(always)]
+fn remove_pair<T: Table<Key = Tuple, Value: Entry>>(table: &T, key: &Tuple) -> bool {
+    let Some(flow) = table.find(key).map(|entry| entry.flow()) else { return false };
+    let other = flow.rule.to.reversed();
+    if flow.has_partner() && table.find(&other).is_some_and(|partner| points_back(partner.flow(), key)) {
+        table.delete(&other);
+    }
+    table.delete(key)
+}
+
+#[inline(always)]
+fn hint(key: &Tuple) -> Option<&'static mut Ticks> {
+    HINTS.find(&0)?.get_mut(crate::kernel::opaque(key.hint() as u64) as usize)
+}
+
+/// Whether any flow with this tuple, in either direction, may exist.
+#[inline(always)]
+pub fn is_hinted(key: &Tuple) -> bool {
+    hint(key).is_some_and(|&mut at| at != 0 && time::since(at, crate::kernel::now()) < HINT_LIFETIME)
+}
+
+#[inline(never)]
+pub fn set_hint(key: &Tuple, now: Ticks) {
+    if let Some(at) = hint(key)
+        && *at != now
+    {
+        *at = now;
+    }
+}

@@ -1,0 +1,147 @@
+//! The system call that a socket hook interrupts, in terms that are the same for both families.
+
+use core::ptr::{read_volatile, write_volatile};
+
+use aya_ebpf::{
+    EbpfContext,
+    bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
+    helpers::generated as helpers,
+    programs::SockAddrContext,
+};
+use shunt_common::{
+    Addr, Peer, Port,
+    service::{Translation, Translations},
+    wire::Proto,
+};
+
+use crate::maps::{CONNECTED, DATAGRAMS};
+
+const ECONNREFUSED: i32 = 111;
+
+pub struct Call<const V6: bool>(SockAddrContext);
+
+/// Reads a field with one load of its own size, as the verifier requires of a context or socket.
+macro_rules! field {
+    ($pointer:expr, $($path:tt)+) => {{
+        let pointer = $pointer;
+        // SAFETY: the kernel keeps the context and its socket valid during the hook.
+        unsafe { read_volatile(&raw const (*pointer).$($path)+) }
+    }};
+}
+
+macro_rules! words {
+    ($pointer:expr, $name:ident) => {
+        [field!($pointer, $name[0]), field!($pointer, $name[1]), field!($pointer, $name[2]), field!($pointer, $name[3])]
+    };
+}
+
+impl<const V6: bool> Call<V6> {
+    #[inline(always)]
+    pub fn new(ctx: SockAddrContext) -> Self {
+        Self(ctx)
+    }
+
+    #[inline(always)]
+    fn socket(&self) -> *mut bpf_sock {
+        field!(self.0.sock_addr, __bindgen_anon_1.sk)
+    }
+
+    #[inline(always)]
+    pub fn proto(&self) -> Proto {
+        // MPTCP's number does not fit; its subflows come here as TCP.
+        Proto(u8::try_from(field!(self.0.sock_addr, protocol)).unwrap_or(0))
+    }
+
+    /// The address that the call names.
+    #[inline(always)]
+    pub fn peer(&self) -> Peer {
+        let ctx = self.0.sock_addr;
+        let addr = if V6 { Addr::v6(words!(ctx, user_ip6)) } else { Addr::v4(field!(ctx, user_ip4)) };
+        Peer::new(addr, Port(field!(ctx, user_port) as u16))
+    }
+
+    #[inline(always)]
+    pub fn set_peer(&self, peer: &Peer) {
+        let (ctx, [a, b, c, d]) = (self.0.sock_addr, peer.addr.words());
+        // SAFETY: the context is valid during the hook, and these fields are writable in hooks of this family.
+        unsafe {
+            if V6 {
+                write_volatile(&raw mut (*ctx).user_ip6[0], a);
+                write_volatile(&raw mut (*ctx).user_ip6[1], b);
+                write_volatile(&raw mut (*ctx).user_ip6[2], c);
+                write_volatile(&raw mut (*ctx).user_ip6[3], d);
+            } else {
+                write_volatile(&raw mut (*ctx).user_ip4, d);
+            }
+            write_volatile(&raw mut (*ctx).user_port, peer.port.0.into());
+        }
+    }
+
+    /// What the socket is bound to so far.
+    #[inline(always)]
+    pub fn source(&self) -> Peer {
+        let socket = self.socket();
+        let addr = if V6 { Addr::v6(words!(socket, src_ip6)) } else { Addr::v4(field!(socket, src_ip4)) };
+        Peer::new(addr, Port::new(field!(socket, src_port) as u16))
+    }
+
+    #[inline(always)]
+    pub fn is_connected(&self) -> bool {
+        field!(self.socket(), state) == BPF_TCP_ESTABLISHED
+    }
+
+    #[inline(always)]
+    pub fn priority(&self) -> u32 {
+        field!(self.socket(), priority)
+    }
+
+    #[inline(always)]
+    pub fn netns(&self) -> u64 {
+        // SAFETY: the helper takes the hook's context.
+        unsafe { helpers::bpf_get_netns_cookie(self.0.as_ptr()) }
+    }
+
+    /// Fails the call as a closed port would. The default, EPERM, makes kernel NFS clients spin.
+    #[inline(always)]
+    pub fn refuse(&self) -> i32 {
+        // SAFETY: the helper takes a plain number.
+        unsafe { helpers::bpf_set_retval(-ECONNREFUSED) };
+        0
+    }
+
+    #[inline(always)]
+    pub fn connection(&self) -> Option<&'static mut Translation> {
+        // SAFETY: the storage lives as long as the socket, and the verifier holds the program to its bounds.
+        unsafe { CONNECTED.get_ptr_mut(&self.0).as_mut() }
+    }
+
+    #[inline(always)]
+    pub fn connection_or_new(&self) -> Option<&'static mut Translation> {
+        // SAFETY: as in `connection`; new storage is zeroed.
+        unsafe { CONNECTED.get_or_insert_ptr_mut(&self.0, None).as_mut() }
+    }
+
+    #[inline(always)]
+    pub fn datagrams(&self) -> Option<&'static mut Translations> {
+        // SAFETY: as in `connection`.
+        unsafe { DATAGRAMS.get_ptr_mut(&self.0).as_mut() }
+    }
+
+    #[inline(always)]
+    pub fn datagrams_or_new(&self) -> Option<&'static mut Translations> {
+        // SAFETY: as in `connection`; new storage is zeroed.
+        unsafe { DATAGRAMS.get_or_insert_ptr_mut(&self.0, None).as_mut() }
+    }
+
+    /// Drops what is known of the socket's earlier peers.
+    #[inline(always)]
+    pub fn forget(&self) {
+        // SAFETY: the socket is the hook's own, and no reference into its storage is held.
+        unsafe {
+            let _ = CONNECTED.delete(self.socket());
+            if self.proto() == Proto::UDP {
+                let _ = DATAGRAMS.delete(self.socket());
+            }
+        }
+    }
+}
