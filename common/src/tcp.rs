@@ -212,7 +212,9 @@ mod tests {
 
     #[test]
     fn only_a_reset_within_the_unacknowledged_data_counts() {
-        for (seq, closes) in [(0, true), (700, true), (1000, true), (1001, false), (u32::MAX - 9, false), (1 << 31, false)] {
+        for (seq, closes) in
+            [(0, true), (700, true), (1000, true), (1001, false), (u32::MAX - 9, false), (1 << 31, false)]
+        {
             let (mut client, mut server) = handshake();
             client.record(&mut server, &Segment { payload: 1000, ..segment(ACK, 0, 5001) }, 0);
             client.record(&mut server, &segment(TcpFlags::RST, seq, 0), 0);

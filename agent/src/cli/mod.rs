@@ -1,5 +1,7 @@
 //! The command line.
 
+mod drain;
+
 use std::{
     env,
     ffi::OsString,
@@ -14,8 +16,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::{
-    config::{RunArgs, Settings, parse},
-    datapath::Places,
+    config::{RunArgs, parse},
+    datapath::{Places, cleanup::cleanup},
     logging::{Format, LogArgs},
     text,
 };
@@ -63,6 +65,9 @@ enum Command {
     },
     /// Serve the local gRPC API alone, with no eBPF and no root
     Serve(crate::api::ServeArgs),
+    /// Hand new flows back to kube-proxy, and wait for the old ones to end
+    #[command(after_help = drain::EXAMPLES)]
+    Drain(drain::DrainArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  shunt completions bash > /etc/bash_completion.d/shunt")]
     Completions { shell: clap_complete::Shell },
@@ -118,6 +123,7 @@ fn execute(command: Command, places: Places, log: &mut LogArgs) -> Result<ExitCo
             }
         }
         Command::Serve(args) => args.run(&places)?,
+        Command::Drain(args) => return drain::drain(&args, &places),
         Command::Completions { shell } => completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -140,15 +146,7 @@ fn run(args: RunArgs, places: Places, log: &mut LogArgs) -> Result<()> {
         settings.host.apply(&settings.datapath.places.run_dir_of(settings.datapath.proxy_name.as_deref()));
         return Ok(());
     }
-    run_agent(settings)
-}
-
-fn run_agent(_settings: Settings) -> Result<()> {
-    anyhow::bail!("this build has no datapath")
-}
-
-fn cleanup(_places: &Places, _proxy_name: Option<&str>) -> Result<()> {
-    anyhow::bail!("this build has no datapath")
+    crate::run::run(settings)
 }
 
 /// The first process of a container gets only the signals that it asks for.
@@ -198,7 +196,7 @@ fn chain(error: &anyhow::Error) -> String {
 
 /// What `words` would run the agent with.
 #[cfg(test)]
-pub(crate) fn resolve(words: &[&str]) -> Result<(Settings, crate::config::Notes, LogArgs)> {
+pub(crate) fn resolve(words: &[&str]) -> Result<(crate::config::Settings, crate::config::Notes, LogArgs)> {
     let Cli { command, places, mut log } = Cli::from_words(words.iter().map(OsString::from).collect())?;
     let Command::Run(args) = command else { anyhow::bail!("not a command that runs the agent") };
     let (settings, notes) = args.resolve(places, &mut log)?;

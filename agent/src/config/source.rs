@@ -8,7 +8,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use shunt_services::{ApiSource, Options, Source};
 
 use super::{file::File, parse};
-use crate::datapath::AGENT_SOCKET_PRIORITY;
+use shunt_common::node::AGENT_SOCKET_PRIORITY;
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Cluster")]

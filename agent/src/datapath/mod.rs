@@ -1,5 +1,31 @@
 //! Turns the node's view into BPF maps, and keeps the kernel programs attached.
 
+pub mod attach;
+pub mod bpf;
+pub mod cleanup;
+pub mod devices;
+pub mod flows;
+pub mod kernel_flows;
+pub mod load;
+pub mod maps;
+pub mod mounts;
+pub mod netlink;
 mod options;
+pub mod peers;
+pub mod plan;
+pub mod resize;
+mod settings;
+mod sizes;
+mod stale_sockets;
+mod state;
+mod stats;
+mod sweeper;
+mod sync;
 
+pub use load::Loaded;
+pub use maps::Maps;
 pub use options::*;
+pub use sizes::Sizes;
+pub use state::{Lock, Report, State};
+pub use stats::Stats;
+pub use sync::{Datapath, Happening, Observer};

@@ -158,9 +158,6 @@ pub struct SizeOverrides {
 /// The UDP port of wrapped DSR packets. Geneve CNIs have 6081.
 pub const DEFAULT_DSR_PORT: u16 = 6091;
 
-/// The `SO_PRIORITY` of the agent's API connections, by which the datapath knows to leave them alone.
-pub const AGENT_SOCKET_PRIORITY: u32 = 0x5348_0000;
-
 #[derive(Clone, Debug)]
 pub struct Options {
     pub places: Places,

@@ -36,7 +36,9 @@ pub fn may_concern_us<const INGRESS: bool>(s: &mut State, config: &Config) -> bo
         return true;
     }
     s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
-    s.has(Marks::WRAPPED) || config.node_ports.contains(s.key.dst_port) || maps::find(&FRONTENDS, &s.choice.key).is_some()
+    s.has(Marks::WRAPPED)
+        || config.node_ports.contains(s.key.dst_port)
+        || maps::find(&FRONTENDS, &s.choice.key).is_some()
 }
 
 /// Leaves a rule in the state, and a flow in the tables.
@@ -46,7 +48,8 @@ pub fn new_flow<const INGRESS: bool>(skb: Skb, s: &mut State) -> Stage {
     s.device = *maps::find(&DEVICES, &skb.ifindex()).ok_or(Verdict::NEXT)?;
     // Read before the backend is, so that a change meanwhile is noticed by the next packet.
     s.entry.flow.epoch = maps::config().ok_or(Verdict::NEXT)?.epoch;
-    s.rule = Rule { to: s.key, ifindex: skb.ifindex(), action: Action::PASS, path: Path::REMAP, flags: FlowFlags::empty() };
+    s.rule =
+        Rule { to: s.key, ifindex: skb.ifindex(), action: Action::PASS, path: Path::REMAP, flags: FlowFlags::empty() };
     s.rule.to.side = if INGRESS { Side::EGRESS } else { Side::INGRESS };
     s.reply.rule.action = Action::PASS;
     s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
@@ -112,7 +115,8 @@ fn is_inherited(s: &mut State) -> bool {
         return !s.has(Marks::OPENS);
     }
     let backend = Peer::new(flow.backend, flow.backend_port);
-    let is_live = time::since(s.now, flow.expires_at) != 0 && s.choice.read_member(&backend).contains(BackendFlags::SERVING);
+    let is_live =
+        time::since(s.now, flow.expires_at) != 0 && s.choice.read_member(&backend).contains(BackendFlags::SERVING);
     flow.expires_at = s.now.wrapping_add(if is_live { time::seconds(120) } else { 0 });
     is_live
 }

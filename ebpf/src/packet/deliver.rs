@@ -62,7 +62,11 @@ fn find_way<const INGRESS: bool>(skb: Skb, s: &mut State) -> Stage {
     if !INGRESS && s.rule.action == Action::RETURN && s.rule.ifindex == skb.ifindex() {
         s.rule.action = Action::PASS;
     }
-    if matches!(s.rule.action, Action::ROUTE | Action::RETURN | Action::WRAP) { route::<INGRESS>(skb, s) } else { Ok(()) }
+    if matches!(s.rule.action, Action::ROUTE | Action::RETURN | Action::WRAP) {
+        route::<INGRESS>(skb, s)
+    } else {
+        Ok(())
+    }
 }
 
 #[inline(never)]

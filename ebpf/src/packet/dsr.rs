@@ -61,7 +61,11 @@ pub fn wrap(skb: Skb, s: &mut State) -> Done {
     skb.write_summed(udp, &[s.spare.ports(), (udp_len as u16).to_be().into()])?;
     skb.write_summed(udp + UDP_LEN, &DsrHeader::new(s.is_v6(), s.rule.to.dst_port))?;
     let address = udp + UDP_LEN + HEADER_LEN;
-    if s.is_v6() { skb.write_summed(address, &s.rule.to.dst) } else { skb.write_summed(address, &s.rule.to.dst.last_word()) }
+    if s.is_v6() {
+        skb.write_summed(address, &s.rule.to.dst)
+    } else {
+        skb.write_summed(address, &s.rule.to.dst.last_word())
+    }
 }
 
 /// If the packet is a wrapped one from another node, makes the state describe the packet inside.
@@ -89,13 +93,13 @@ pub fn inspect(skb: Skb, s: &mut State) -> Stage {
         return Err(s.ignore(skb, Reason::DSR_STRANGER));
     }
     let address = s.ip.l4 + UDP_LEN + HEADER_LEN;
-    let backend = if s.is_v6() { skb.read(address) } else { skb.read(address).map(Addr::v4) };
     let inner = address + DsrHeader::address_len(s.is_v6());
     let is_plain = !s.has(Marks::FRAGMENT) && inner.wrapping_sub(s.ip.l3) == DsrHeader::overhead(s.is_v6());
-    let Some(backend) = backend.filter(|_| is_plain && header.is_readable(s.is_v6())) else {
+    if !is_plain || !header.is_readable(s.is_v6()) || skb.read_into::<16, _>(address, &mut s.words).is_err() {
         return Err(s.ignore(skb, Reason::DSR_UNREADABLE));
-    };
-    s.named = Peer::new(backend, header.backend_port);
+    }
+    let [a, b, c, d, ..] = s.words;
+    s.named = Peer::new(if s.is_v6() { Addr::v6([a, b, c, d]) } else { Addr::v4(a) }, header.backend_port);
     s.ip.l3 = inner;
     s.unmark(Marks::OPENS);
     s.mark(Marks::WRAPPED);

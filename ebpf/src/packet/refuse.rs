@@ -40,7 +40,8 @@ pub fn packet(skb: Skb, s: &mut State) -> Verdict {
         return Verdict::DROP;
     }
     s.spare = s.key.reversed();
-    let is_reset = is_tcp && !s.has(Marks::FRAGMENT) && matches!(s.event.reason, Reason::NO_ENDPOINTS | Reason::BACKEND_GONE);
+    let is_reset =
+        is_tcp && !s.has(Marks::FRAGMENT) && matches!(s.event.reason, Reason::NO_ENDPOINTS | Reason::BACKEND_GONE);
     if (if is_reset { reset(skb, s) } else { error(skb, s) }).is_err() {
         return Verdict::DROP;
     }

@@ -84,7 +84,8 @@ impl Skb {
     #[inline(always)]
     pub fn read<T: Pod>(self, offset: u32) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();
-        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, value.as_mut_ptr().cast(), size_of::<T>() as u32))).ok()?;
+        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, value.as_mut_ptr().cast(), size_of::<T>() as u32)))
+            .ok()?;
         // SAFETY: the helper filled it, and any bytes are a valid `Pod`.
         Some(unsafe { value.assume_init() })
     }

@@ -112,7 +112,11 @@ fn is_for_this_path<const V6: bool>(call: &Call<V6>, choice: &mut Choice) -> boo
 fn takes_new_flows(choice: &Choice) -> bool {
     maps::config().is_some_and(|config| {
         let on_host = choice.client.head == config.host_netns;
-        config.flags.contains(if on_host { ConfigFlags::BALANCE_HOST_SOCKETS } else { ConfigFlags::BALANCE_POD_SOCKETS })
+        config.flags.contains(if on_host {
+            ConfigFlags::BALANCE_HOST_SOCKETS
+        } else {
+            ConfigFlags::BALANCE_POD_SOCKETS
+        })
     }) && !maps::is_draining()
 }
 

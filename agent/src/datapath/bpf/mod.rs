@@ -1,0 +1,10 @@
+//! Maps and programs as the kernel holds them.
+
+mod bytecode;
+mod map;
+pub mod sys;
+mod table;
+
+pub use bytecode::{Bytecode, Program, Programs};
+pub use map::Map;
+pub use table::Table;

@@ -1,0 +1,51 @@
+//! Takes shunt off the node.
+
+use std::{fs, io, path::Path};
+
+use anyhow::{Context, Result};
+
+use super::{
+    Places, State,
+    attach::{cgroup, link, tc::Tc},
+    state::names_in,
+};
+
+/// Removes the state of the agent with this name, or of every agent.
+pub fn cleanup(places: &Places, proxy_name: Option<&str>) -> Result<()> {
+    let mut states = State::all(places)?;
+    states.retain(|state| proxy_name.is_none() || state.proxy_name().as_deref() == proxy_name);
+    // Either every agent has stopped, or nothing is touched.
+    let locks = states.iter().map(State::lock).collect::<Result<Vec<_>>>()?;
+    for state in &states {
+        remove(state)?;
+        tracing::info!("removed {}", state.pins.display());
+    }
+    drop(locks);
+    Ok(())
+}
+
+/// The caller holds the lock.
+pub fn remove(state: &State) -> Result<()> {
+    let links = state.links_dir();
+    cgroup::detach(&links)?;
+    let tc = Tc::new(state)?;
+    tc.devices()?.into_iter().try_for_each(|ifindex| tc.detach(ifindex))?;
+    // Links that another release added.
+    names_in(&links)?.iter().for_each(|name| drop(link::remove(&links.join(name))));
+    crate::config::host::restore(&state.run_dir)?;
+    remove_tree(&state.pins)?;
+    remove_tree(&state.run_dir)?;
+    if let Some(shared) = state.pins.parent()
+        && names_in(shared)?.iter().all(|name| name == "qdiscs")
+    {
+        remove_tree(shared)?;
+    }
+    Ok(())
+}
+
+fn remove_tree(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", folder.display())),
+    }
+}

@@ -1,0 +1,93 @@
+//! The node's devices and addresses, as netlink describes them.
+
+use std::{collections::BTreeMap, io};
+
+use ipnet::IpNet;
+use netlink_packet_route::{
+    RouteNetlinkMessage as Route,
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+    link::{InfoKind, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
+};
+
+use crate::datapath::netlink::Netlink;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub name: String,
+    /// `None` for hardware and loopback.
+    pub kind: Option<InfoKind>,
+    pub layer: LinkLayerType,
+    pub flags: LinkFlags,
+    pub mtu: u32,
+    /// Its bridge or bond.
+    pub controller: Option<u32>,
+    /// Its peer or parent is in another network namespace.
+    pub leads_to_other_netns: bool,
+    /// In the kernel's order, which has the primary first.
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub net: IpNet,
+    /// Global, settled and meant to last.
+    pub can_be_source: bool,
+}
+
+/// By index.
+pub type Links = BTreeMap<u32, Link>;
+
+pub fn read(netlink: &Netlink) -> io::Result<Links> {
+    let mut request = LinkMessage::default();
+    request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+    let mut links = Links::new();
+    for message in netlink.list(Route::GetLink(request))? {
+        if let Route::NewLink(message) = message {
+            links.insert(message.header.index, link(message));
+        }
+    }
+    for message in netlink.list(Route::GetAddress(AddressMessage::default()))? {
+        if let Route::NewAddress(message) = message
+            && let Some(link) = links.get_mut(&message.header.index)
+        {
+            link.addresses.extend(address(&message));
+        }
+    }
+    Ok(links)
+}
+
+fn link(message: LinkMessage) -> Link {
+    let mut link = Link { layer: message.header.link_layer_type, flags: message.header.flags, ..Link::default() };
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Controller(index) => link.controller = Some(index),
+            LinkAttribute::LinkNetNsId(_) => link.leads_to_other_netns = true,
+            LinkAttribute::LinkInfo(infos) => {
+                link.kind =
+                    infos.into_iter().find_map(|info| if let LinkInfo::Kind(kind) = info { Some(kind) } else { None });
+            }
+            _ => {}
+        }
+    }
+    link
+}
+
+fn address(message: &AddressMessage) -> Option<Address> {
+    // On a point-to-point link, `Address` is the other end's.
+    let (mut local, mut any) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(ip) => local = Some(*ip),
+            AddressAttribute::Address(ip) => any = Some(*ip),
+            _ => {}
+        }
+    }
+    // In IPv6, the secondary flag means temporary.
+    let unfit = AddressHeaderFlags::Secondary | AddressHeaderFlags::Tentative | AddressHeaderFlags::Deprecated;
+    Some(Address {
+        net: IpNet::new(local.or(any)?, message.header.prefix_len).ok()?,
+        can_be_source: message.header.scope == AddressScope::Universe && !message.header.flags.intersects(unfit),
+    })
+}

@@ -1,0 +1,149 @@
+//! Flows that the kernel's own NAT is carrying: kube-proxy's, from before shunt came or from beside it.
+
+use std::{collections::HashMap, io, net::IpAddr};
+
+use anyhow::{Context, Result};
+use netlink_packet_core::DefaultNla;
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+    conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status},
+};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use shunt_common::{
+    Peer, Port,
+    flow::{Side, Tuple},
+    node::Inherited,
+    service::FrontendKey,
+    time,
+    wire::Proto,
+};
+
+use super::{Maps, maps, netlink::Netlink};
+
+const CTA_STATUS_MASK: u16 = 26;
+
+struct KernelFlow {
+    original: Tuple,
+    backend: Peer,
+    seconds_left: u32,
+}
+
+/// Tells the programs which flows to leave to the kernel. Returns how many there are.
+///
+/// With `only_forget`, it merely drops those that have ended.
+pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
+    let now = maps::now();
+    let mut wanted = HashMap::new();
+    for KernelFlow { original, backend, seconds_left } in destination_nat_flows()? {
+        let expires_at = now.wrapping_add(time::seconds(seconds_left.min(1 << 20)));
+        let flow = Inherited { backend: backend.addr, backend_port: backend.port, _pad: 0, expires_at };
+        // A socket hook runs before the source address is chosen.
+        let mut unbound = original;
+        unbound.src = original.src.unspecified();
+        for key in [Some(original), (original.proto == Proto::UDP).then_some(unbound)].into_iter().flatten() {
+            if !only_forget || maps.inherited.get(&key)?.is_some() {
+                wanted.insert(key, flow);
+            }
+        }
+    }
+    let count = wanted.len();
+    maps.inherited.set_all(wanted)?;
+    Ok(count)
+}
+
+/// Ends the kernel's UDP flows to shunt's frontends whose backend no longer serves, as kube-proxy would if it were
+/// there. Returns their frontends.
+pub fn remove_stale(maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Vec<Peer>> {
+    let mut stale = Vec::new();
+    for flow in destination_nat_flows()?.iter().filter(|flow| flow.original.proto == Proto::UDP) {
+        let to = flow.original.destination();
+        let is_stale = match maps.find_frontend(to, Proto::UDP)? {
+            Some((_, frontend)) => !maps.is_serving(frontend.id, flow.backend)?,
+            None => {
+                let was = |addr| removed_frontends.contains(&FrontendKey::new(addr, to.port, Proto::UDP));
+                was(to.addr) || was(to.addr.unspecified()) && maps.devices.addresses.get(&to.addr)?.is_some()
+            }
+        };
+        if is_stale {
+            delete(&flow.original)?;
+            stale.push(to);
+        }
+    }
+    Ok(stale)
+}
+
+fn destination_nat_flows() -> Result<Vec<KernelFlow>> {
+    let mask = DefaultNla::new(CTA_STATUS_MASK, Status::DstNat.bits().to_be_bytes().into());
+    let filter = vec![ConntrackAttribute::CtaStatus(Status::DstNat), ConntrackAttribute::Other(mask)];
+    let mut flows = Vec::new();
+    let dump = Netlink::open(NETLINK_NETFILTER).and_then(|netlink| {
+        netlink.visit(
+            message(NetfilterProtoFamily::Unspec, ConntrackMessage::Get(filter)),
+            |found: NetfilterMessage| {
+                if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = found.inner {
+                    flows.extend(flow(&attributes));
+                }
+            },
+        )
+    });
+    match dump {
+        // A kernel with no conntrack has no such flows.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EPROTONOSUPPORT | libc::EINVAL)) => Ok(flows),
+        result => result.map(|()| flows).context("cannot read the kernel's conntrack table"),
+    }
+}
+
+fn message(family: NetfilterProtoFamily, request: ConntrackMessage) -> NetfilterMessage {
+    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request)
+}
+
+fn flow(attributes: &[ConntrackAttribute]) -> Option<KernelFlow> {
+    let (mut original, mut reply, mut seconds_left) = (None, None, 0);
+    for attribute in attributes {
+        match attribute {
+            ConntrackAttribute::CtaTupleOrig(parts) => original = tuple(parts),
+            ConntrackAttribute::CtaTupleReply(parts) => reply = tuple(parts),
+            ConntrackAttribute::CtaTimeout(seconds) => seconds_left = *seconds,
+            _ => {}
+        }
+    }
+    let (original, backend) = (original?, reply?.source());
+    (backend != original.destination()).then_some(KernelFlow { original, backend, seconds_left })
+}
+
+fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {
+    let (mut src, mut dst, mut src_port, mut dst_port, mut proto) = (None, None, None, None, None);
+    for part in parts {
+        match part {
+            conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match field {
+                IPTuple::SourceAddress(ip) => src = Some(*ip),
+                IPTuple::DestinationAddress(ip) => dst = Some(*ip),
+                _ => {}
+            }),
+            conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
+                ProtoTuple::SourcePort(port) => src_port = Some(*port),
+                ProtoTuple::DestinationPort(port) => dst_port = Some(*port),
+                ProtoTuple::Protocol(number) => proto = Some(Proto((*number).into())),
+                _ => {}
+            }),
+            _ => {}
+        }
+    }
+    let peer = |ip: Option<IpAddr>, port: Option<u16>| Some(Peer::new(ip?.into(), Port::new(port?)));
+    Some(Tuple::new(peer(src, src_port)?, peer(dst, dst_port)?, proto?, Side::INGRESS))
+}
+
+fn delete(original: &Tuple) -> io::Result<()> {
+    let addresses = vec![IPTuple::SourceAddress(original.src.into()), IPTuple::DestinationAddress(original.dst.into())];
+    let ports = vec![
+        ProtoTuple::Protocol(original.proto.0.into()),
+        ProtoTuple::SourcePort(original.src_port.number()),
+        ProtoTuple::DestinationPort(original.dst_port.number()),
+    ];
+    let key = ConntrackAttribute::CtaTupleOrig(vec![conntrack::Tuple::Ip(addresses), conntrack::Tuple::Proto(ports)]);
+    let family = if original.dst.is_v4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+    match Netlink::open(NETLINK_NETFILTER)?.change(message(family, ConntrackMessage::Delete(vec![key])), 0) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}

@@ -1,0 +1,150 @@
+//! Where one agent's state lives, and who may touch it.
+//!
+//! ```text
+//! <bpf-root>/shunt/<scope>/v1/maps/   the maps of layout 1
+//! <bpf-root>/shunt/<scope>/links/     attachments, which outlive a change of layout
+//! <run-dir>/<scope>/                  the lock, the agent's report, the API socket
+//! ```
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File, TryLockError},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use shunt_common::{LAYOUT_VERSION, node::ConfigFlags};
+
+use super::{Algorithm, ExternalPath, Forwarding, Maps, Mode, Places, Sizes, scope};
+
+#[derive(Clone, Debug)]
+pub struct State {
+    pub scope: String,
+    pub pins: PathBuf,
+    pub run_dir: PathBuf,
+}
+
+/// Held by the one process that may change the state.
+pub struct Lock(#[expect(dead_code, reason = "closing the files unlocks them")] [File; 2]);
+
+/// What the maps cannot say, as the agent last wrote it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub version: String,
+    pub node: String,
+    pub mode: Mode,
+    pub external_path: ExternalPath,
+    pub forwarding: Forwarding,
+    pub algorithm: Algorithm,
+    pub cgroup_root: Option<PathBuf>,
+    pub sizes: Sizes,
+    /// Services that did not fit, each with the flag to raise.
+    pub failed_services: BTreeMap<String, String>,
+}
+
+impl State {
+    pub fn new(places: &Places, proxy_name: Option<&str>) -> Self {
+        Self::of_scope(places, scope(proxy_name))
+    }
+
+    fn of_scope(places: &Places, scope: String) -> Self {
+        Self { pins: places.bpf_root.join("shunt").join(&scope), run_dir: places.run_dir.join(&scope), scope }
+    }
+
+    /// Every agent that has left anything in these places.
+    pub fn all(places: &Places) -> Result<Vec<Self>> {
+        let mut scopes = BTreeSet::from_iter(names_in(&places.bpf_root.join("shunt"))?);
+        scopes.extend(
+            names_in(&places.run_dir)?.into_iter().filter(|name| places.run_dir.join(name).join("lock").exists()),
+        );
+        scopes.retain(|name| *name == scope(None) || name.starts_with("proxy-"));
+        Ok(scopes.into_iter().map(|scope| Self::of_scope(places, scope)).collect())
+    }
+
+    pub fn proxy_name(&self) -> Option<String> {
+        self.scope.strip_prefix("proxy-").map(|name| name.replace('+', "."))
+    }
+
+    pub fn maps_dir(&self) -> PathBuf {
+        self.pins.join(format!("v{LAYOUT_VERSION}/maps"))
+    }
+
+    pub fn links_dir(&self) -> PathBuf {
+        self.pins.join("links")
+    }
+
+    pub fn check_layout(&self) -> Result<()> {
+        let versions = names_in(&self.pins)?.into_iter().filter_map(|name| name.strip_prefix('v')?.parse().ok());
+        let newest = versions.max().unwrap_or(LAYOUT_VERSION);
+        ensure!(
+            newest <= LAYOUT_VERSION,
+            "{} has layout version {newest}, from a newer shunt; this one knows up to {LAYOUT_VERSION} and has changed \
+             nothing. Run the newer release, or `shunt cleanup` to start afresh",
+            self.pins.display()
+        );
+        Ok(())
+    }
+
+    pub fn open_maps(&self) -> Result<Maps> {
+        self.check_layout()?;
+        let folder = self.maps_dir();
+        ensure!(folder.exists(), "shunt is not on this node: nothing is pinned in {}", self.pins.display());
+        Maps::open(&folder)
+    }
+
+    /// A datapath is pinned that has had a complete sync.
+    pub fn is_serving(&self) -> bool {
+        let config = self.open_maps().and_then(|maps| maps.read_config());
+        config.is_ok_and(|config| config.flags.contains(ConfigFlags::PROGRAMMED))
+    }
+
+    /// Locks both folders, since either may be shared when the other is not.
+    pub fn lock(&self) -> Result<Lock> {
+        for folder in [&self.pins, &self.run_dir] {
+            let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
+            made.with_context(|| format!("cannot make {}", folder.display()))?;
+        }
+        Ok(Lock([self.wait_for(File::open(&self.pins)?)?, self.wait_for(File::create(self.run_dir.join("lock"))?)?]))
+    }
+
+    /// Waits a moment, as an agent that was just killed may still be closing its files.
+    fn wait_for(&self, file: File) -> Result<File> {
+        for _ in 0..50 {
+            match file.try_lock() {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(20)),
+                Err(TryLockError::Error(error)) => return Err(error).context("cannot take the lock"),
+            }
+        }
+        bail!("another shunt agent is already running on {}: stop it first", self.pins.display())
+    }
+
+    pub fn is_agent_running(&self) -> bool {
+        File::open(&self.pins).is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    pub fn read_report(&self) -> Option<Report> {
+        serde_json::from_slice(&fs::read(self.run_dir.join("agent.json")).ok()?).ok()
+    }
+
+    pub fn write_report(&self, report: &Report) -> Result<()> {
+        let draft = self.run_dir.join("agent.json.new");
+        fs::write(&draft, serde_json::to_vec_pretty(report)?)?;
+        Ok(fs::rename(draft, self.run_dir.join("agent.json"))?)
+    }
+}
+
+/// The names in a folder; none if it does not exist.
+pub fn names_in(folder: &Path) -> Result<Vec<String>> {
+    match fs::read_dir(folder) {
+        Ok(entries) => Ok(entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", folder.display())),
+    }
+}

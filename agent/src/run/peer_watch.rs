@@ -1,0 +1,67 @@
+//! Watches the other Nodes only while DSR is in use, here or by a node that sends here.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use aya::maps::{MapData, RingBuf};
+use shunt_common::{node::control, time};
+use shunt_services::{Delta, Watcher};
+use tokio::io::unix::AsyncFd;
+
+use crate::datapath::{Datapath, maps, peers};
+
+const GREETING_INTERVAL: Duration = Duration::from_secs(300);
+/// Three missed greetings.
+const SILENCE: time::Ticks = time::seconds(1000);
+
+pub struct PeerWatch {
+    wakeups: AsyncFd<RingBuf<MapData>>,
+    dsr_port: u16,
+    is_default: bool,
+    is_watching: bool,
+    greeted_at: Option<Instant>,
+}
+
+impl PeerWatch {
+    /// With `is_default`, the watcher has been told to watch already.
+    pub fn new(datapath: &Datapath, dsr_port: u16, is_default: bool) -> Result<Self> {
+        let ring = datapath.maps().ring("wakeups")?;
+        // SAFETY: the ring owns its descriptor, which stays open and the same for as long as the ring lives.
+        let wakeups = unsafe { AsyncFd::register(ring) }.map_err(std::io::Error::from)?;
+        Ok(Self { wakeups, dsr_port, is_default, is_watching: is_default, greeted_at: None })
+    }
+
+    /// Returns when a DSR packet has come. Cancel-safe.
+    pub async fn woken(&mut self) -> Result<()> {
+        let mut ready = self.wakeups.readable_mut().await?;
+        while ready.get_inner_mut().next().is_some() {}
+        ready.clear_ready();
+        Ok(())
+    }
+
+    pub fn update(&mut self, watcher: &mut Watcher, datapath: &mut Datapath, delta: Option<&Delta>) -> Result<()> {
+        let is_sender = self.is_default || datapath.uses_dsr();
+        let heard_at = datapath.maps().read_control(control::DSR_HEARD_AT)?;
+        let is_wanted = is_sender || heard_at != 0 && time::since(heard_at, maps::now()) < SILENCE;
+        if std::mem::replace(&mut self.is_watching, is_wanted) != is_wanted {
+            tracing::info!(
+                "DSR is {}",
+                if is_wanted { "in use: watching the other Nodes" } else { "no longer in use" }
+            );
+            watcher.watch_peers(is_wanted);
+        }
+        datapath.set_watching_peers(is_wanted)?;
+
+        let shared = watcher.view();
+        let view = shared.read();
+        if !is_sender || !view.peers_listed() {
+            self.greeted_at = None;
+        } else if self.greeted_at.is_none_or(|at| at.elapsed() > GREETING_INTERVAL) {
+            self.greeted_at = Some(Instant::now());
+            peers::greet(&view, view.peers().map(|(name, _)| &**name), self.dsr_port);
+        } else if let Some(delta) = delta.filter(|delta| !delta.peers.is_empty()) {
+            peers::greet(&view, delta.peers.iter().map(|name| &**name), self.dsr_port);
+        }
+        Ok(())
+    }
+}
