@@ -1,6 +1,6 @@
 //! Safe forms of the helpers that both paths use.
 
-use core::{arch::asm, ffi::c_void, ptr::null_mut};
+use core::{arch::asm, ffi::c_void};
 
 use aya_ebpf::helpers::generated as helpers;
 use shunt_common::time::{self, Ticks};
@@ -19,9 +19,9 @@ pub fn random() -> u32 {
 
 /// Calls `step` up to `times` times, until it returns [`STOP`]. The verifier checks it once, not once for each turn.
 #[inline(always)]
-pub fn repeat(times: u32, step: extern "C" fn(u32, *mut c_void) -> u64) {
-    // SAFETY: `step` has the signature that the helper calls, and a null context is allowed.
-    unsafe { helpers::bpf_loop(times, step as *mut c_void, null_mut(), 0) };
+pub fn repeat<T>(times: u32, mut state: &mut T, step: extern "C" fn(u32, &mut &mut T) -> u64) {
+    // SAFETY: `step` has the signature that the helper calls, and its context is on the stack, as it must be.
+    unsafe { helpers::bpf_loop(times, step as *mut c_void, (&raw mut state).cast(), 0) };
 }
 
 pub const AGAIN: u64 = 0;

@@ -1,7 +1,5 @@
 //! Rewrites addresses and ports, and keeps every checksum right.
 
-use core::ffi::c_void;
-
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use shunt_common::{
     checksum::{CrcPatch, Sum},
@@ -60,15 +58,15 @@ pub fn write_addresses(skb: Skb, l3: u32, to: &Tuple, change: u32) -> Done {
 /// SCTP's CRC covers the ports but not the addresses.
 #[inline(never)]
 fn translate_sctp_ports(skb: Skb, s: &mut State) -> Done {
-    extern "C" fn step(_: u32, _: *mut c_void) -> u64 {
-        if State::get().is_none_or(|s| s.crc.step()) { STOP } else { AGAIN }
+    extern "C" fn step(_: u32, crc: &mut &mut CrcPatch) -> u64 {
+        if crc.step() { STOP } else { AGAIN }
     }
 
     let crc: u32 = skb.read(s.ip.l4 + 8).ok_or(Refused)?;
     // Zero: the device has yet to compute it.
     if crc != 0 {
         s.crc = CrcPatch::new(s.key.ports(), s.rule.to.ports(), s.ip.end.wrapping_sub(s.ip.l4));
-        kernel::repeat(CrcPatch::STEPS, step);
+        kernel::repeat(CrcPatch::STEPS, &mut s.crc, step);
         skb.write_summed(s.ip.l4 + 8, &(crc ^ s.crc.value))?;
     }
     skb.write_summed(s.ip.l4, &s.rule.to.ports())

@@ -1,7 +1,5 @@
 //! Stores a new flow, on a source port that no other flow has.
 
-use core::ffi::c_void;
-
 use shunt_common::{
     flow::{Action, FlowFlags, Path, Rule},
     report::Reason,
@@ -33,7 +31,7 @@ pub fn flow(skb: Skb, s: &mut State) -> Stage {
     if s.rule.action != Action::WRAP {
         let action = s.reply.rule.action;
         s.reply.rule = Rule { to: s.key.reversed(), action, flags: s.rule.flags | FlowFlags::REPLY, ..s.rule };
-        kernel::repeat(PORT_ATTEMPTS, try_port);
+        kernel::repeat(PORT_ATTEMPTS, s, try_port);
         if !s.has(Marks::HAS_RULE) {
             return Err(s.drop(skb, Reason::PORTS_EXHAUSTED));
         }
@@ -57,8 +55,8 @@ pub fn flow(skb: Skb, s: &mut State) -> Stage {
 }
 
 /// Tries to store the reply's entry, which claims the translated tuple.
-extern "C" fn try_port(attempt: u32, _: *mut c_void) -> u64 {
-    let (Some(s), Some(config)) = (State::get(), maps::config()) else { return STOP };
+extern "C" fn try_port(attempt: u32, s: &mut &mut State) -> u64 {
+    let Some(config) = maps::config() else { return STOP };
     let is_moved = s.has(Marks::MOVE_PORT);
     s.mark(Marks::MOVE_PORT);
     if is_moved {
