@@ -51,6 +51,7 @@ maps! {
     "fragments" FRAGMENTS: Lru<FragmentKey, FragmentPorts, 2048>;
     "affinity" AFFINITY: Slots<Lru<AffinityKey, Affinity>>;
     "connected" CONNECTED: SkStorage<Translation>;
+    "udp_sockets" UDP_SOCKETS: Sparse<u64, Translation, { 1 << 15 }>;
     "datagrams" DATAGRAMS: SkStorage<Translations>;
 
     "counters" COUNTERS: PerCpuArray<Counters, 1>;

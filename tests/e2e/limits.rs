@@ -23,20 +23,21 @@ const REPAIRS: &str = "shunt_drift_repairs_total";
 fn damaged_maps_are_mended_and_counted(lab: &Lab) {
     let (web, agent) = (lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).create(), lab.proxy(&lab.n1));
     assert_eq!(agent.metric(REPAIRS), 0.0, "nothing has drifted yet");
+    let whole = pins::programmed(&lab.n1, agent);
     for map in ["frontends", "backends"] {
         let (good, repairs) = (pins::entries(&lab.n1, map), agent.metric(REPAIRS));
         let (mut stray, value) = good.first_key_value().map(|(key, value)| (key.clone(), value)).unwrap();
         stray[1] = "0xee".into();
-        pins::insert(&lab.n1, map, &stray, value);
-        good.keys().step_by(2).for_each(|key| pins::delete(&lab.n1, map, key));
-        good.keys()
-            .skip(1)
-            .step_by(2)
-            .take(3)
-            .for_each(|key| pins::insert(&lab.n1, map, key, &vec!["0x00".into(); value.len()]));
+        agent.daemon().while_frozen(|| {
+            pins::insert(&lab.n1, map, &stray, value);
+            good.keys().step_by(2).for_each(|key| pins::delete(&lab.n1, map, key));
+            let zeros = vec!["0x00".into(); value.len()];
+            good.keys().skip(1).step_by(2).take(3).for_each(|key| pins::insert(&lab.n1, map, key, &zeros));
+        });
 
-        wait_until(&format!("{map} to be mended"), || pins::entries(&lab.n1, map) == good);
         wait_until("the repairs to be counted", || agent.metric(REPAIRS) > repairs);
+        // A mended backend set may have a new id.
+        wait_until(&format!("{map} to be mended"), || pins::programmed(&lab.n1, agent) == whole);
         every_path(lab, &web).iter().for_each(|path| path.reaches(&["a1", "a2"]));
     }
 }

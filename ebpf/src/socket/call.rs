@@ -101,6 +101,12 @@ impl<const V6: bool> Call<V6> {
         unsafe { helpers::bpf_get_netns_cookie(self.0.as_ptr()) }
     }
 
+    #[inline(always)]
+    pub fn cookie(&self) -> u64 {
+        // SAFETY: the helper takes the hook's context.
+        unsafe { helpers::bpf_get_socket_cookie(self.0.as_ptr()) }
+    }
+
     /// Fails the call as a closed port would. The default, EPERM, makes kernel NFS clients spin.
     #[inline(always)]
     pub fn refuse(&self) -> i32 {

@@ -3,7 +3,12 @@
 mod call;
 mod datagram;
 
-use aya_ebpf::{macros::cgroup_sock_addr, programs::SockAddrContext};
+use aya_ebpf::{
+    EbpfContext,
+    helpers::generated::bpf_get_socket_cookie,
+    macros::{cgroup_sock, cgroup_sock_addr},
+    programs::{SockAddrContext, SockContext},
+};
 use bytemuck::Zeroable;
 use call::Call;
 use shunt_common::{
@@ -15,7 +20,11 @@ use shunt_common::{
     wire::Proto,
 };
 
-use crate::{maps, report, select::Choice};
+use crate::{
+    maps::{self, Table, UDP_SOCKETS},
+    report,
+    select::Choice,
+};
 
 const PROCEED: i32 = 1;
 
@@ -47,8 +56,11 @@ fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
     }
     call.forget();
     // Left alone, a connected UDP socket takes the packet path, where it can follow a replaced backend.
-    if proto == Proto::UDP && !translates_connected_udp() {
-        return PROCEED;
+    if proto == Proto::UDP {
+        if !translates_connected_udp() {
+            return PROCEED;
+        }
+        UDP_SOCKETS.delete(&call.cookie());
     }
     let mut choice = Choice::zeroed_for(call.peer(), proto);
     if !is_for_this_path(call, &mut choice) || !takes_new_flows(&choice) {
@@ -61,6 +73,21 @@ fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
     if let Some(slot) = call.connection_or_new() {
         *slot = Translation { frontend: call.peer(), backend: choice.backend.peer() };
         call.set_peer(&slot.backend);
+        if proto == Proto::UDP {
+            // The agent finds stale sockets by this copy: the kernel shows it no UDP socket's storage.
+            UDP_SOCKETS.put(&call.cookie(), slot);
+        }
+    }
+    PROCEED
+}
+
+#[cgroup_sock(sock_release)]
+fn shunt_release(ctx: SockContext) -> i32 {
+    // SAFETY: the context is valid during the hook.
+    let is_udp = unsafe { (*ctx.sock).protocol } == u32::from(Proto::UDP.0);
+    if is_udp && translates_connected_udp() {
+        // SAFETY: the helper takes the hook's context.
+        UDP_SOCKETS.delete(&unsafe { bpf_get_socket_cookie(ctx.as_ptr()) });
     }
     PROCEED
 }

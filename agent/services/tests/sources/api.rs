@@ -103,10 +103,14 @@ async fn a_watch_skips_a_malformed_object_and_resumes_from_its_bookmark() {
     watch.event("MODIFIED", malformed).await;
     assert_eq!(changes(&mut cluster.watcher).await, ["a:gone"]);
 
-    watch.event("BOOKMARK", json!({"metadata": {"resourceVersion": "99"}})).await;
+    // Only a bookmark's version counts. The rest may be invalid, as the real server's empty address type is.
+    watch.event("BOOKMARK", json!({"metadata": {"name": "b", "resourceVersion": "99"}, "addressType": ""})).await;
     watch.write(r#"{"type":"DELETED","object":{"metadata":{"resourceVersion":"100""#).await;
     drop(watch);
-    cluster.watch_from(99).await.event("DELETED", service("b", 100)).await;
+    let mut watch = cluster.watch_from(99).await;
+    watch.event("MODIFIED", service("a", 100)).await;
+    assert_eq!(changes(&mut cluster.watcher).await, ["a:100"]);
+    watch.event("DELETED", service("b", 101)).await;
     assert_eq!(changes(&mut cluster.watcher).await, ["b:gone"]);
 }
 

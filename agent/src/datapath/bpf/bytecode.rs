@@ -41,6 +41,7 @@ pub enum Program {
     RecvMsg6,
     PeerName4,
     PeerName6,
+    Release,
     Ingress,
     Egress,
     IngressL3,
@@ -50,7 +51,8 @@ pub enum Program {
 
 impl Program {
     /// Those that undo a translation come first, so that nothing is translated before it can be hidden.
-    pub const SOCKET_HOOKS: [Self; 8] = [
+    pub const SOCKET_HOOKS: [Self; 9] = [
+        Self::Release,
         Self::PeerName4,
         Self::PeerName6,
         Self::RecvMsg4,
@@ -82,6 +84,7 @@ impl Program {
             Self::RecvMsg6 => ("shunt_recvmsg6", Some(BPF_CGROUP_UDP6_RECVMSG)),
             Self::PeerName4 => ("shunt_peername4", Some(BPF_CGROUP_INET4_GETPEERNAME)),
             Self::PeerName6 => ("shunt_peername6", Some(BPF_CGROUP_INET6_GETPEERNAME)),
+            Self::Release => ("shunt_release", Some(BPF_CGROUP_INET_SOCK_RELEASE)),
             Self::Ingress => ("shunt_ingress", None),
             Self::Egress => ("shunt_egress", None),
             Self::IngressL3 => ("shunt_in_l3", None),
@@ -225,6 +228,7 @@ impl Programs {
         sys::load_program(&ProgramCode {
             name: program.name(),
             kind: match program.cgroup_hook() {
+                Some(_) if program == Program::Release => bpf_prog_type::BPF_PROG_TYPE_CGROUP_SOCK,
                 Some(_) => bpf_prog_type::BPF_PROG_TYPE_CGROUP_SOCK_ADDR,
                 None => bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS,
             },
