@@ -137,6 +137,8 @@ flags! {
         const RECEIVE_ONLY = 1 << 4;
         /// Its packets have no Ethernet header.
         const L3 = 1 << 5;
+        /// Frames for this node may bear another MAC than its own: that of its bridge, or of a macvlan on it.
+        const RECEIVES_FOR_OTHERS = 1 << 6;
     }
 }
 

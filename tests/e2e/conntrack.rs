@@ -17,6 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(udp_flows_end_with_their_service).once().shunt_only(),
         scenario!(a_segment_out_of_the_window_resets_nothing).shunt_only(),
         scenario!(flows_that_collide_after_dnat_are_kept_apart),
+        scenario!(few_ports_serve_many_connections_to_one_backend).flags("--socket-lb off"),
         scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port),
         scenario!(masquerade_does_not_take_an_older_flows_port).once(),
         scenario!(masquerade_avoids_the_node_port_range).once().shunt_only(),
@@ -156,6 +157,27 @@ fn flows_that_collide_after_dnat_are_kept_apart(lab: &Lab) {
                     &lab.outside,
                     [first.load_balancer(family), first.node_port(&lab.n1, family), second.external_ip(family)],
                 );
+            }
+        }
+    }
+}
+
+fn few_ports_serve_many_connections_to_one_backend(lab: &Lab) {
+    let range = "/proc/sys/net/ipv4/ip_local_port_range";
+    let mut random = fastrand::Rng::with_seed(setting("LAB_SEED", 1));
+    for client in [&lab.client, &lab.n1] {
+        let _narrow =
+            client.temporarily(&format!("echo 40000 40399 > {range}"), &format!("echo 32768 60999 > {range}"));
+        for backend in [&lab.a1, &lab.a2, &lab.n1, &lab.n3] {
+            let web = lab.service(&[backend]).load_balancer(&lab.n3).create();
+            let targets = [web.cluster_ip(V4), web.load_balancer(V4), web.node_port(&lab.n1, V4), backend.address(V4)];
+            for _ in 0..400 {
+                let stream = client.dial(targets[random.usize(..targets.len())]).tcp();
+                match random.u8(..3) {
+                    0 => stream.abort(),
+                    1 => stream.close(),
+                    _ => drop(stream),
+                }
             }
         }
     }

@@ -88,8 +88,8 @@ fn is_ours<const INGRESS: bool>(skb: Skb, s: &mut State) -> bool {
     s.choice.inside = !INGRESS || s.has(Marks::FROM_POD);
     let is_cluster_ip = s.choice.frontend.kind == FrontendKind::CLUSTER_IP;
     let is_wanted = if INGRESS {
-        // A bridge port's packets are addressed to the bridge's MAC, not its own.
-        let is_for_this_node = skb.pkt_type() == PACKET_HOST || s.device.routed_as != skb.ifindex();
+        let is_for_this_node =
+            skb.pkt_type() == PACKET_HOST || s.device.flags.contains(DeviceFlags::RECEIVES_FOR_OTHERS);
         is_for_this_node
             && (is_pod_side || config.flags.contains(ConfigFlags::SERVE_OUTSIDE))
             && !s.key.dst.is_loopback()

@@ -21,6 +21,8 @@ pub struct Link {
     pub mtu: u32,
     /// Its bridge or bond.
     pub controller: Option<u32>,
+    /// The device that it is stacked on, or a veth's peer.
+    pub parent: Option<u32>,
     /// Its peer or parent is in another network namespace.
     pub leads_to_other_netns: bool,
     /// In the kernel's order, which has the primary first.
@@ -63,6 +65,7 @@ fn link(message: LinkMessage) -> Link {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Controller(index) => link.controller = Some(index),
+            LinkAttribute::Link(index) => link.parent = Some(index),
             LinkAttribute::LinkNetNsId(_) => link.leads_to_other_netns = true,
             LinkAttribute::LinkInfo(infos) => {
                 link.kind =

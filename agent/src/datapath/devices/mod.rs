@@ -186,20 +186,10 @@ impl Follower {
                 let program = match (side, devices[&index].flags.contains(DeviceFlags::L3)) {
                     // What loopback receives, it has just sent.
                     (Side::INGRESS, _) if index == LOOPBACK => return true,
-                    (Side::INGRESS, is_l3) => {
-                        if is_l3 {
-                            Program::IngressL3
-                        } else {
-                            Program::Ingress
-                        }
-                    }
-                    (_, is_l3) => {
-                        if is_l3 {
-                            Program::EgressL3
-                        } else {
-                            Program::Egress
-                        }
-                    }
+                    (Side::INGRESS, false) => Program::Ingress,
+                    (Side::INGRESS, true) => Program::IngressL3,
+                    (_, false) => Program::Egress,
+                    (_, true) => Program::EgressL3,
                 };
                 let (name, outcome) = (&links[&index].name, self.tc.attach(index, side, &self.programs, program));
                 match &outcome {

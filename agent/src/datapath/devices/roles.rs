@@ -106,6 +106,9 @@ impl Topology<'_> {
     pub fn devices(&self, is_attached: impl Fn(u32) -> bool) -> HashMap<u32, Device> {
         let node = self.node_addresses();
         let fallback = [node.v4, node.v6].into_iter().filter(|addr| *addr != Addr::ZERO).map(IpAddr::from);
+        let macvlans =
+            self.links.values().filter(|link| link.kind == Some(InfoKind::MacVlan) && !link.leads_to_other_netns);
+        let macvlan_parents: Vec<u32> = macvlans.filter_map(|link| link.parent).collect();
         let describe = |(&index, link): (&u32, &Link)| {
             let (routed_as, routed) = self.bridge(link).unwrap_or((index, link));
             let own_node_ips = sources(routed).filter(|ip| self.node_ips.contains(ip));
@@ -116,6 +119,7 @@ impl Topology<'_> {
             flags.set(DeviceFlags::LOOPBACK, link.layer == LinkLayerType::Loopback);
             flags.set(DeviceFlags::L3, is_l3(link));
             flags.set(DeviceFlags::RECEIVE_ONLY, is_l3(link) && !link.flags.contains(LinkFlags::Pointopoint));
+            flags.set(DeviceFlags::RECEIVES_FOR_OTHERS, routed_as != index || macvlan_parents.contains(&index));
             let source = pair(own_node_ips.chain(sources(routed)).chain(fallback.clone()));
             (index, Device { flags, mtu: link.mtu, routed_as, _pad: 0, source })
         };
