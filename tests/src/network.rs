@@ -94,7 +94,7 @@ fn plug_in(router: &Host, host: &Host, gateway: Addresses, offloads: Offloads) {
     router.run(&format!("ip link add {peer} up type veth peer name eth0 netns {name}; ethtool -K {peer} tx {tx}"));
     host.run(&format!(
         "ethtool -K eth0 tx {tx} gro {gro}; ip link set eth0 up
-         ip addr add {v4}/24 dev eth0; ip addr add {v6}/64 dev eth0
+         ip addr add {v4}/24 dev eth0; ip addr add {v6}/64 dev eth0 nodad
          ip route add default via {}; ip route add default via {}",
         gateway.v4, gateway.v6
     ));
@@ -240,7 +240,7 @@ impl Node {
         });
         let (length4, length6) = if self.network == Network::Routed { (32, 128) } else { (24, 64) };
         pod.run(&format!(
-            "ip link set eth0 up; ip addr add {v4}/{length4} dev eth0; ip addr add {v6}/{length6} dev eth0
+            "ip link set eth0 up; ip addr add {v4}/{length4} dev eth0; ip addr add {v6}/{length6} dev eth0 nodad
              ip route add default via {gateway4} dev eth0 onlink; ip route add default via {gateway6} dev eth0 onlink"
         ));
         pod.serving()
