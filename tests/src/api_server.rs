@@ -2,9 +2,11 @@
 
 use std::{
     fs,
+    io::Read,
     path::PathBuf,
     process::Command,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -17,6 +19,7 @@ use ureq::{
 use crate::{
     Daemon, Host, PATIENCE, lab_dir,
     network::{SERVICE_CIDRS, SPARE_ROUTER_IP},
+    store::api_paths,
     wait::wait_within,
 };
 
@@ -34,6 +37,8 @@ impl ApiServer {
     pub const ADMIN_TOKEN: &str = "admin";
     /// The bearer token of `system:kube-proxy`, which has the `system:node-proxier` role and nothing more.
     pub const PROXY_TOKEN: &str = "kube-proxy";
+    /// How many threads can make requests at once, each over a connection that is kept alive.
+    pub const CONNECTIONS: usize = 8;
 
     pub(crate) fn new(router: &Host) -> Self {
         let dir = lab_dir().join("api");
@@ -53,6 +58,7 @@ impl ApiServer {
             .root_certs(RootCerts::new_with_certs(&[Certificate::from_der(identity.cert.der()).to_owned()]))
             .unversioned_rustls_crypto_provider(crypto);
         let client = ureq::Agent::config_builder().tls_config(tls.build()).http_status_as_error(false);
+        let client = client.max_idle_connections(Self::CONNECTIONS).max_idle_connections_per_host(Self::CONNECTIONS);
         let client = client.timeout_global(Some(PATIENCE)).build().into();
 
         let etcd = Daemon::start("etcd", Command::new("etcd").arg("--data-dir").arg(dir.join("etcd")));
@@ -120,6 +126,27 @@ impl ApiServer {
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
         self.call("GET", path, None)
+    }
+
+    /// The body of a GET as it arrives, for a watch or a long list. Reads fail once `patience` has passed.
+    #[track_caller]
+    pub fn stream(&self, path: &str, patience: Duration) -> impl Read + Send + use<> {
+        let request = self.client.get(format!("{}{path}", self.urls[0]));
+        let request = request.header("Authorization", format!("Bearer {}", Self::ADMIN_TOKEN));
+        let response = request.config().timeout_global(Some(patience)).http_status_as_error(true).build().call();
+        response.expect("an API request").into_body().into_reader()
+    }
+
+    /// Creates an object behind the store's back: it has no manifest, and outlives [`Lab::reset`](crate::Lab::reset).
+    #[track_caller]
+    pub fn create(&self, object: &Value) {
+        self.call("POST", &api_paths(object).0, Some(object));
+    }
+
+    /// Replaces an object, with one request and nothing else.
+    #[track_caller]
+    pub fn replace(&self, object: &Value) {
+        self.call("PUT", &api_paths(object).1, Some(object));
     }
 
     /// A request as the administrator, which must succeed. A PATCH is a merge patch.

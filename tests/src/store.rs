@@ -83,7 +83,7 @@ fn file_name(object: &Value) -> String {
 }
 
 /// The paths of the object's collection and of the object.
-fn api_paths(object: &Value) -> (String, String) {
+pub(crate) fn api_paths(object: &Value) -> (String, String) {
     let [kind, namespace, name] = identity(object);
     let collection = match kind {
         "Node" => "/api/v1/nodes".into(),

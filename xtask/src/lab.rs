@@ -3,6 +3,7 @@
 use std::{
     env,
     path::PathBuf,
+    process::Command,
     time::{Duration, SystemTime},
 };
 
@@ -65,8 +66,12 @@ pub fn scenarios() -> Result<PathBuf> {
 
 fn executable(kind: &str, name: &str) -> Result<PathBuf> {
     shell::step("Building the lab");
-    let mut cargo = shell::cargo();
-    cargo.args(["build", kind, name, "--locked", "--package", "shunt-lab", "--message-format=json-render-diagnostics"]);
+    built(shell::cargo().args(["build", kind, name, "--package", "shunt-lab"]), name)
+}
+
+/// Runs a cargo command that builds the target `name`, and returns its executable.
+pub fn built(cargo: &mut Command, name: &str) -> Result<PathBuf> {
+    cargo.args(["--locked", "--message-format=json-render-diagnostics"]);
     let messages = cargo.stderr(std::process::Stdio::inherit()).read()?;
     let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let built = artifacts.find(|artifact| artifact["target"]["name"] == name);

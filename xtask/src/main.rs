@@ -1,6 +1,7 @@
 //! `cargo xtask`: builds, tests and packages shunt.
 
 mod archive;
+mod bench;
 mod build;
 mod chart;
 mod dist;
@@ -46,6 +47,8 @@ enum Task {
     VmTest(vm_test::Options),
     /// Run the fault test for as long as asked
     Soak(lab::Soak),
+    /// Measure shunt beside kube-proxy, and write tables and a plot to target/bench
+    Bench(bench::Options),
     /// Write an OCI image to target/dist, with no container engine
     Image(image::Options),
     /// Write release archives, images and the chart to target/dist
@@ -67,6 +70,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test { stages, harness_args } => test::run(&stages, &harness_args),
         Task::VmTest(options) => vm_test::run(options),
         Task::Soak(options) => lab::soak(options),
+        Task::Bench(options) => bench::run(&options),
         Task::Image(options) => image::run(options),
         Task::Dist { arch } => dist::run(&arch),
         Task::Manifests => chart::write_manifests(),

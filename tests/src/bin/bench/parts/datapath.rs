@@ -1,0 +1,73 @@
+//! Each path through n1's proxy, against a twin between hosts that run none.
+
+use shunt_lab::*;
+
+use crate::{
+    exchange::{self, Exchange, Exchange::*, Route, Server},
+    report::Measure,
+    run::Column,
+};
+
+const fn ratio(key: &'static str, title: &'static str) -> Measure {
+    Measure::new(key, title, Measure::RATIO)
+}
+
+pub const CLUSTER_IP: Measure = ratio("cluster_ip_tcp", "Pod to ClusterIP, new connection");
+const BYSTANDER_TCP: Measure = ratio("bystander_tcp", "Traffic that is no Service's, new connection");
+const BYSTANDER_UDP: Measure = ratio("bystander_udp", "Traffic that is no Service's, UDP");
+const LOCAL_UDP: Measure = ratio("node_port_local_udp", "NodePort to a local backend, UDP");
+const REMOTE_TCP: Measure = ratio("node_port_remote_tcp", "NodePort to a remote backend, new connection");
+const REMOTE_UDP: Measure = ratio("node_port_remote_udp", "NodePort to a remote backend, UDP");
+
+pub struct Paths<'a> {
+    lab: &'a Lab,
+    pairs: usize,
+    /// In a1, a2 and a3.
+    servers: [Server; 3],
+    /// Its backend is on n1.
+    local: Service<'a>,
+    remote: Service<'a>,
+}
+
+impl<'a> Paths<'a> {
+    pub fn new(lab: &'a Lab, pairs: usize) -> Self {
+        // The twins of the NodePorts go from outside straight to a pod.
+        lab.route(&[lab.a2.addresses], lab.n2.addresses);
+        lab.route(&[lab.a3.addresses], lab.n3.addresses);
+        let service = |pod: &Host| lab.service(&[pod]).only(V4).target_port(exchange::PORT).node_port().submit();
+        let servers = [&lab.a1, &lab.a2, &lab.a3].map(Server::new);
+        Self { lab, pairs, servers, local: service(&lab.a1), remote: service(&lab.a2) }
+    }
+
+    pub fn cluster_ip_ratios(&self, column: &Column) -> Vec<f64> {
+        let server = &self.servers[1];
+        let route = Route { client: &self.lab.client, to: self.remote.cluster_ip(V4), server };
+        self.ratios(column, NewConnection, route, Route::direct(&self.lab.a3, server))
+    }
+
+    /// With no proxy running, this shows the method's own error.
+    pub fn measure_bystanders(&self, column: &Column) {
+        let [route, twin] = [&self.lab.client, &self.lab.a3].map(|client| Route::direct(client, &self.servers[1]));
+        column.record(BYSTANDER_TCP, self.ratios(column, NewConnection, route, twin));
+        column.record(BYSTANDER_UDP, self.ratios(column, Udp, route, twin));
+    }
+
+    pub fn measure_node_ports(&self, column: &Column) {
+        let (Lab { outside, n1, .. }, [a1, a2, a3]) = (self.lab, &self.servers);
+        let local = Route { client: outside, to: self.local.node_port(n1, V4), server: a1 };
+        column.record(LOCAL_UDP, self.ratios(column, Udp, local, Route::direct(outside, a3)));
+        let remote = Route { client: outside, to: self.remote.node_port(n1, V4), server: a2 };
+        column.record(REMOTE_TCP, self.ratios(column, NewConnection, remote, Route::direct(outside, a2)));
+        column.record(REMOTE_UDP, self.ratios(column, Udp, remote, Route::direct(outside, a2)));
+    }
+
+    fn ratios(&self, column: &Column, exchange: Exchange, route: Route, twin: Route) -> Vec<f64> {
+        let pair = |number: usize| {
+            // They take turns to go first, so that neither gains from its place.
+            let is_swapped = number % 2 == 1;
+            let [first, second] = if is_swapped { [twin, route] } else { [route, twin] }.map(|way| way.time(exchange));
+            if is_swapped { second / first } else { first / second }
+        };
+        exchange::on_one_cpu(|| column.sample("timing exchanges", self.pairs, pair))
+    }
+}

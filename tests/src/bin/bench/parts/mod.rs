@@ -1,0 +1,9 @@
+//! One file for each part of the benchmark.
+
+pub mod datapath;
+pub mod download;
+pub mod files;
+pub mod idle;
+pub mod large;
+pub mod paths;
+pub mod scale;
