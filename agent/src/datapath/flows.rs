@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use shunt_common::{
-    flow::{Flow, Tuple},
+    flow::{Flow, TimedFlow, Tuple},
     tcp::Half,
+    wire::Proto,
 };
 
-use super::{Maps, maps};
+use super::{Maps, bpf::Table, maps};
 
 /// Both entries of a flow.
 #[derive(Clone, Copy, Debug)]
@@ -29,11 +30,19 @@ impl Tracked {
 
 /// Every flow that the programs would still honour, in no order.
 pub fn read(maps: &Maps) -> Result<Vec<Tracked>> {
+    read_from(maps, &[&maps.flows.tcp, &maps.flows.udp], |_| true)
+}
+
+pub fn read_udp(maps: &Maps) -> Result<Vec<Tracked>> {
+    read_from(maps, &[&maps.flows.udp], |key| key.proto == Proto::UDP)
+}
+
+fn read_from(maps: &Maps, tables: &[&Table<Tuple, TimedFlow>], is_wanted: fn(&Tuple) -> bool) -> Result<Vec<Tracked>> {
     let (mut established, mut new) = (HashMap::new(), HashMap::new());
-    for table in [&maps.flows.tcp, &maps.flows.udp] {
+    for table in tables {
         table.scan(|key, entry| _ = established.insert(*key, entry.flow))?;
     }
-    maps.flows.new.scan(|key, flow| _ = new.insert(*key, *flow))?;
+    maps.flows.new.scan(|key, flow| new.extend(is_wanted(key).then_some((*key, *flow))))?;
     let now = maps::now();
     let is_current = |flow: &Tracked| !established.contains_key(&flow.key) && !flow.client.has_lapsed(&flow.reply, now);
     Ok(pairs(&established, true).chain(pairs(&new, false).filter(is_current)).collect())

@@ -11,14 +11,14 @@ use netlink_packet_netfilter::{
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use shunt_common::{
     Peer, Port,
-    flow::{Side, Tuple},
+    flow::{Path, Side, Tuple},
     node::Inherited,
     service::FrontendKey,
     time,
     wire::Proto,
 };
 
-use super::{Maps, maps, netlink::Netlink};
+use super::{Maps, flows, maps, netlink::Netlink};
 
 const CTA_STATUS_MASK: u16 = 26;
 
@@ -28,7 +28,8 @@ struct KernelFlow {
     seconds_left: u32,
 }
 
-/// Tells the programs which flows to leave to the kernel. Returns how many there are.
+/// Tells the programs which flows to leave to the kernel, and the socket hooks which to leave to the packet path.
+/// Returns how many there are.
 ///
 /// With `only_forget`, it merely drops those that have ended.
 pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
@@ -37,18 +38,28 @@ pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
     for KernelFlow { original, backend, seconds_left } in destination_nat_flows()? {
         let expires_at = now.wrapping_add(time::seconds(seconds_left.min(1 << 20)));
         let flow = Inherited { backend: backend.addr, backend_port: backend.port, _pad: 0, expires_at };
-        // A socket hook runs before the source address is chosen.
-        let mut unbound = original;
-        unbound.src = original.src.unspecified();
-        for key in [Some(original), (original.proto == Proto::UDP).then_some(unbound)].into_iter().flatten() {
-            if !only_forget || maps.inherited.get(&key)?.is_some() {
-                wanted.insert(key, flow);
-            }
+        wanted.insert(original, flow);
+        wanted.extend(as_a_socket_hook_sees_it(&original).map(|key| (key, flow)));
+    }
+    for flows::Tracked { key, client, .. } in flows::read_udp(maps)? {
+        let (to, expires_at) = (client.rule.to, now.wrapping_add(client.timeout(&client.half)));
+        let flow = Inherited { backend: to.dst, backend_port: to.dst_port, _pad: 0, expires_at };
+        if matches!(client.rule.path, Path::STACK | Path::HAIRPIN | Path::NODE) {
+            wanted.extend(as_a_socket_hook_sees_it(&key).map(|key| (key, flow)));
         }
+    }
+    if only_forget {
+        wanted.retain(|key, _| maps.inherited.get(key).is_ok_and(|known| known.is_some()));
     }
     let count = wanted.len();
     maps.inherited.set_all(wanted)?;
     Ok(count)
+}
+
+/// A socket hook runs before the source address is chosen, and meets only UDP in mid-flow.
+fn as_a_socket_hook_sees_it(key: &Tuple) -> Option<Tuple> {
+    let unbound = Peer::new(key.src.unspecified(), key.src_port);
+    (key.proto == Proto::UDP).then(|| Tuple::new(unbound, key.destination(), key.proto, Side::INGRESS))
 }
 
 /// Ends the kernel's UDP flows to shunt's frontends whose backend no longer serves, as kube-proxy would if it were

@@ -185,6 +185,11 @@ impl Datapath {
         let changed = peers::set_list(self.maps(), RangeKey::PODS, self.options.pod_ranges(view))?;
         let kept = ConfigFlags::PROGRAMMED | ConfigFlags::ADOPTS_FLOWS | ConfigFlags::WATCHING_PEERS;
         let (flags, node) = (self.config.flags & kept | self.options.flags(view), self.addresses.borrow().node);
+        let sockets = ConfigFlags::BALANCE_HOST_SOCKETS | ConfigFlags::BALANCE_POD_SOCKETS;
+        if flags.contains(ConfigFlags::PROGRAMMED) && (flags - self.config.flags).intersects(sockets) {
+            // The hooks would give a new backend to sockets that have been using the packet path.
+            self.inherit();
+        }
         self.write_config(Config { flags, node, dsr_port: Port::new(self.options.dsr_port), ..self.config })?;
         Ok(changed)
     }

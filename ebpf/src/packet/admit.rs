@@ -13,7 +13,7 @@ use shunt_common::{
 
 use super::{
     Stage, Verdict, conntrack, deliver, dsr, open,
-    skb::Skb,
+    skb::{PACKET_HOST, Skb},
     state::{Marks, State},
     tables,
 };
@@ -21,8 +21,6 @@ use crate::{
     kernel,
     maps::{self, DEVICES, FRONTENDS, INHERITED, NODES},
 };
-
-const PACKET_HOST: u32 = 0;
 
 /// The cheap test that lets other people's packets go.
 #[inline(always)]

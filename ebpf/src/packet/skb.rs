@@ -15,6 +15,8 @@ use bytemuck::Pod;
 use super::{Verdict, state::Route};
 use crate::{kernel, maps};
 
+pub const PACKET_HOST: u32 = 0;
+
 /// The kernel would not do it.
 pub struct Refused;
 
@@ -183,6 +185,8 @@ impl Skb {
     /// Routes the packet as if the node had sent it, which spares it the checks on packets from outside.
     #[inline(always)]
     pub fn send_to_loopback(self, ifindex: u32) -> Verdict {
+        // A bridge's port has marked it as another host's, and loopback would keep the mark.
+        call!(bpf_skb_change_type(self.0, PACKET_HOST));
         self.redirected(call!(bpf_redirect_neigh(ifindex, null_mut(), 0, 0)))
     }
 }
