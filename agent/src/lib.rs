@@ -5,6 +5,7 @@ pub mod cli;
 pub mod config;
 pub mod datapath;
 pub mod health;
+pub mod inspect;
 pub mod kube_proxy;
 pub mod logging;
 pub mod run;

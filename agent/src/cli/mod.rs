@@ -18,6 +18,7 @@ use nix::sys::signal::{SigSet, Signal};
 use crate::{
     config::{RunArgs, parse},
     datapath::{Places, cleanup::cleanup},
+    inspect::{explain, flows, monitor, services, status},
     logging::{Format, LogArgs},
     text,
 };
@@ -25,6 +26,8 @@ use crate::{
 const EXAMPLES: &str = "\
 Examples:
   shunt run --kubeconfig ~/.kube/config     Serve this node's Services
+  shunt status                              See whether it is working
+  shunt explain 10.96.0.10:53/udp           See where that traffic goes, and why
   shunt cleanup                             Take shunt off this node
   shunt help run                            Every flag of the agent";
 
@@ -54,6 +57,21 @@ enum Command {
     /// Run the agent. Stopping it leaves the datapath working
     #[command(after_help = RUN_EXAMPLES)]
     Run(Box<RunArgs>),
+    /// Show the agent, its hooks and how full its maps are
+    #[command(after_help = status::EXAMPLES)]
+    Status(status::StatusArgs),
+    /// List the frontends in the kernel's maps, with their backends
+    #[command(after_help = services::EXAMPLES)]
+    Services(services::ServicesArgs),
+    /// List the flows of the packet path
+    #[command(after_help = flows::EXAMPLES)]
+    Flows(flows::FlowsArgs),
+    /// Say what becomes of a client's traffic to an address, and why
+    #[command(after_help = explain::EXAMPLES)]
+    Explain(explain::ExplainArgs),
+    /// Show new flows and drops as they happen
+    #[command(after_help = monitor::EXAMPLES)]
+    Monitor(monitor::MonitorArgs),
     /// Remove all that shunt attached, pinned or changed on this node
     Cleanup {
         /// Remove only the state of the agent with this name [default: every agent's]
@@ -116,6 +134,11 @@ fn execute(command: Command, places: Places, log: &mut LogArgs) -> Result<ExitCo
     }
     match command {
         Command::Run(args) => run(*args, places, log)?,
+        Command::Status(args) => return status::status(&args, &places),
+        Command::Services(args) => return services::services(&args, &places),
+        Command::Flows(args) => return flows::flows(&args, &places),
+        Command::Explain(args) => return explain::explain(&args, &places),
+        Command::Monitor(args) => return monitor::monitor(&args, &places),
         Command::Cleanup { service_proxy_name, stay } => {
             cleanup(&places, service_proxy_name.as_deref())?;
             if stay {

@@ -26,6 +26,12 @@ impl Netlink {
         self.exchange(request, NLM_F_ACK | flags, |_: RouteNetlinkMessage| {})
     }
 
+    /// Sends a request that has one answer.
+    pub fn get<T: NetlinkSerializable + NetlinkDeserializable>(&self, request: T) -> io::Result<Option<T>> {
+        let mut answer = None;
+        self.exchange(request, NLM_F_ACK, |item| answer = Some(item)).map(|()| answer)
+    }
+
     /// Shows `visit` each item of a dump. Fails with `Interrupted` if the items changed meanwhile.
     pub fn visit<R: NetlinkDeserializable>(
         &self,

@@ -1,5 +1,6 @@
 //! The health and metrics ports: kube-proxy's in replace mode, and shunt's own status port always.
 
+mod datapath;
 mod listener;
 mod metrics;
 mod pages;
@@ -20,12 +21,12 @@ use prometheus_client::{collector::Collector, registry::Registry};
 use serde_json::{Value, json};
 use shunt_services::{Delta, Family, Node, Service, ServiceName};
 
+pub use self::{datapath::DatapathMetrics, metrics::ApiRequests, pages::SERVER_NAME};
 use self::{
     listener::{Handler, Listener},
     metrics::Metrics,
     pages::Page,
 };
-pub use self::{metrics::ApiRequests, pages::SERVER_NAME};
 use crate::datapath::NodePortAddresses;
 
 /// A port that is `None` is off.

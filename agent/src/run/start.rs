@@ -18,7 +18,7 @@ use crate::{
     api,
     config::Settings,
     datapath::{Datapath, Forwarding, Loaded, State, bpf::Program, cleanup, load},
-    health::Health,
+    health::{DatapathMetrics, Health},
 };
 
 pub fn run(mut settings: Settings) -> Result<()> {
@@ -74,6 +74,7 @@ async fn start(
         log_datapath(&loaded)?;
     }
 
+    health.register(DatapathMetrics::new(state.clone(), loaded.sizes, loaded.stats.clone()));
     let datapath = Datapath::new(options.clone(), state.clone(), loaded)?;
     let peers = PeerWatch::new(&datapath, options.dsr_port, wants_dsr)?;
     let check_interval = options.check_interval;

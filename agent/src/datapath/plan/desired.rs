@@ -86,7 +86,7 @@ pub fn node_id(name: &str) -> NodeId {
     stable_hash(&[name]).max(1)
 }
 
-fn proto(protocol: Protocol) -> Proto {
+pub fn proto(protocol: Protocol) -> Proto {
     match protocol {
         Protocol::Tcp => Proto::TCP,
         Protocol::Udp => Proto::UDP,

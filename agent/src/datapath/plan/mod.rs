@@ -13,7 +13,7 @@ mod writes;
 
 use std::collections::{BTreeMap, HashMap};
 
-pub use desired::{Balancing, node_id, port_id, stable_hash};
+pub use desired::{Balancing, node_id, port_id, proto, stable_hash};
 use desired::{DesiredPort, desired_ports};
 use sets::{Set, SetIds};
 use shunt_common::{

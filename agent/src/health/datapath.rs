@@ -1,0 +1,194 @@
+//! The datapath's metrics, read from its maps at each scrape.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use anyhow::Result;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric},
+    metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
+};
+use shunt_common::{
+    flow::{TCP_TABLE, UDP_TABLE},
+    node::{ConfigFlags, control},
+    report::{Counters, Reason},
+    service::PortId,
+};
+
+use crate::{
+    datapath::{Maps, Sizes, State, Stats},
+    inspect::{PortName, counts},
+    text,
+};
+
+const FLOW_TABLES: [(&str, usize); 2] = [("tcp_flows", TCP_TABLE as usize), ("udp_flows", UDP_TABLE as usize)];
+
+#[derive(Debug)]
+pub struct DatapathMetrics {
+    state: State,
+    sizes: Sizes,
+    stats: Arc<Stats>,
+    by_service: Mutex<ServiceCounts>,
+}
+
+/// The programs count by port. A plain sum would fall when a Service loses one, which `rate` takes for a restart.
+#[derive(Debug, Default)]
+struct ServiceCounts {
+    ports: HashMap<PortId, u64>,
+    services: BTreeMap<String, u64>,
+}
+
+impl ServiceCounts {
+    fn update(&mut self, ports: impl Iterator<Item = (PortId, String, u64)>) {
+        let before = std::mem::take(self);
+        for (id, service, count) in ports {
+            let gained = before.ports.get(&id).and_then(|&last| count.checked_sub(last)).unwrap_or(count);
+            let so_far = before.services.get(&service).copied().unwrap_or(0);
+            *self.services.entry(service).or_insert(so_far) += gained;
+            self.ports.insert(id, count);
+        }
+    }
+}
+
+struct Reading {
+    counters: Counters,
+    capacities: [(&'static str, u64); 7],
+    is_draining: bool,
+    by_service: Option<BTreeMap<String, u64>>,
+}
+
+impl DatapathMetrics {
+    pub fn new(state: State, sizes: Sizes, stats: Arc<Stats>) -> Self {
+        Self { state, sizes, stats, by_service: Mutex::default() }
+    }
+
+    /// Opens the maps afresh, since a table may have been replaced by a bigger one.
+    fn read(&self) -> Result<Reading> {
+        let maps = Maps::open(&self.state.maps_dir())?;
+        let counts_by_service = maps.read_config()?.flags.contains(ConfigFlags::COUNT_BY_SERVICE);
+        Ok(Reading {
+            counters: maps.read_counters()?,
+            capacities: counts::capacities(&maps, &self.sizes),
+            is_draining: maps.read_control(control::DRAINING)? != 0,
+            by_service: counts_by_service.then(|| self.read_services(&maps)).transpose()?,
+        })
+    }
+
+    fn read_services(&self, maps: &Maps) -> Result<BTreeMap<String, u64>> {
+        let ports = maps.services.ports.entries()?.into_iter();
+        let mut counts = self.by_service.lock().unwrap_or_else(PoisonError::into_inner);
+        counts.update(ports.map(|(id, port)| (id, PortName::of(&port).service, port.new_flows)));
+        Ok(counts.services.clone())
+    }
+
+    fn encode_reading(&self, reading: &Reading, page: &mut Page) -> fmt::Result {
+        let Reading { counters, capacities, is_draining, by_service } = reading;
+        page.counters("shunt_new_flows", "Flows that were given a backend.", "path", counts::new_flows(counters))?;
+        page.counters(
+            "shunt_drops",
+            "Packets and connections that were not served.",
+            "reason",
+            counts::drops(counters),
+        )?;
+        let help = "New flows that found no free source port.";
+        page.single(
+            "shunt_snat_failures",
+            help,
+            ConstCounter::new(counts::dropped(counters, Reason::PORTS_EXHAUSTED)),
+        )?;
+        let refused = FLOW_TABLES.map(|(name, table)| (name, counters.table_full[table]));
+        page.counters("shunt_flow_table_full", "Packets whose flow found its table full.", "map", refused)?;
+
+        let Stats { frontends, backends, source_ranges, .. } = &*self.stats;
+        let written = [("frontends", frontends), ("backends", backends), ("source_ranges", source_ranges)];
+        // Counted as they come and go: walking a large table would hold up the agent.
+        let flows =
+            |(name, table): (_, usize)| (name, counters.established[table].saturating_sub(counters.removed[table]));
+        let entries = written.map(|(name, count)| (name, load(count))).into_iter().chain(FLOW_TABLES.map(flows));
+        page.gauges("shunt_map_entries", "What each map that can fill up holds.", "map", entries)?;
+        page.gauges("shunt_map_capacity", "What each map may hold.", "map", *capacities)?;
+        page.single(
+            "shunt_draining",
+            "1 while new flows are left to kube-proxy.",
+            ConstGauge::new(i64::from(*is_draining)),
+        )?;
+        by_service.iter().try_for_each(|services| {
+            let services = services.iter().map(|(name, count)| (name.as_str(), *count));
+            page.counters("shunt_service_new_flows", "New flows of each Service.", "service", services)
+        })
+    }
+}
+
+impl Collector for DatapathMetrics {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let mut page = Page(encoder);
+        let Stats { mended_entries, mended_attachments, failed_services, .. } = &*self.stats;
+        let repairs = [("entry", load(mended_entries)), ("attachment", load(mended_attachments))];
+        page.counters("shunt_drift_repairs", "Map entries and attachments that were mended.", "kind", repairs)?;
+        let failed = ConstGauge::new(load(failed_services).cast_signed());
+        page.single("shunt_failed_services", "Services that do not fit in the maps.", failed)?;
+        match self.read() {
+            Ok(reading) => self.encode_reading(&reading, &mut page),
+            // The other metrics matter most just when something is this wrong.
+            Err(error) => {
+                tracing::warn!("serving no datapath metrics: {error:#}");
+                Ok(())
+            }
+        }
+    }
+}
+
+fn load(count: &AtomicU64) -> u64 {
+    count.load(Ordering::Relaxed)
+}
+
+struct Page<'a>(DescriptorEncoder<'a>);
+
+trait Samples<'a>: IntoIterator<Item = (&'a str, u64)> {}
+
+impl<'a, T: IntoIterator<Item = (&'a str, u64)>> Samples<'a> for T {}
+
+impl Page<'_> {
+    fn single(&mut self, name: &str, help: &str, metric: impl EncodeMetric) -> fmt::Result {
+        metric.encode(self.0.encode_descriptor(name, help, None, metric.metric_type())?)
+    }
+
+    fn counters<'a>(&mut self, name: &str, help: &str, label: &str, samples: impl Samples<'a>) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        samples.into_iter().try_for_each(|(value, count)| {
+            ConstCounter::new(count).encode(family.encode_family(&[(label, &*text::printable(value))])?)
+        })
+    }
+
+    fn gauges<'a>(&mut self, name: &str, help: &str, label: &str, samples: impl Samples<'a>) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        samples.into_iter().try_for_each(|(value, count)| {
+            ConstGauge::new(count.cast_signed()).encode(family.encode_family(&[(label, value)])?)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_services_count_does_not_fall_when_it_loses_a_port() {
+        let mut counts = ServiceCounts::default();
+        let mut total = |ports: &[(PortId, u64)]| {
+            counts.update(ports.iter().map(|&(id, count)| (id, "a/web".to_owned(), count)));
+            counts.services.get("a/web").copied()
+        };
+        assert_eq!(total(&[(1, 10), (2, 5)]), Some(15));
+        assert_eq!(total(&[(1, 11)]), Some(16));
+        assert_eq!(total(&[(1, 2), (2, 1)]), Some(19));
+        assert_eq!(total(&[]), None);
+    }
+}

@@ -1,0 +1,98 @@
+//! Where a client is, as the node's routes and the maps tell.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use shunt_common::{
+    node::{Config, ConfigFlags, DeviceFlags},
+    service::{FrontendKind, RangeKey},
+};
+
+use super::Destination;
+use crate::{
+    config::parse,
+    inspect::{Agent, network::Network, programmed::is_listed},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    Address(IpAddr),
+    Any(Kind),
+}
+
+pub fn origin(text: &str) -> Result<Origin> {
+    Ok(match text {
+        "pod" => Origin::Any(Kind::Pod),
+        "node" => Origin::Any(Kind::Node),
+        "outside" => Origin::Any(Kind::Outside),
+        _ => Origin::Address(
+            parse::ip(text).ok().context("expected an IP address, pod, node or outside")?.to_canonical(),
+        ),
+    })
+}
+
+impl Origin {
+    pub fn usual(to: Destination, frontend: Option<FrontendKind>) -> Self {
+        Self::Any(match frontend {
+            _ if to.address.ip().is_loopback() => Kind::Node,
+            None | Some(FrontendKind::CLUSTER_IP) => Kind::Pod,
+            Some(_) => Kind::Outside,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    /// On this node.
+    Pod,
+    Node,
+    /// Another node, or one of its pods.
+    Cluster,
+    Outside,
+}
+
+#[derive(Serialize)]
+pub struct Client {
+    pub kind: Kind,
+    pub address: Option<IpAddr>,
+    /// The device by which the node reaches it, which may be a bridge.
+    #[serde(skip)]
+    pub ifindex: Option<u32>,
+    /// The local-traffic detector takes its packets for a pod's.
+    #[serde(skip)]
+    pub is_detected: bool,
+}
+
+impl Client {
+    pub fn locate(agent: &Agent, network: &Network, config: &Config, origin: Origin, to: Destination) -> Result<Self> {
+        let maps = &agent.maps;
+        let ip = match origin {
+            Origin::Address(ip) => ip,
+            Origin::Any(kind) => {
+                let detects =
+                    if to.address.is_ipv4() { ConfigFlags::DETECTS_V4_PODS } else { ConfigFlags::DETECTS_V6_PODS };
+                let is_detected = kind == Kind::Pod && config.flags.contains(detects);
+                return Ok(Self { kind, address: None, ifindex: None, is_detected });
+            }
+        };
+        if ip.is_loopback() || maps.devices.addresses.get(&ip.into())?.is_some() {
+            return Ok(Self { kind: Kind::Node, address: Some(ip), ifindex: None, is_detected: false });
+        }
+        let ifindex = network.device_towards(ip);
+        // A bridge's flags are on its ports.
+        let devices =
+            maps.devices.devices.entries()?.into_iter().filter(|(_, device)| Some(device.routed_as) == ifindex);
+        let flags: DeviceFlags = devices.map(|(_, device)| device.flags).collect();
+        let is_detected = flags.contains(DeviceFlags::DETECTED) || is_listed(maps, RangeKey::PODS, ip)?;
+        let kind = if flags.contains(DeviceFlags::POD_SIDE) {
+            Kind::Pod
+        } else if is_detected || is_listed(maps, RangeKey::NODES, ip)? || is_listed(maps, RangeKey::CLUSTER_PODS, ip)? {
+            Kind::Cluster
+        } else {
+            Kind::Outside
+        };
+        Ok(Self { kind, address: Some(ip), ifindex, is_detected })
+    }
+}

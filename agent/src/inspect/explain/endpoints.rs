@@ -1,0 +1,138 @@
+//! Every endpoint of the frontend's port: how the client reaches it, or why it does not.
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use anyhow::Result;
+use serde::Serialize;
+use shunt_common::{
+    Peer,
+    service::{AffinityKey, BackendFlags},
+    time,
+};
+use shunt_services::{Selection, ServicePort, TrafficPolicy};
+
+use super::{
+    Case,
+    hook::{Hook, Source},
+};
+use crate::{
+    datapath::maps,
+    inspect::{names::Named, programmed},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Exclusion {
+    NotReady,
+    Terminating,
+    HintedForOtherNode,
+    HintedForOtherZone,
+    OnOtherNode,
+    ZeroWeight,
+    /// The agent's view has it as a backend.
+    NotInMaps,
+    /// The maps do not say why, and the agent cannot be asked.
+    NotSelected,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Endpoint {
+    #[serde(flatten)]
+    pub named: Named,
+    /// The maps have it among this client's backends.
+    pub eligible: bool,
+    pub excluded: Option<Exclusion>,
+    pub path: Option<&'static str>,
+    pub source: Option<Source>,
+    pub weight: Option<u16>,
+    pub terminating: Option<bool>,
+    /// Session affinity ties this client to it.
+    pub sticky: bool,
+}
+
+impl Endpoint {
+    fn excluded(address: SocketAddr, why: Exclusion) -> Self {
+        let named = Named { address, pod: None, node: None };
+        Self {
+            named,
+            eligible: false,
+            excluded: Some(why),
+            path: None,
+            source: None,
+            weight: None,
+            terminating: None,
+            sticky: false,
+        }
+    }
+}
+
+/// The eligible ones come first.
+pub fn list(case: &Case, hook: &Hook, port: Option<&ServicePort>, is_served: bool) -> Result<Vec<Endpoint>> {
+    let is_local = hook.has_local_policy(case);
+    let mut endpoints = match port {
+        Some(port) => from_view(port, if is_local { TrafficPolicy::Local } else { TrafficPolicy::Cluster }),
+        None => from_maps(case, is_local)?,
+    };
+    let sticky = if hook.is_socket() { None } else { last_choice(case)? };
+    for backend in programmed::backends(&case.agent.maps, hook.pool(case))? {
+        let address = backend.peer().into();
+        let endpoint = endpoints.entry(address).or_insert_with(|| Endpoint::excluded(address, Exclusion::NotSelected));
+        let way = if is_served { hook.way_to(case, &backend)? } else { None };
+        (endpoint.eligible, endpoint.excluded, endpoint.sticky) = (true, None, sticky == Some(backend.peer()));
+        (endpoint.path, endpoint.source) = way.map(|(path, source)| (path.label(), source)).unzip();
+    }
+    let mut endpoints: Vec<_> = endpoints.into_values().collect();
+    endpoints.sort_by_key(|endpoint| !endpoint.eligible);
+    Ok(endpoints)
+}
+
+/// The backends that the planner writes for a policy: a weight of zero takes one out, unless that would leave none.
+pub fn wanted_backends(port: &ServicePort, policy: TrafficPolicy) -> impl Iterator<Item = SocketAddr> {
+    let has_weights = port.backends(policy).any(|backend| backend.weight > 0);
+    port.backends(policy).filter(move |backend| backend.weight > 0 || !has_weights).map(|backend| backend.address)
+}
+
+fn from_view(port: &ServicePort, policy: TrafficPolicy) -> BTreeMap<SocketAddr, Endpoint> {
+    let describe = |one: &shunt_services::Endpoint| {
+        let why = match one.selection(policy) {
+            Selection::Selected if one.weight == 0 => Exclusion::ZeroWeight,
+            Selection::Selected => Exclusion::NotInMaps,
+            Selection::NotReady => Exclusion::NotReady,
+            Selection::Terminating => Exclusion::Terminating,
+            Selection::HintedForOtherNode => Exclusion::HintedForOtherNode,
+            Selection::HintedForOtherZone => Exclusion::HintedForOtherZone,
+            Selection::OnOtherNode => Exclusion::OnOtherNode,
+            _ => Exclusion::NotSelected,
+        };
+        let named = Named { address: one.address, pod: one.pod.clone(), node: one.node.clone() };
+        let (weight, terminating) = (Some(one.weight), Some(one.terminating));
+        (one.address, Endpoint { named, weight, terminating, ..Endpoint::excluded(one.address, why) })
+    };
+    port.endpoints.iter().map(describe).collect()
+}
+
+fn from_maps(case: &Case, is_local: bool) -> Result<BTreeMap<SocketAddr, Endpoint>> {
+    let mut endpoints = BTreeMap::new();
+    case.agent.maps.services.members.scan(|key, member| {
+        let why = if is_local && !member.flags.contains(BackendFlags::LOCAL) {
+            Exclusion::OnOtherNode
+        } else if !member.flags.contains(BackendFlags::SERVING) {
+            Exclusion::NotReady
+        } else {
+            Exclusion::NotSelected
+        };
+        if key.id == case.frontend.id {
+            endpoints.insert(key.peer.into(), Endpoint::excluded(key.peer.into(), why));
+        }
+    })?;
+    Ok(endpoints)
+}
+
+/// On the packet path. A socket's affinity goes by its network namespace, which an address does not tell.
+fn last_choice(case: &Case) -> Result<Option<Peer>> {
+    let Some(ip) = case.client.address else { return Ok(None) };
+    let last = case.agent.maps.flows.affinity.get(&AffinityKey { id: case.frontend.id, client: ip.into() })?;
+    let recent = last.filter(|last| time::since(last.used_at, maps::now()) < case.frontend.affinity);
+    Ok(recent.map(|last| Peer::new(last.addr, last.port)))
+}

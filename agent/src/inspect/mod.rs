@@ -1,0 +1,36 @@
+//! The commands that look inside a datapath. They read the pinned maps, and ask the agent only for what those lack.
+
+mod agent;
+pub mod counts;
+pub mod explain;
+pub mod flows;
+pub mod monitor;
+mod names;
+pub mod network;
+pub mod output;
+mod programmed;
+pub mod services;
+pub mod status;
+
+use std::process::ExitCode;
+
+pub use agent::Agent;
+use clap::Args;
+pub use names::PortName;
+
+use crate::config::parse;
+
+/// The exit status of a command that worked and whose answer is no. 1 is an error, and 2 a bad command line.
+pub fn exit_status(is_yes: bool) -> ExitCode {
+    if is_yes { ExitCode::SUCCESS } else { ExitCode::from(3) }
+}
+
+#[derive(Args, Debug)]
+pub struct CommonArgs {
+    /// The agent with this name [default: the unnamed one, or else the only one]
+    #[arg(long, value_name = "NAME", value_parser = parse::proxy_name)]
+    service_proxy_name: Option<String>,
+    /// For people or for programs
+    #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t)]
+    output: output::Format,
+}

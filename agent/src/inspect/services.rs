@@ -1,0 +1,160 @@
+//! `shunt services`: every frontend in the maps, with its backends.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Args;
+use ipnet::IpNet;
+use serde::Serialize;
+use shunt_common::service::{Backend, FrontendFlags, FrontendKind};
+
+use super::{
+    Agent, CommonArgs, PortName, exit_status,
+    names::{Filter, Named, Pods},
+    output::{self, BAD, Cell, DOUBTFUL, Table, cell, optional, styled},
+    programmed,
+};
+use crate::datapath::Places;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  shunt services                          Every frontend on this node
+  shunt services kube-system/kube-dns     One Service, with all its backends
+  shunt services --address 10.244.1.7     The Services that lead to this pod
+  shunt services -o json | jq '.frontends[] | select(.backends == [])'
+
+Exit status: 0, or 3 if a filter matches nothing; 1 on error.";
+
+#[derive(Args, Debug)]
+pub struct ServicesArgs {
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    common: CommonArgs,
+}
+
+#[derive(Serialize)]
+struct Listing {
+    frontends: Vec<Row>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    service: Option<String>,
+    port_name: Option<String>,
+    kind: &'static str,
+    address: SocketAddr,
+    protocol: &'static str,
+    traffic_policy: &'static str,
+    algorithm: &'static str,
+    dsr: bool,
+    affinity_seconds: Option<u64>,
+    source_ranges: Option<Vec<IpNet>>,
+    /// For pods and the node.
+    backends: Vec<Named>,
+    /// Only where outside clients get others.
+    outside_backends: Option<Vec<Named>>,
+    rejects: bool,
+}
+
+pub fn services(args: &ServicesArgs, places: &Places) -> Result<ExitCode> {
+    let agent = Agent::open(places, args.common.service_proxy_name.as_deref())?;
+    let mut pods = if args.filter.is_empty() { Pods::of_every_service(&agent) } else { Pods::default() };
+    let listing = Listing { frontends: read(&agent, &args.filter, &mut pods)? };
+    let most = if args.filter.names_one_service() { usize::MAX } else { 3 };
+    args.common.output.print(&listing, |listing| render(&listing.frontends, most))?;
+    pods.note_what_is_missing();
+    for (service, flag) in agent.report.iter().flat_map(|report| &report.failed_services) {
+        output::note(&format!("{service} does not fit in the maps, so it is missing or out of date: raise {flag}"));
+    }
+    Ok(exit_status(args.filter.is_empty() || !listing.frontends.is_empty()))
+}
+
+fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
+    let (maps, mut rows) = (&agent.maps, Vec::new());
+    let ranges = programmed::source_ranges(maps)?;
+    for (key, listed) in maps.services.frontends.entries()? {
+        // By now the agent may have switched it to another set, and retired the listed one.
+        let frontend = maps.services.frontends.get(&key)?.unwrap_or(listed);
+        let inside = programmed::backends(maps, frontend.inside)?;
+        let is_local = frontend.flags.contains(FrontendFlags::LOCAL_POLICY);
+        let has_two_pools = is_local && frontend.kind != FrontendKind::CLUSTER_IP;
+        let outside = has_two_pools.then(|| programmed::backends(maps, frontend.outside)).transpose()?;
+        let (service, port_name) = PortName::find(maps, frontend.id)?.map(|name| (name.service, name.port)).unzip();
+        let addresses = inside.iter().chain(outside.iter().flatten()).map(|backend| backend.addr).chain([key.addr]);
+        if !filter.admits(service.as_deref(), key.proto, addresses.map(IpAddr::from)) {
+            continue;
+        }
+        let mut name = |backends: Vec<Backend>| -> Vec<Named> {
+            backends.iter().map(|backend| pods.name(agent, service.as_deref(), backend.peer().into())).collect()
+        };
+        let is_guarded = frontend.flags.contains(FrontendFlags::SOURCE_RANGES);
+        rows.push(Row {
+            backends: name(inside),
+            outside_backends: outside.map(name),
+            service,
+            port_name,
+            kind: frontend.kind.label(),
+            address: key.peer().into(),
+            protocol: key.proto.label(),
+            traffic_policy: if is_local { "Local" } else { "Cluster" },
+            algorithm: frontend.algorithm.label(),
+            dsr: frontend.flags.contains(FrontendFlags::DSR),
+            affinity_seconds: programmed::affinity_seconds(&frontend),
+            source_ranges: is_guarded.then(|| ranges.get(&frontend.id).cloned().unwrap_or_default()),
+            rejects: frontend.flags.contains(FrontendFlags::REJECT),
+        });
+    }
+    rows.sort_by(|a, b| a.order().cmp(&b.order()));
+    Ok(rows)
+}
+
+impl Row {
+    fn order(&self) -> impl Ord {
+        (&self.service, &self.port_name, self.kind, self.address, self.protocol)
+    }
+
+    /// Whatever is not the default.
+    fn options(&self) -> String {
+        let options = [
+            (self.traffic_policy == "Local").then(|| "local".to_owned()),
+            self.dsr.then(|| "dsr".to_owned()),
+            (self.algorithm != "random").then(|| self.algorithm.to_owned()),
+            self.affinity_seconds.map(|seconds| format!("affinity={seconds}s")),
+            self.source_ranges.as_ref().map(|ranges| format!("source-ranges={}", ranges.len())),
+        ];
+        options.into_iter().flatten().collect::<Vec<_>>().join(",")
+    }
+
+    fn backends_cell(&self, most: usize) -> Cell {
+        let list = |backends: &[Named]| match backends {
+            [] => "none".to_owned(),
+            _ => output::some_of(backends.iter().map(Named::pod_or_address), most),
+        };
+        match &self.outside_backends {
+            _ if self.rejects => styled("none (refused)", BAD),
+            Some(outside) => cell(format!("{}; from outside: {}", list(&self.backends), list(outside))),
+            None if self.backends.is_empty() => styled("none on this node", DOUBTFUL),
+            None => cell(list(&self.backends)),
+        }
+    }
+}
+
+fn render(rows: &[Row], most_backends: usize) -> String {
+    let mut table = Table::new(&["SERVICE", "PORT", "KIND", "FRONTEND", "OPTIONS", "BACKENDS"]);
+    for row in rows {
+        table.row([
+            optional(row.service.as_ref()),
+            optional(row.port_name.as_ref()),
+            cell(row.kind),
+            cell(format!("{}/{}", row.address, row.protocol)),
+            optional(Some(row.options())),
+            row.backends_cell(most_backends),
+        ]);
+    }
+    table.render()
+}

@@ -1,0 +1,255 @@
+//! `shunt status`: the agent, its hooks and its maps on one screen.
+
+use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+use shunt_common::{
+    node::{ConfigFlags, DeviceFlags, control},
+    service::RangeKey,
+    wire::Proto,
+};
+
+use super::{
+    Agent, CommonArgs, counts, exit_status,
+    network::Network,
+    output::{BAD, DOUBTFUL, GOOD, Table, cell, optional, plural, some_of, styled, word},
+};
+use crate::datapath::{
+    Algorithm, Forwarding, Mode, Places,
+    attach::{cgroup, tc::Mechanism},
+    bpf::Program,
+    flows,
+};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  shunt status
+  shunt status -o json | jq .maps
+
+Exit status: 0 if all is well, 3 if it lists a problem, 1 on error or if shunt is not on this node.";
+
+/// The share of a map beyond which it counts as nearly full. The alert rules use the same.
+const NEARLY_FULL_PERCENT: u64 = 90;
+
+#[derive(Args, Debug)]
+pub struct StatusArgs {
+    #[command(flatten)]
+    common: CommonArgs,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub agent_running: bool,
+    pub programmed: bool,
+    pub draining: bool,
+    proxy_name: Option<String>,
+    version: Option<String>,
+    node: Option<String>,
+    mode: Option<Mode>,
+    forwarding: Option<Forwarding>,
+    algorithm: Option<Algorithm>,
+    serves_outside: bool,
+    /// As `--socket-lb` has it, with `auto` resolved.
+    socket_lb: &'static str,
+    socket_hooks: usize,
+    cgroup_root: Option<PathBuf>,
+    devices: Vec<Device>,
+    maps: BTreeMap<&'static str, Usage>,
+    new_flows: BTreeMap<&'static str, u64>,
+    drops: BTreeMap<&'static str, u64>,
+    failed_services: BTreeMap<String, String>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Device {
+    name: String,
+    pod_side: bool,
+    /// `None` if its programs have been taken off.
+    attachment: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Usage {
+    entries: u64,
+    capacity: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Problem {
+    pub message: String,
+    pub mend: String,
+}
+
+pub fn status(args: &StatusArgs, places: &Places) -> Result<ExitCode> {
+    let agent = Agent::open(places, args.common.service_proxy_name.as_deref())?;
+    let status = Status::read(&agent, &Network::read(&agent.state)?)?;
+    args.common.output.print(&status, Status::render)?;
+    Ok(exit_status(status.problems.is_empty()))
+}
+
+impl Status {
+    pub fn read(agent: &Agent, network: &Network) -> Result<Self> {
+        let (maps, report) = (&agent.maps, agent.report.as_ref());
+        let (flags, counters) = (maps.read_config()?.flags, maps.read_counters()?);
+        let mut status = Self {
+            agent_running: agent.state.is_agent_running(),
+            programmed: flags.contains(ConfigFlags::PROGRAMMED),
+            draining: maps.read_control(control::DRAINING)? != 0,
+            proxy_name: agent.state.proxy_name(),
+            version: report.map(|report| report.version.clone()),
+            node: report.map(|report| report.node.clone()),
+            mode: report.map(|report| report.mode),
+            forwarding: report.map(|report| report.forwarding),
+            algorithm: report.map(|report| report.algorithm),
+            serves_outside: flags.contains(ConfigFlags::SERVE_OUTSIDE),
+            socket_lb: match flags {
+                _ if flags.contains(ConfigFlags::BALANCE_POD_SOCKETS) => "all",
+                _ if flags.contains(ConfigFlags::BALANCE_HOST_SOCKETS) => "host",
+                _ => "off",
+            },
+            socket_hooks: cgroup::attached(&agent.state.links_dir()),
+            cgroup_root: report.and_then(|report| report.cgroup_root.clone()),
+            devices: devices(agent, network)?,
+            maps: usage(agent)?,
+            new_flows: counts::new_flows(&counters).collect(),
+            drops: counts::drops(&counters).collect(),
+            failed_services: report.map(|report| report.failed_services.clone()).unwrap_or_default(),
+            problems: Vec::new(),
+        };
+        status.problems = status.find_problems(agent);
+        Ok(status)
+    }
+
+    fn find_problems(&self, agent: &Agent) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        let mut add = |message: String, mend: &str| problems.push(Problem { message, mend: mend.into() });
+        if !self.agent_running {
+            let effect = if self.programmed { "the datapath serves its last state" } else { "it never synced" };
+            add(format!("the agent is not running: {effect}"), "start it, or remove the datapath with `shunt cleanup`");
+        } else if let Err(error) = agent.view(Some("default/kubernetes")) {
+            add(format!("{error:#}"), "read its log; `shunt doctor` tries its access to the API server");
+        }
+        let reattach = "a running agent attaches them again; find out what removes them";
+        if self.socket_lb != "off" && self.socket_hooks < Program::SOCKET_HOOKS.len() {
+            add(
+                format!("{} detached", plural(Program::SOCKET_HOOKS.len() - self.socket_hooks, "socket hook")),
+                reattach,
+            );
+        }
+        let bare: Vec<_> = self.devices.iter().filter(|device| device.attachment.is_none()).collect();
+        if !bare.is_empty() {
+            add(format!("programs detached from {}", some_of(bare.iter().map(|device| &device.name), 5)), reattach);
+        }
+        for (service, flag) in &self.failed_services {
+            add(format!("{service} does not fit in the maps"), &format!("raise {flag}"));
+        }
+        // The other two make room by themselves.
+        for (name, usage) in self.maps.iter().filter(|(name, _)| !["new_flows", "affinity"].contains(name)) {
+            if let Some(percent) = usage.percent().filter(|&percent| percent >= NEARLY_FULL_PERCENT) {
+                add(format!("the map {name} is {percent}% full"), &format!("raise --max-{}", name.replace('_', "-")));
+            }
+        }
+        problems
+    }
+
+    fn render(&self) -> String {
+        let mut facts = Table::default();
+        let mut agent = vec![if self.agent_running { "running" } else { "not running" }.to_owned()];
+        agent.extend(self.version.iter().map(|version| format!("version {version}")));
+        agent.extend(self.node.iter().map(|node| format!("node {node}")));
+        agent.extend(self.mode.map(|mode| format!("{} mode", word(mode))));
+        agent.extend(self.proxy_name.iter().map(|name| format!("named {name}")));
+        facts.fact("Agent", styled(agent.join(", "), if self.agent_running { GOOD } else { BAD }));
+        facts.fact(
+            "Datapath",
+            match (self.programmed, self.draining, self.agent_running) {
+                (false, ..) => styled("not programmed yet", BAD),
+                (_, true, _) => styled("draining: new flows are left to kube-proxy", DOUBTFUL),
+                (.., false) => styled("serving, but frozen", DOUBTFUL),
+                _ => styled("serving", GOOD),
+            },
+        );
+        let root = self.cgroup_root.as_ref().map(|root| format!(" on {}", root.display())).unwrap_or_default();
+        facts.fact("Sockets", cell(format!("{} ({}{root})", self.socket_lb, plural(self.socket_hooks, "hook"))));
+        facts.fact("Devices", cell(self.describe_devices()));
+        if let Some((forwarding, algorithm)) = self.forwarding.zip(self.algorithm) {
+            let outside =
+                if self.serves_outside { word(forwarding) } else { "outside clients left to the kernel".into() };
+            facts.fact("Defaults", cell(format!("{}, {outside}", word(algorithm))));
+        }
+        for (label, counts) in [("New flows", &self.new_flows), ("Drops", &self.drops)] {
+            let counted = counts.iter().filter(|(_, count)| **count > 0).map(|(name, count)| format!("{count} {name}"));
+            facts.fact(label, optional(Some(some_of(counted, usize::MAX))));
+        }
+        for Problem { message, mend } in &self.problems {
+            facts.fact("Problem", styled(format!("{message}; {mend}"), BAD));
+        }
+        let mut maps = Table::new(&["MAP", "ENTRIES", "CAPACITY", "USED"]);
+        for (name, usage) in &self.maps {
+            let used = usage.percent().map(|percent| format!("{percent}%"));
+            maps.row([cell(name), cell(usage.entries), optional(usage.capacity), optional(used)]);
+        }
+        format!("{}\n{}", facts.render(), maps.render())
+    }
+
+    fn describe_devices(&self) -> String {
+        let attached = || self.devices.iter().filter(|device| device.attachment.is_some());
+        let Some(mechanism) = attached().find_map(|device| device.attachment) else { return "none".into() };
+        let names = attached().filter(|device| !device.pod_side).map(|device| device.name.clone());
+        let pods = plural(attached().filter(|device| device.pod_side).count(), "pod device");
+        format!("{} ({mechanism})", some_of(names.chain([pods]), 10))
+    }
+}
+
+impl Usage {
+    fn percent(&self) -> Option<u64> {
+        (100 * self.entries).checked_div(self.capacity?)
+    }
+}
+
+/// The devices that still exist and that the agent has attached to.
+fn devices(agent: &Agent, network: &Network) -> Result<Vec<Device>> {
+    let mut devices = Vec::new();
+    for ifindex in network.claimed()? {
+        let flags = agent.maps.devices.devices.get(&ifindex)?.unwrap_or_default().flags;
+        let attachment = network.attachment(ifindex).map(|how| if how == Mechanism::Tcx { "tcx" } else { "clsact" });
+        devices.push(Device {
+            name: network.name(ifindex),
+            pod_side: flags.contains(DeviceFlags::POD_SIDE),
+            attachment,
+        });
+    }
+    Ok(devices)
+}
+
+fn usage(agent: &Agent) -> Result<BTreeMap<&'static str, Usage>> {
+    let maps = &agent.maps;
+    let capacities: BTreeMap<_, _> = match &agent.report {
+        Some(report) => counts::capacities(maps, &report.sizes).into(),
+        None => counts::flow_capacities(maps).into(),
+    };
+    let mut ranges = 0;
+    maps.services.ranges.scan(|key, _| ranges += usize::from(key.list() > RangeKey::LAST_RESERVED))?;
+    let flows = flows::read(maps)?;
+    let established = |is_udp| {
+        let is_in_table = |flow: &&flows::Tracked| (flow.key.proto == Proto::UDP) == is_udp;
+        flows.iter().filter(|flow| flow.is_established).filter(is_in_table).count()
+    };
+    let entries = [
+        ("frontends", maps.services.frontends.count()?),
+        ("backends", maps.services.members.count()?),
+        ("source_ranges", ranges),
+        ("tcp_flows", established(false)),
+        ("udp_flows", established(true)),
+        ("new_flows", flows.iter().filter(|flow| !flow.is_established).count()),
+        ("affinity", maps.flows.affinity.count()?),
+    ];
+    Ok(entries
+        .map(|(name, entries)| (name, Usage { entries: entries as u64, capacity: capacities.get(name).copied() }))
+        .into())
+}
