@@ -93,7 +93,7 @@ fn finish_established(table: &Table<Tuple, TimedFlow>, old: &Map<Tuple, TimedFlo
         let clients = keys.iter().zip(entries).filter(|(_, entry)| !entry.flow.is_reply());
         clients
             .map(|(key, _)| [&[0; ETHERNET_LEN as usize], bytes_of(key)].concat())
-            .try_for_each(|frame| sys::test_run(arm, &frame, &[], 1).map(drop))
+            .try_for_each(|frame| sys::test_run(arm, &frame, &[], 0).map(drop))
     })?;
     Ok(table.commit()?)
 }

@@ -347,11 +347,11 @@ pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
 pub struct TestRun {
     pub verdict: i32,
     pub packet: Vec<u8>,
-    pub nanos_each: u32,
+    pub nanos: u32,
 }
 
-/// Runs a TC program `repeat` times on an Ethernet frame. `context` is empty, or a prefix of `struct __sk_buff`.
-pub fn test_run(program: BorrowedFd, frame: &[u8], context: &[u8], repeat: u32) -> io::Result<TestRun> {
+/// Runs a TC program on an Ethernet frame. `context` is empty, or a prefix of `struct __sk_buff`.
+pub fn test_run(program: BorrowedFd, frame: &[u8], context: &[u8], flags: u32) -> io::Result<TestRun> {
     #[repr(C)]
     struct Attr {
         program: u32,
@@ -359,9 +359,10 @@ pub fn test_run(program: BorrowedFd, frame: &[u8], context: &[u8], repeat: u32) 
         sizes: [u32; 2],
         buffers: [u64; 2],
         repeat: u32,
-        nanos_each: u32,
+        nanos: u32,
         context_sizes: [u32; 2],
-        context: u64,
+        contexts: [u64; 2],
+        flags_and_cpu: [u32; 2],
     }
     let mut packet = vec![0; frame.len() + 256];
     let mut attr = Attr {
@@ -369,15 +370,16 @@ pub fn test_run(program: BorrowedFd, frame: &[u8], context: &[u8], repeat: u32) 
         verdict: 0,
         sizes: [frame.len() as u32, packet.len() as u32],
         buffers: [address(frame), packet.as_mut_ptr() as u64],
-        repeat,
-        nanos_each: 0,
+        repeat: 1,
+        nanos: 0,
         context_sizes: [context.len() as u32, 0],
-        context: address(context),
+        contexts: [address(context), 0],
+        flags_and_cpu: [flags, 0],
     };
     // SAFETY: every buffer comes with its length.
     unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attr) }?;
     packet.truncate(attr.sizes[1] as usize);
-    Ok(TestRun { verdict: attr.verdict, packet, nanos_each: attr.nanos_each })
+    Ok(TestRun { verdict: attr.verdict, packet, nanos: attr.nanos })
 }
 
 /// What `bpf_get_netns_cookie` says in this thread's network namespace.

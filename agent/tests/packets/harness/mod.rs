@@ -1,0 +1,17 @@
+//! One node's TC programs, loaded but attached to nothing, and run on a packet at a time.
+
+mod connection;
+mod network;
+mod node;
+mod outcome;
+mod packet;
+mod read;
+mod ways;
+
+pub use connection::*;
+pub use network::*;
+pub use node::*;
+pub use outcome::*;
+pub use packet::*;
+pub use read::*;
+pub use ways::*;

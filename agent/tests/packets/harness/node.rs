@@ -1,0 +1,256 @@
+//! Loads the programs, fills their maps with the real planner, and runs them.
+
+use std::{collections::BTreeSet, fs::File, net::SocketAddr, path::Path, thread};
+
+use bytemuck::{Pod, Zeroable};
+use nix::sched::{CloneFlags, setns};
+use shunt::datapath::{
+    DEFAULT_DSR_PORT, Maps, Sizes,
+    bpf::{Bytecode, Map, Program, Programs, sys},
+    devices::pair,
+    peers,
+    plan::{Balancing, Plan, Planner, node_id},
+};
+use shunt_common::{
+    Port,
+    flow::{FragmentKey, FragmentPorts, Hints, Tuple},
+    node::{self as map, AddressFlags, Config, ConfigFlags, DeviceFlags, PortRange},
+    report::{Counters, Reason},
+    service::RangeKey,
+    time::Ticks,
+};
+use shunt_services::{Family, Service, ServiceName};
+
+use super::*;
+
+/// Gives the packet a NIC's sum of its bytes, and fails the run if that is wrong afterwards. Linux 6.11 has it.
+const CHECKSUM_COMPLETE: u32 = 1 << 2;
+
+pub const RESERVED_PORTS: PortRange = PortRange { first: 30_000, last: 60_999 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    In(Device),
+    Out(Device),
+}
+
+impl Hook {
+    pub fn program(self) -> Program {
+        if matches!(self, Self::In(_)) { Program::Ingress } else { Program::Egress }
+    }
+}
+
+pub struct Node {
+    pub family: Family,
+    pub maps: Maps,
+    pub programs: Programs,
+    /// Packets count as aggregates of segments with this much payload; zero for none.
+    pub gso_size: u32,
+    /// Check the NIC's sum, where the kernel can.
+    pub checks_nic_sum: bool,
+    can_check_nic_sum: bool,
+    planner: Planner,
+    services: BTreeSet<ServiceName>,
+    hints: Map<u32, Hints>,
+    fragments: Map<FragmentKey, FragmentPorts>,
+    netns: File,
+    drops: [u64; 32],
+}
+
+impl Node {
+    /// Follow with [`Self::reset`].
+    pub fn load(sizes: Sizes) -> Self {
+        thread::spawn(move || Self::load_in_isolation(sizes).unwrap()).join().expect("cannot load the programs")
+    }
+
+    fn load_in_isolation(sizes: Sizes) -> anyhow::Result<Self> {
+        let netns = isolate();
+        let (folder, bytecode) = (Path::new(BPF_ROOT).join("maps"), Bytecode::parse(false)?);
+        Maps::create(&folder, &bytecode, &sizes)?;
+        let (mut maps, programs) = (Maps::open(&folder)?, bytecode.link(&folder)?);
+        shunt::datapath::resize::recover(&mut maps, &programs)?;
+        describe_network(&maps)?;
+        Ok(Self {
+            family: Family::V4,
+            gso_size: 0,
+            checks_nic_sum: true,
+            can_check_nic_sum: sys::test_run(programs.get(Program::Ingress)?, &[0; 60], &[], CHECKSUM_COMPLETE).is_ok(),
+            planner: Planner::new(sizes),
+            services: BTreeSet::new(),
+            hints: Map::open(&folder.join("hints"))?,
+            fragments: Map::open(&folder.join("fragments"))?,
+            drops: [0; 32],
+            maps,
+            programs,
+            netns,
+        })
+    }
+
+    /// Forgets every Service and flow, and moves this thread into the node's network namespace.
+    pub fn reset(&mut self, family: Family) {
+        setns(&self.netns, CloneFlags::CLONE_NEWNET).unwrap();
+        (self.family, self.gso_size, self.checks_nic_sum) = (family, 0, true);
+        std::mem::take(&mut self.services).iter().for_each(|name| self.plan(name, None));
+        let flows = &self.maps.flows;
+        clear(&flows.tcp);
+        clear(&flows.udp);
+        clear(&flows.new);
+        clear(&flows.affinity);
+        clear(&self.fragments);
+        self.set_hints(|_| ());
+        (0..map::control::LEN as u32).for_each(|index| self.maps.control.put(&index, &0).unwrap());
+        self.configure(|config| {
+            *config = Config {
+                flags: ConfigFlags::SERVE_OUTSIDE | ConfigFlags::DETECTS_V4_PODS | ConfigFlags::DETECTS_V6_PODS,
+                node_ports: PortRange::EMPTY,
+                reserved_ports: RESERVED_PORTS,
+                dsr_port: Port::new(DEFAULT_DSR_PORT),
+                redirect_tag: 0x8001,
+                node: both(NODE),
+                ..Config::zeroed()
+            }
+        });
+        self.drops = self.counters().drops;
+    }
+
+    pub fn configure(&self, change: impl FnOnce(&mut Config)) {
+        let mut config = self.maps.read_config().unwrap();
+        change(&mut config);
+        self.maps.config.put(&0, &config).unwrap();
+    }
+
+    /// Replaces the hints with what `fill` makes of a table of none.
+    pub fn set_hints(&self, fill: impl FnOnce(&mut Hints)) {
+        let mut hints = vec![0; size_of::<Hints>() / size_of::<Ticks>()];
+        let hints: &mut Hints = hints.as_mut_slice().try_into().unwrap();
+        fill(hints);
+        self.hints.put(&0, hints).unwrap();
+    }
+
+    pub fn hint(&self, key: &Tuple) -> Ticks {
+        // The table is one value, too big for a test thread's stack.
+        let (reader, hints) = (thread::Builder::new().stack_size(32 * size_of::<Hints>()), &self.hints);
+        let read = || hints.get(&0).unwrap().unwrap()[key.hint()];
+        thread::scope(|scope| reader.spawn_scoped(scope, read).unwrap().join().unwrap())
+    }
+
+    /// Adds the Service, or replaces the one of its name.
+    pub fn serve(&mut self, service: &Service) {
+        self.services.insert(service.name.clone());
+        self.plan(&service.name, Some(service));
+    }
+
+    pub fn plan(&mut self, name: &ServiceName, service: Option<&Service>) {
+        let balancing = |service| Balancing::default().for_service(service, |problem| panic!("{problem}"));
+        let mut plan = Plan::default();
+        self.planner.update(&mut plan, name, service.map(|service| (service, balancing(service))));
+        plan.apply(&mut self.maps.services).unwrap();
+        // The planner's summary only ever widens, so this one is made afresh.
+        let frontends = self.maps.services.frontends.entries().unwrap();
+        let node_ports =
+            frontends.iter().filter(|(key, _)| key.addr.is_unspecified()).map(|(key, _)| key.port.number());
+        self.configure(|config| {
+            config.epoch += u32::from(plan.disturbs_udp);
+            config.flags.set(ConfigFlags::ADOPTS_FLOWS, frontends.iter().any(|(_, frontend)| frontend.adopts_flows()));
+            config.node_ports =
+                node_ports.map(|port| PortRange { first: port, last: port }).fold(PortRange::EMPTY, PortRange::hull);
+        });
+    }
+
+    pub fn at(&self, host: Host, port: u16) -> SocketAddr {
+        (host.ip(self.family), port).into()
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.maps.read_counters().unwrap()
+    }
+
+    /// Runs one hook's program on an IP packet of the node's present family.
+    #[track_caller]
+    pub fn run(&mut self, hook: Hook, packet: &[u8]) -> Outcome {
+        let (device, macs) = match hook {
+            Hook::In(device) => (device, [device.mac(), device.neighbour_mac()]),
+            Hook::Out(device) => (device, [device.neighbour_mac(), device.mac()]),
+        };
+        let ether_type = if self.family == Family::V4 { [0x08, 0x00] } else { [0x86, 0xdd] };
+        let frame = [macs.as_flattened(), &ether_type, packet].concat();
+        let outcome = self.run_frame(hook.program(), device, &frame);
+        outcome.unwrap_or_else(|error| panic!("the run failed ({error}; EBADMSG is a wrong NIC sum): {}", hex(packet)))
+    }
+
+    pub fn run_frame(&mut self, program: Program, device: Device, frame: &[u8]) -> std::io::Result<Outcome> {
+        // The words of `struct __sk_buff`.
+        let mut context = [0_u32; 45];
+        (context[10], context[44]) = (device.0.into(), self.gso_size);
+        let code = self.programs.get(program).unwrap();
+        let run = |flags| sys::test_run(code, frame, bytemuck::bytes_of(&context), flags);
+        let has_nic_sum = self.checks_nic_sum && self.can_check_nic_sum && program == Program::Ingress;
+        let mut result = run(if has_nic_sum { CHECKSUM_COMPLETE } else { 0 });
+        // A refusal goes straight out again, where that sum plays no part.
+        if result.is_err() && self.counters().drops != self.drops {
+            self.drops = self.counters().drops;
+            result = run(0);
+        }
+        let sys::TestRun { verdict, packet, nanos } = result?;
+        let verdict = match verdict {
+            -1 | 0 => Verdict::Pass,
+            2 => Verdict::Drop,
+            7 => Verdict::Redirect,
+            other => panic!("the program returned {other}"),
+        };
+        let now = self.counters().drops;
+        let before = std::mem::replace(&mut self.drops, now);
+        let rises =
+            |reason: &Reason| (before[reason.0 as usize]..now[reason.0 as usize]).map(|_| *reason).collect::<Vec<_>>();
+        Ok(Outcome {
+            verdict,
+            macs: [0, 6].map(|at| packet[at..at + 6].try_into().unwrap()),
+            reasons: if before == now { Vec::new() } else { Reason::ALL.iter().flat_map(rises).collect() },
+            is_changed: packet != frame,
+            packet: packet[14..].to_vec(),
+            nanos,
+        })
+    }
+
+    /// Takes a packet through each hook in turn, as the stack would, until one does not pass it.
+    #[track_caller]
+    pub fn cross(&mut self, hooks: &[Hook], packet: &[u8]) -> Outcome {
+        let mut outcome = self.run(hooks[0], packet);
+        for &hook in &hooks[1..] {
+            if outcome.verdict == Verdict::Pass {
+                let next = self.run(hook, &outcome.packet);
+                let reasons = [outcome.reasons, next.reasons].concat();
+                outcome = Outcome { is_changed: outcome.is_changed || next.is_changed, reasons, ..next };
+            }
+        }
+        outcome
+    }
+}
+
+fn both(host: Host) -> map::AddrPair {
+    pair(FAMILIES.map(|family| host.ip(family)).into_iter())
+}
+
+fn clear<K: Pod, V: Pod>(map: &Map<K, V>) {
+    let keys: Vec<K> = map.entries().unwrap().into_iter().map(|(key, _)| key).collect();
+    map.delete_all(&keys).unwrap();
+}
+
+/// What the agent would learn from netlink and from the Node objects.
+fn describe_network(maps: &Maps) -> anyhow::Result<()> {
+    for device in Device::ALL {
+        let mut flags = DeviceFlags::WATCHED;
+        flags.set(DeviceFlags::POD_SIDE, device.is_pod_side());
+        let described = map::Device { flags, mtu: MTU as u32, routed_as: device.0.into(), _pad: 0, source: both(NODE) };
+        maps.devices.devices.put(&device.0.into(), &described)?;
+    }
+    for family in FAMILIES {
+        maps.devices.addresses.put(&NODE.ip(family).into(), &AddressFlags::NODE_PORTS)?;
+    }
+    for list in [RangeKey::PODS, RangeKey::CLUSTER_PODS] {
+        peers::set_list(maps, list, POD_RANGES.map(|range| range.parse().unwrap()))?;
+    }
+    let nodes = [NODE, OTHER_NODE].into_iter().flat_map(|node| FAMILIES.map(|family| node.ip(family).into()));
+    peers::set_list(maps, RangeKey::NODES, nodes)?;
+    Ok(maps.nodes.put(&node_id(OTHER_NODE_NAME), &both(OTHER_NODE))?)
+}
