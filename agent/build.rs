@@ -29,7 +29,7 @@ fn main() -> ExitCode {
 }
 
 fn build() -> Result<()> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("..");
     for input in ["ebpf/src", "ebpf/Cargo.toml", "ebpf/Cargo.lock", "ebpf/.cargo", "common/src"] {
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
