@@ -19,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_client_discovers_a_narrow_hop_at_the_entry_node).also_offloaded(),
         scenario!(the_node_discovers_a_narrow_hop_near_the_backend).shunt_only(),
         scenario!(the_client_hears_that_the_backends_port_is_closed),
+        scenario!(a_refusal_is_sound_once_its_checksum_is_finished).once(),
         scenario!(the_backend_hears_that_the_clients_port_is_closed),
         scenario!(a_forwarded_packet_loses_a_hop).once(),
         scenario!(ip_options_and_extension_headers_are_skipped),
@@ -124,6 +125,16 @@ fn the_client_hears_that_the_backends_port_is_closed(lab: &Lab) {
             );
             path.is_refused();
         }
+    }
+}
+
+/// The VM leaves its checksum to the device, and the error that quotes it is sent by one that really computes it.
+fn a_refusal_is_sound_once_its_checksum_is_finished(lab: &Lab) {
+    let offload = |state| format!("ethtool -K {} tx {state}", lab.vm.peer_device);
+    let _finishing = lab.n1.temporarily(&offload("off"), &offload("on"));
+    let empty = lab.service(&[]).create();
+    for dial in FAMILIES.map(|family| lab.vm.dial(empty.cluster_ip(family))) {
+        assert_eq!(Outcome::of(dial.connected_udp().try_ask()), Outcome::Refused, "{dial}");
     }
 }
 

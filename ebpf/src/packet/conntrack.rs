@@ -153,7 +153,10 @@ fn track(skb: Skb, s: &mut State, flow: &mut Flow, partner: Option<&mut Flow>) -
     if s.has(Marks::OPENS) && !flow.is_reply() && flow.half.is_closed(&partner.half) {
         s.mark(Marks::RESTARTS);
     } else if s.key.proto == Proto::TCP {
-        flow.half.record(&mut partner.half, &s.segment, s.now);
+        // A SYN-ACK sets the numbers of both directions, so only the backend's is believed.
+        if flow.is_reply() || s.has(Marks::OPENS) || !s.segment.has(TcpFlags::SYN) {
+            flow.half.record(&mut partner.half, &s.segment, s.now);
+        }
     } else {
         flow.half.marks |= tcp::Marks::SEEN;
     }

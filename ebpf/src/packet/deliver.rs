@@ -21,6 +21,8 @@ const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 /// The same in every network namespace.
 const LOOPBACK_IFINDEX: u32 = 1;
+/// The kernel's `GSO_BY_FRAGS`.
+const SCTP_AGGREGATE: u32 = 0xffff;
 
 #[inline(always)]
 pub fn packet<const INGRESS: bool>(skb: Skb, s: &mut State) -> Verdict {
@@ -117,6 +119,8 @@ fn wire_length(skb: Skb, s: &State) -> u32 {
     let whole = s.ip.end.wrapping_sub(s.ip.l3);
     match skb.gso_size() {
         0 => whole,
+        // Its sender cut it to the path's MTU, into pieces whose sizes do not show here.
+        SCTP_AGGREGATE => s.ip.l4.wrapping_sub(s.ip.l3),
         segment => whole.min(s.ip.l4.wrapping_sub(s.ip.l3) + s.l4_len + segment),
     }
 }

@@ -100,10 +100,12 @@ pub fn inspect(skb: Skb, s: &mut State) -> Stage {
     }
     let [a, b, c, d, ..] = s.words;
     s.named = Peer::new(if s.is_v6() { Addr::v6([a, b, c, d]) } else { Addr::v4(a) }, header.backend_port);
+    let end = s.ip.end;
     s.ip.l3 = inner;
-    s.unmark(Marks::OPENS);
+    s.unmark(Marks::OPENS.or(Marks::NO_CHECKSUM));
     s.mark(Marks::WRAPPED);
-    parse::headers(skb, s)
+    parse::headers(skb, s)?;
+    if s.ip.end <= end { Ok(()) } else { Err(s.ignore(skb, Reason::MALFORMED)) }
 }
 
 /// An agent that uses no DSR itself learns here that it needs the list of nodes.

@@ -38,15 +38,17 @@ extern "C" fn expire(_: *mut c_void, key: &Tuple, entry: &mut TimedFlow) -> u64 
     let (key, other) = (*key, entry.flow.rule.to.reversed());
     let now = kernel::now();
     let partner = tables::established(&other).filter(|_| entry.flow.has_partner());
+    // A race with its promotion can leave half a flow, which would take requests and translate no replies.
+    let is_whole = partner.is_some() || !entry.flow.has_partner();
     let other_half = partner.map_or(entry.flow.half, |partner| partner.half);
     match entry.flow.timeout(&other_half).saturating_sub(entry.flow.idle(&other_half, now)) {
-        0 => tables::forget(&key),
-        left => {
+        left @ 1.. if is_whole => {
             tables::set_hint(&key, now);
             tables::set_hint(&other, now);
             // The coarse clock may lag the timer's.
             start(entry, left.min(TIMER_PERIOD) + 1);
         }
+        _ => tables::forget(&key),
     }
     0
 }

@@ -84,6 +84,7 @@ fn patch_quoted_checksum(skb: Skb, s: &State, change: u32) -> u32 {
     match skb.read::<u16>(offset) {
         Some(old) if old != 0 && s.key.proto != Proto::SCTP && offset + 2 <= s.ip.end => {
             let new = Sum::ZERO.plus(change).patch(old);
+            let new = if new == 0 && s.key.proto == Proto::UDP { !0 } else { new };
             skb.write(offset, &new).map_or(0, |()| Sum::ZERO.change(old.into(), new.into()).fold32())
         }
         _ => 0,

@@ -38,6 +38,10 @@ pub fn translate(skb: Skb, s: &mut State) -> Done {
     let flags = if s.key.proto == Proto::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
     skb.patch_l4_checksum(field, addresses, flags | BPF_F_PSEUDO_HDR)?;
     if s.key.ports() != s.rule.to.ports() {
+        // With no checksum, no field makes up for the change.
+        if s.has(Marks::NO_CHECKSUM) {
+            return skb.write_summed(s.ip.l4, &s.rule.to.ports());
+        }
         skb.write(s.ip.l4, &s.rule.to.ports())?;
         skb.patch_l4_checksum(field, Sum::ZERO.change(s.key.ports(), s.rule.to.ports()).fold32(), flags)?;
     }

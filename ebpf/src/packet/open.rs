@@ -77,9 +77,9 @@ extern "C" fn try_port(attempt: u32, s: &mut &mut State) -> u64 {
 /// The flags of the live entry at `s.other`, never empty; or empty, after removing a flow there that is over.
 #[inline(never)]
 pub fn occupant(s: &mut State) -> FlowFlags {
-    let (flags, is_over) = if let Some(flow) = tables::established(&s.other) {
+    let (rule, is_over) = if let Some(flow) = tables::established(&s.other) {
         s.spare = flow.rule.to.reversed();
-        (flow.rule.flags, tables::established(&s.spare).is_none_or(|partner| flow.half.is_closed(&partner.half)))
+        (&flow.rule, tables::established(&s.spare).is_none_or(|partner| flow.half.is_closed(&partner.half)))
     } else if let Some(flow) = tables::recent(&s.other) {
         s.spare = flow.rule.to.reversed();
         let is_over = match tables::recent(&s.spare).filter(|partner| tables::points_back(partner, &s.other)) {
@@ -87,13 +87,14 @@ pub fn occupant(s: &mut State) -> FlowFlags {
             // Its partner was evicted, or another CPU is about to store it.
             None => time::since(flow.half.seen_at, s.now) > time::seconds(1),
         };
-        (flow.rule.flags, is_over)
+        (&flow.rule, is_over)
     } else {
         return FlowFlags::empty();
     };
-    if is_over {
+    // A wrapped flow never has a partner, and claims no translated tuple.
+    if is_over && rule.action != Action::WRAP {
         tables::forget(&s.other);
         return FlowFlags::empty();
     }
-    flags | OCCUPIED
+    rule.flags | OCCUPIED
 }

@@ -79,12 +79,15 @@ fn transport(skb: Skb, s: &mut State) -> Result<(), Malformed> {
         }
     } else {
         skb.read_into::<8, _>(l4, &mut s.words).map_err(|_| Malformed)?;
-        let [_, verification_tag, ..] = s.words;
+        let [_, second, ..] = s.words;
         s.segment = Segment::default();
         s.l4_len = if s.ip.proto == Proto::UDP { UDP_LEN } else { SCTP_LEN };
         // Only an SCTP INIT has no verification tag.
-        if s.ip.proto == Proto::UDP || verification_tag == 0 {
+        if s.ip.proto == Proto::UDP || second == 0 {
             s.mark(Marks::OPENS);
+        }
+        if s.ip.proto == Proto::UDP && second >> 16 == 0 {
+            s.mark(Marks::NO_CHECKSUM);
         }
     }
     let [ports, ..] = s.words;

@@ -19,7 +19,7 @@ use shunt_common::{
 use super::{
     Verdict,
     deliver::{self, Lookup},
-    icmp,
+    icmp, nat,
     skb::{Done, Refused, Skb},
     state::{Marks, State},
 };
@@ -86,6 +86,8 @@ fn error(skb: Skb, s: &mut State) -> Done {
     skb.truncate(s.ip.end)?;
     let quoted_ip = skb.sum(s.ip.l3, s.ip.l4.wrapping_sub(s.ip.l3), &mut s.buffer);
     let quoted_l4 = skb.sum(s.ip.l4, s.ip.end.wrapping_sub(s.ip.l4), &mut s.buffer);
+    // If the NIC has yet to finish the quoted checksum, it will make those bytes sum to minus what that field holds.
+    let seed = u32::from(skb.read::<u16>(s.ip.l4 + nat::checksum_offset(s.key.proto)).ok_or(Refused)?);
     skb.adjust_room((ip_header_len(s.is_v6()) + ICMP_LEN) as i32, BPF_ADJ_ROOM_MAC, 0)?;
 
     let len = ICMP_LEN + s.ip.end.wrapping_sub(s.ip.l3);
@@ -94,11 +96,11 @@ fn error(skb: Skb, s: &mut State) -> Done {
     write_ip_header(skb, s, len)?;
     let (kind, rest) = error_header(s);
     let pseudo = if s.is_v6() { pseudo_header(s, len) } else { 0 };
-    let checksum = Sum::ZERO.plus(kind).plus(rest).plus(quoted_ip).plus(pseudo).field();
+    let checksum = Sum::ZERO.plus(kind).plus(rest).plus(quoted_ip).plus(!seed).plus(pseudo).field();
     let l4 = s.ip.l3 + ip_header_len(s.is_v6());
     skb.write(l4, &[kind | u32::from(checksum) << 16, rest])?;
-    // Skipped if the NIC has yet to finish the quoted checksum, which will make those bytes sum to zero.
-    skb.patch_l4_checksum(l4 + 2, quoted_l4, 0)
+    // The kernel skips this in that very case.
+    skb.patch_l4_checksum(l4 + 2, Sum::ZERO.plus(quoted_l4).plus(seed).fold32(), 0)
 }
 
 /// The type and code, then the word after the checksum.

@@ -49,6 +49,8 @@ impl Marks {
     pub const ICMP_REDIRECT: Self = Self(1 << 14);
     /// The client is a pod, by the local-traffic detector.
     pub const FROM_POD: Self = Self(1 << 15);
+    /// UDP with a checksum of zero.
+    pub const NO_CHECKSUM: Self = Self(1 << 16);
 
     pub const FRAGMENT: Self = Self::FIRST_FRAGMENT.or(Self::LATER_FRAGMENT);
     /// Packets that belong to a flow but say nothing of its state.
