@@ -39,8 +39,8 @@ pub fn draw(figures: &[Figure]) -> Result<Option<String>> {
             if measure.unit == Measure::RATIO {
                 panel(area, &figures, &sizes, least.min(1.0) - 0.05..most.max(1.0) + 0.05)?;
             } else {
-                let decades = 10f64.powf(least.log10().floor())..10f64.powf(most.log10().floor() + 1.0);
-                panel(area, &figures, &sizes, decades.log_scale())?;
+                let ticks = log_ticks(least, most);
+                panel(area, &figures, &sizes, (ticks[0]..ticks[ticks.len() - 1]).log_scale().with_key_points(ticks))?;
             }
         }
         legend(&areas[measures.len()], &distinct(figures.iter().map(|figure| &*figure.subject)))?;
@@ -55,6 +55,14 @@ fn size(figure: &Figure) -> f64 {
 
 fn bounds(values: impl Iterator<Item = f64>) -> (f64, f64) {
     values.fold((f64::MAX, f64::MIN), |(least, most), value| (least.min(value), most.max(value)))
+}
+
+/// Round numbers that enclose the values, closer together where these span little.
+fn log_ticks(least: f64, most: f64) -> Vec<f64> {
+    let steps: &[f64] = if most / least < 100.0 { &[1.0, 2.0, 5.0] } else { &[1.0] };
+    let all: Vec<_> = (-12..=12).flat_map(|power| steps.iter().map(move |step| step * 10f64.powi(power))).collect();
+    let (first, last) = (all.partition_point(|&tick| tick < least), all.partition_point(|&tick| tick <= most));
+    all[first - 1..=last].into()
 }
 
 /// Told apart with any colour vision.
