@@ -41,6 +41,8 @@ codes! {
         MAPS_INCONSISTENT = 16, "maps-inconsistent";
         /// The kernel refused to change the packet or to store the flow.
         KERNEL_REFUSED = 17, "kernel-refused";
+        /// A pod sent it, with the addresses and ports of a flow from outside.
+        FORGED_SOURCE = 18, "forged-source";
     }
 }
 

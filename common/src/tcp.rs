@@ -35,6 +35,8 @@ const MAX_WINDOW: u32 = 1 << 30;
 const MAX_JUMP: u32 = 1 << 23;
 /// How far behind a RST may be when the other side's acknowledgements are not visible.
 const BLIND_WINDOW: u32 = 1 << 15;
+/// How far beyond the acknowledged data a RST may be.
+const RESET_WINDOW: u32 = 1 << 16;
 /// A sender that repeats itself after this long is getting no answer.
 const STALL: Ticks = time::seconds(1);
 
@@ -91,11 +93,6 @@ pub struct Half {
     /// When `next_seq` last moved.
     pub advanced_at: Ticks,
     _pad: u32,
-}
-
-#[inline(always)]
-const fn between(value: u32, low: u32, high: u32) -> bool {
-    value.wrapping_sub(low) <= high.wrapping_sub(low)
 }
 
 impl Half {
@@ -177,7 +174,9 @@ impl Half {
         let visible = other.marks.contains(Marks::SEEN) && unacknowledged < MAX_WINDOW;
         let behind = if visible { unacknowledged } else { BLIND_WINDOW };
         // One more for the FIN, whose own number some stacks use.
-        between(segment.seq, self.next_seq.wrapping_sub(behind).wrapping_sub(1), self.next_seq)
+        let oldest = self.next_seq.wrapping_sub(behind).wrapping_sub(1);
+        // A forged segment can move `next_seq` far ahead. An honest RST that far out is repeated for the next ACK.
+        segment.seq.wrapping_sub(oldest) <= if behind < RESET_WINDOW { behind + 1 } else { RESET_WINDOW }
     }
 }
 
@@ -220,6 +219,14 @@ mod tests {
             client.record(&mut server, &segment(TcpFlags::RST, seq, 0), 0);
             assert_eq!(server.is_closed(&client), closes, "RST at {seq}");
         }
+    }
+
+    #[test]
+    fn a_segment_far_ahead_does_not_make_way_for_a_reset() {
+        let (mut client, mut server) = handshake();
+        client.record(&mut server, &segment(ACK, 1 << 22, 5001), 0);
+        client.record(&mut server, &segment(TcpFlags::RST, 1 << 22, 0), 0);
+        assert!(!client.is_closed(&server));
     }
 
     #[test]

@@ -51,16 +51,9 @@ fn both_run(lab: &Lab, first: &ProxySpec, second: &ProxySpec) {
     let web = lab.service(&[&lab.a1, &lab.a2, &lab.n1, &lab.n3]).load_balancer(&lab.n1).submit();
     let paths = every_path(lab, &web);
     let (_first, second) = (lab.start(&lab.n1, first), lab.prepare(&lab.n1, second));
-    // When kube-proxy comes, its NAT takes over the node's own connected UDP, which it meets before shunt does.
-    let is_spared = |path: &Dial| path.host.name != "n1" || second.spec().program == Program::Shunt;
-    let (spared, taken): (Vec<_>, Vec<_>) = paths.iter().copied().partition(is_spared);
-    let own: Vec<_> = taken.iter().map(|path| (path.tcp(), path.udp(), path.connected_udp())).collect();
-    undisturbed(&spared, || {
-        let probes = own.iter().flat_map(|(stream, udp, connected)| {
-            [stream.probe(), udp.probe(), Box::new(|| connected.try_ask().map(drop))]
-        });
-        without_a_failure(probes.chain(new_connections(&taken)).collect(), || second.restart());
-    });
+    let flows = Flows::open(&paths);
+    let old = if second.spec().program == Program::Shunt { flows.probes() } else { flows.probes_as_kube_proxy_joins(&lab.n1) };
+    without_a_failure(old.into_iter().chain(new_connections(&paths)).collect(), || second.restart());
     for path in &paths {
         path.reaches(&["a1", "a2", "n1", "n3"]);
         (0..4).for_each(|_| path.tcp().echo(1 << 16));

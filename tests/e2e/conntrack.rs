@@ -16,6 +16,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(udp_flows_start_when_an_empty_service_gets_a_backend).once(),
         scenario!(udp_flows_end_with_their_service).once().shunt_only(),
         scenario!(a_segment_out_of_the_window_resets_nothing).shunt_only(),
+        scenario!(a_pod_cannot_take_over_an_outside_clients_flow).once().shunt_only(),
         scenario!(flows_that_collide_after_dnat_are_kept_apart),
         scenario!(few_ports_serve_many_connections_to_one_backend).flags("--socket-lb off"),
         scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port),
@@ -126,6 +127,20 @@ fn a_segment_out_of_the_window_resets_nothing(lab: &Lab) {
                 stream.echo(100);
             }
         }
+    }
+}
+
+fn a_pod_cannot_take_over_an_outside_clients_flow(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).load_balancer(&lab.n1).create();
+    for frontend in FAMILIES.map(|family| web.load_balancer(family)) {
+        let stream = lab.outside.dial(frontend).tcp();
+        let ([sent, received], client) = (sequence_numbers(&stream), stream.socket.local_addr().unwrap());
+        let delivered = lab.a2.count("input", "meta length > 1000");
+        lab.vm.injector(frontend.ip()).send(&packet::tcp(client, frontend, &[0; 1000], |tcp| {
+            (tcp.sequence_number, tcp.acknowledgment_number, tcp.ack) = (sent, received, true);
+        }));
+        stream.echo(100);
+        assert_eq!(delivered.packets(), 0);
     }
 }
 

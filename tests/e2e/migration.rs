@@ -31,7 +31,7 @@ fn there_and_back(lab: &Lab, mode: &'static str) {
 
     let under_shunt = Flows::open(&paths);
     let drain = without_a_failure(
-        [&oldest, &under_shunt].iter().flat_map(|flows| flows.probes()).chain(new_connections(&paths)).collect(),
+        [oldest.probes(), under_shunt.probes_as_kube_proxy_joins(&lab.n1), new_connections(&paths)].into_iter().flatten().collect(),
         || {
             ours.restart_as(&coexisting());
             theirs.restart();

@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(only_a_real_backend_of_the_frontend_is_reached).once(),
         scenario!(a_stranger_cannot_use_the_tunnel).once(),
         scenario!(a_pod_cannot_use_the_tunnel_behind_its_nodes_address),
+        scenario!(a_service_cannot_lead_into_the_tunnel).once(),
     ];
     all.map(|scenario| scenario.flags("--forwarding dsr").shunt_only()).into()
 }
@@ -147,5 +148,14 @@ fn a_pod_cannot_use_the_tunnel_behind_its_nodes_address(lab: &Lab) {
     // The CNI masquerades these packets, so n2 sees them come from n1.
     Target::each_family(lab, |target| {
         target.refuses(&lab.client, &target.wrap(target.frontend, target.backend, b"evil"), "a pod's packet");
+    });
+}
+
+fn a_service_cannot_lead_into_the_tunnel(lab: &Lab) {
+    let door = lab.service(&[&lab.n2]).target_port(DSR_PORT).annotate("forwarding", "snat").node_port().create();
+    Target::each_family(lab, |target| {
+        let (port, wrapped) = (door.node_port(&lab.n1, target.family), target.wrap(target.frontend, target.backend, b"evil"));
+        lab.outside.dial(port).udp().socket.send_to(&wrapped, port).unwrap();
+        target.refuses(&lab.n3, b"", "a packet that n1 masqueraded");
     });
 }

@@ -130,6 +130,10 @@ fn choose_backend(skb: Skb, s: &mut State) -> Stage {
         Err(Reason::NO_ENDPOINTS) => return Err(s.refuse(Reason::NO_ENDPOINTS)),
         Err(reason) => return Err(s.drop(skb, reason)),
     }
+    // Masqueraded, a client's datagram would pass for one that this node had wrapped.
+    if dsr::is_tunnel_end(s) {
+        return Err(s.drop(skb, Reason::DSR_STRANGER));
+    }
     to_backend(s);
     Ok(())
 }
@@ -177,7 +181,7 @@ fn plan_arrival(skb: Skb, s: &mut State) {
         return;
     }
     // A pod's traffic, in or out, goes through the stack so that NetworkPolicy sees it.
-    if !is_local && !is_pod_side && masquerade_by_route(skb, s) {
+    if !is_local && !is_pod_side && masquerade_by_route(skb, s, can_need_fragments(s)) {
         (s.rule.path, s.rule.to.side, s.reply.rule.action) = (Path::SNAT, Side::INGRESS, Action::RETURN);
     } else {
         s.rule.flags |= FlowFlags::MASQUERADE;
@@ -197,10 +201,17 @@ fn needs_masquerade(s: &State) -> bool {
     })
 }
 
+/// IPv4 datagrams may count on a router to cut them up, which the stack does and a redirect does not.
+#[inline(always)]
+fn can_need_fragments(s: &State) -> bool {
+    s.key.proto == Proto::UDP && !s.is_v6()
+}
+
 /// Sends the flow straight to the device that leads to the backend, if its replies will be seen there.
 #[inline(always)]
-fn masquerade_by_route(skb: Skb, s: &mut State) -> bool {
-    let source = deliver::source_towards_backend(skb, s);
+fn masquerade_by_route(skb: Skb, s: &mut State, needs_same_mtu: bool) -> bool {
+    let exit = deliver::device_towards_backend(skb, s).filter(|exit| !needs_same_mtu || exit.mtu == s.device.mtu);
+    let source = exit.map_or(Addr::ZERO, |exit| exit.source.of(s.is_v6()));
     if source != Addr::ZERO {
         s.rule.action = Action::ROUTE;
         masquerade(s, source);
@@ -213,7 +224,7 @@ fn masquerade_by_route(skb: Skb, s: &mut State) -> bool {
 fn plan_departure(skb: Skb, s: &mut State) -> Stage {
     (s.rule.path, s.reply.rule.action) = (Path::NODE, Action::INJECT);
     let is_host = maps::is_node_address(&s.rule.to.dst);
-    if !is_host && masquerade_by_route(skb, s) {
+    if !is_host && masquerade_by_route(skb, s, false) {
         return Ok(());
     }
     let is_loopback = s.device.flags.contains(DeviceFlags::LOOPBACK);

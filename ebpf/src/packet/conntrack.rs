@@ -4,6 +4,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use shunt_common::{
     Peer,
     flow::{Action, Flow, FlowFlags, Path, TIMER_PERIOD},
+    node::DeviceFlags,
     report::Reason,
     service::{BackendFlags, FrontendKey},
     tcp::{self, Half, TcpFlags},
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     kernel,
-    maps::{self, Table},
+    maps::{self, DEVICES, Table},
     report,
     select::Choice,
 };
@@ -110,6 +111,12 @@ fn has_moved(skb: Skb, s: &State) -> bool {
     !s.rule.flags.contains(FlowFlags::REPLY) && s.rule.ifindex != skb.ifindex()
 }
 
+/// A device that has gone counts as a pod's: that pod's successor may have its address.
+#[inline(never)]
+fn is_pod_side(ifindex: u32) -> bool {
+    maps::find(&DEVICES, &ifindex).is_none_or(|device| device.flags.contains(DeviceFlags::POD_SIDE))
+}
+
 #[inline(always)]
 fn note_activity(s: &mut State, flow: &mut Flow) {
     if flow.half.seen_at != s.now {
@@ -135,6 +142,10 @@ fn note_activity(s: &mut State, flow: &mut Flow) {
 /// Records any packet in its flow. Returns whether the flow is closed or closing for good.
 #[inline(never)]
 fn track(skb: Skb, s: &mut State, flow: &mut Flow, partner: Option<&mut Flow>) -> bool {
+    if has_moved(skb, s) && s.is_ingress() && is_pod_side(skb.ifindex()) && !is_pod_side(s.rule.ifindex) {
+        s.mark(Marks::FORGED);
+        return false;
+    }
     let Some(partner) = partner else {
         s.no_half = Half::unseen(s.now);
         flow.rule.ifindex = skb.ifindex();
@@ -248,14 +259,17 @@ fn follow_contested(s: &mut State, flow: &Flow) -> bool {
 
 /// Ends the packet's flow if its backend is no longer fit for it.
 #[inline(always)]
-pub fn review(s: &mut State) -> Stage {
-    const DOUBTS: Marks =
-        Marks::NEEDS_SERVING.or(Marks::NEEDS_SELECTED).or(Marks::NEEDS_PRESENT).or(Marks::RESTARTS).or(Marks::WRAPPED);
-    if s.has(Marks::HAS_RULE) && s.has(DOUBTS) { settle_doubts(s) } else { Ok(()) }
+pub fn review(skb: Skb, s: &mut State) -> Stage {
+    const NEEDS: Marks = Marks::NEEDS_SERVING.or(Marks::NEEDS_SELECTED).or(Marks::NEEDS_PRESENT);
+    const DOUBTS: Marks = NEEDS.or(Marks::RESTARTS).or(Marks::WRAPPED).or(Marks::FORGED);
+    if s.has(Marks::HAS_RULE) && s.has(DOUBTS) { settle_doubts(skb, s) } else { Ok(()) }
 }
 
 #[inline(never)]
-fn settle_doubts(s: &mut State) -> Stage {
+fn settle_doubts(skb: Skb, s: &mut State) -> Stage {
+    if s.has(Marks::FORGED) {
+        return Err(s.drop(skb, Reason::FORGED_SOURCE));
+    }
     let is_stalled = s.has(Marks::NEEDS_PRESENT);
     if s.has(Marks::WRAPPED) {
         // A wrapped packet is only ever a client's, and is never sent on to a third node.

@@ -2,9 +2,8 @@
 
 use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS};
 use shunt_common::{
-    Addr,
     flow::{Action, FlowFlags, Path, Tuple},
-    node::DeviceFlags,
+    node::{Device, DeviceFlags},
     report::Reason,
     tcp::TcpFlags,
     wire::{DsrHeader, ETHERNET_LEN, Proto, ether_type},
@@ -150,15 +149,14 @@ pub fn look_up(skb: Skb, s: &mut State, length: u32) -> Lookup {
     }
 }
 
-/// The address of the device that leads to a new flow's backend; zero if replies would not be seen there.
+/// The device that leads to a new flow's backend, if replies would be seen there.
 #[inline(always)]
-pub fn source_towards_backend(skb: Skb, s: &mut State) -> Addr {
+pub fn device_towards_backend(skb: Skb, s: &mut State) -> Option<&'static mut Device> {
     s.spare = s.rule.to;
     if look_up(skb, s, 1) != Lookup::Found {
-        return Addr::ZERO;
+        return None;
     }
-    let device = maps::find(&DEVICES, &s.route.ifindex).filter(|device| device.flags.contains(DeviceFlags::WATCHED));
-    device.map_or(Addr::ZERO, |device| device.source.of(s.is_v6()))
+    maps::find(&DEVICES, &s.route.ifindex).filter(|device| device.flags.contains(DeviceFlags::WATCHED))
 }
 
 #[inline(always)]

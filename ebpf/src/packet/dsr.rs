@@ -37,6 +37,14 @@ pub fn suits_client(s: &State) -> bool {
         || maps::in_ranges(RangeKey::CLUSTER_PODS, &s.key.src))
 }
 
+/// The chosen backend is a node's port for wrapped packets.
+#[inline(always)]
+pub fn is_tunnel_end(s: &State) -> bool {
+    s.key.proto == Proto::UDP
+        && maps::config().is_some_and(|config| config.dsr_port == s.choice.backend.port)
+        && maps::in_ranges(RangeKey::NODES, &s.choice.backend.addr)
+}
+
 /// Puts the wrapper's tuple in `s.spare`. Its source port spreads flows over the network's paths and receive queues.
 #[inline(always)]
 pub fn outer_tuple(s: &mut State) {

@@ -106,7 +106,7 @@ fn run<const INGRESS: bool>(skb: Skb, link_header: u32) -> Verdict {
 /// Everything that other people's packets do not need.
 #[inline(never)]
 fn serve<const INGRESS: bool>(skb: Skb, s: &mut State) -> Verdict {
-    let mut outcome = conntrack::review(s);
+    let mut outcome = conntrack::review(skb, s);
     if outcome.is_ok() && !s.has(Marks::HAS_RULE) {
         outcome = admit::new_flow::<INGRESS>(skb, s);
     }

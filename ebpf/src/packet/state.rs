@@ -51,6 +51,8 @@ impl Marks {
     pub const FROM_POD: Self = Self(1 << 15);
     /// UDP with a checksum of zero.
     pub const NO_CHECKSUM: Self = Self(1 << 16);
+    /// A pod sent it, with the tuple of a client from outside.
+    pub const FORGED: Self = Self(1 << 17);
 
     pub const FRAGMENT: Self = Self::FIRST_FRAGMENT.or(Self::LATER_FRAGMENT);
     /// Packets that belong to a flow but say nothing of its state.
