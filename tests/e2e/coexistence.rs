@@ -52,7 +52,11 @@ fn both_run(lab: &Lab, first: &ProxySpec, second: &ProxySpec) {
     let paths = every_path(lab, &web);
     let (_first, second) = (lab.start(&lab.n1, first), lab.prepare(&lab.n1, second));
     let flows = Flows::open(&paths);
-    let old = if second.spec().program == Program::Shunt { flows.probes() } else { flows.probes_as_kube_proxy_joins(&lab.n1) };
+    let old = if second.spec().program == Program::Shunt {
+        flows.probes()
+    } else {
+        flows.probes_as_kube_proxy_joins(&lab.n1)
+    };
     without_a_failure(old.into_iter().chain(new_connections(&paths)).collect(), || second.restart());
     for path in &paths {
         path.reaches(&["a1", "a2", "n1", "n3"]);

@@ -31,7 +31,10 @@ fn there_and_back(lab: &Lab, mode: &'static str) {
 
     let under_shunt = Flows::open(&paths);
     let drain = without_a_failure(
-        [oldest.probes(), under_shunt.probes_as_kube_proxy_joins(&lab.n1), new_connections(&paths)].into_iter().flatten().collect(),
+        [oldest.probes(), under_shunt.probes_as_kube_proxy_joins(&lab.n1), new_connections(&paths)]
+            .into_iter()
+            .flatten()
+            .collect(),
         || {
             ours.restart_as(&coexisting());
             theirs.restart();

@@ -154,7 +154,8 @@ fn a_pod_cannot_use_the_tunnel_behind_its_nodes_address(lab: &Lab) {
 fn a_service_cannot_lead_into_the_tunnel(lab: &Lab) {
     let door = lab.service(&[&lab.n2]).target_port(DSR_PORT).annotate("forwarding", "snat").node_port().create();
     Target::each_family(lab, |target| {
-        let (port, wrapped) = (door.node_port(&lab.n1, target.family), target.wrap(target.frontend, target.backend, b"evil"));
+        let (port, wrapped) =
+            (door.node_port(&lab.n1, target.family), target.wrap(target.frontend, target.backend, b"evil"));
         lab.outside.dial(port).udp().socket.send_to(&wrapped, port).unwrap();
         target.refuses(&lab.n3, b"", "a packet that n1 masqueraded");
     });

@@ -199,7 +199,9 @@ impl Proxy {
             let ready = match is_shunt {
                 true => self.host.http_status(self.status_address(), "/healthz") == Some(200),
                 // kube-proxy's /healthz says 200 before its first sync, and its ports may be shunt's.
-                false => ["IPv4", "IPv6"].iter().all(|family| daemon.log().contains(&format!(r#"SyncProxyRules complete" ipFamily="{family}""#))),
+                false => ["IPv4", "IPv6"]
+                    .iter()
+                    .all(|family| daemon.log().contains(&format!(r#"SyncProxyRules complete" ipFamily="{family}""#))),
             };
             ready.then_some(()).ok_or("not yet")
         });

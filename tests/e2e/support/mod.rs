@@ -50,7 +50,8 @@ impl Flows {
     /// The same, but the node's own connected UDP may change backend: kube-proxy's NAT meets it before shunt does.
     #[track_caller]
     pub fn probes_as_kube_proxy_joins(&self, node: &Node) -> Vec<Probe<'_>> {
-        let is_own = |flow: &&UdpFlow| flow.socket.peer_addr().is_ok() && node.owns(flow.socket.local_addr().unwrap().ip());
+        let is_own =
+            |flow: &&UdpFlow| flow.socket.peer_addr().is_ok() && node.owns(flow.socket.local_addr().unwrap().ip());
         let (own, others): (Vec<_>, Vec<_>) = self.datagrams.iter().partition(is_own);
         let own = own.into_iter().map(|flow| Box::new(|| flow.try_ask().map(drop)) as Probe);
         self.streams.iter().map(Stream::probe).chain(others.into_iter().map(UdpFlow::probe)).chain(own).collect()
