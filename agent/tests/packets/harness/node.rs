@@ -46,9 +46,8 @@ pub struct Node {
     pub programs: Programs,
     /// Packets count as aggregates of segments with this much payload; zero for none.
     pub gso_size: u32,
-    /// Check the NIC's sum, where the kernel can.
+    /// Arriving packets carry a NIC's sum, which is checked afterwards. It begins true where the kernel can do that.
     pub checks_nic_sum: bool,
-    can_check_nic_sum: bool,
     planner: Planner,
     services: BTreeSet<ServiceName>,
     hints: Map<u32, Hints>,
@@ -73,8 +72,7 @@ impl Node {
         Ok(Self {
             family: Family::V4,
             gso_size: 0,
-            checks_nic_sum: true,
-            can_check_nic_sum: sys::test_run(programs.get(Program::Ingress)?, &[0; 60], &[], CHECKSUM_COMPLETE).is_ok(),
+            checks_nic_sum: sys::test_run(programs.get(Program::Ingress)?, &[0; 60], &[], CHECKSUM_COMPLETE).is_ok(),
             planner: Planner::new(sizes),
             services: BTreeSet::new(),
             hints: Map::open(&folder.join("hints"))?,
@@ -89,7 +87,7 @@ impl Node {
     /// Forgets every Service and flow, and moves this thread into the node's network namespace.
     pub fn reset(&mut self, family: Family) {
         setns(&self.netns, CloneFlags::CLONE_NEWNET).unwrap();
-        (self.family, self.gso_size, self.checks_nic_sum) = (family, 0, true);
+        (self.family, self.gso_size) = (family, 0);
         std::mem::take(&mut self.services).iter().for_each(|name| self.plan(name, None));
         let flows = &self.maps.flows;
         clear(&flows.tcp);
@@ -184,7 +182,7 @@ impl Node {
         (context[10], context[44]) = (device.0.into(), self.gso_size);
         let code = self.programs.get(program).unwrap();
         let run = |flags| sys::test_run(code, frame, bytemuck::bytes_of(&context), flags);
-        let has_nic_sum = self.checks_nic_sum && self.can_check_nic_sum && program == Program::Ingress;
+        let has_nic_sum = self.checks_nic_sum && program == Program::Ingress;
         let mut result = run(if has_nic_sum { CHECKSUM_COMPLETE } else { 0 });
         // A refusal goes straight out again, where that sum plays no part.
         if result.is_err() && self.counters().drops != self.drops {

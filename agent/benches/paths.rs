@@ -1,0 +1,212 @@
+//! The time that the TC programs take for one packet on each path, as `BPF_PROG_TEST_RUN` reports it. Needs root.
+//!
+//! The kernel's own repetition would feed a program the packet that it has just rewritten. So each figure is the median
+//! of single runs, and includes the reading of the clock, which the first row shows. Every run's output is checked.
+
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../tests/packets/harness/mod.rs"]
+mod harness;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use harness::{
+    Hook::{In, Out},
+    *,
+};
+use shunt::datapath::{SizeOverrides, Sizes, bpf::Program, maps};
+use shunt_services::{
+    Family,
+    Protocol::{Tcp, Udp},
+};
+
+const RUNS: u32 = 10_000;
+/// Half of them in each family.
+const MANY_FLOWS: u32 = 1_000_000;
+
+/// A flow to a local pod, as the uplink's two hooks alone see it.
+const DNAT: Way = Way {
+    there: Leg { hooks: &[In(UPLINK)], ..TO_LOCAL_POD.there },
+    back: Leg { hooks: &[Out(UPLINK)], ..TO_LOCAL_POD.back },
+    ..TO_LOCAL_POD
+};
+
+/// A name, the program that runs, and a function that returns nanoseconds.
+type Row = (&'static str, Program, fn(&mut Node) -> u32);
+
+const ON_AN_IDLE_NODE: [Row; 12] = [
+    ("Not IP: the cost of measuring", Program::Ingress, not_ip),
+    ("Bystander, TCP", Program::Ingress, |node| bystander(node, In(UPLINK), ongoing(Tcp, ACK, 1, 1), 40_000)),
+    ("Bystander, TCP SYN", Program::Ingress, |node| bystander(node, In(UPLINK), opening(Tcp), 40_000)),
+    ("Bystander, UDP", Program::Ingress, |node| bystander(node, In(UPLINK), opening(Udp), 40_000)),
+    ("Bystander, UDP from a SNAT port", Program::Egress, |node| bystander(node, Out(UPLINK), opening(Udp), 20_000)),
+    ("Established, request", Program::Ingress, |node| established(node, DNAT, Connection::request)),
+    ("Established, reply", Program::Egress, |node| established(node, DNAT, Connection::reply)),
+    ("New flow", Program::Ingress, |node| new_flow(node, DNAT)),
+    ("SNAT, established", Program::Ingress, |node| established(node, SNAT, Connection::request)),
+    ("SNAT, new flow", Program::Ingress, |node| new_flow(node, SNAT)),
+    ("DSR wrap, established", Program::Ingress, wrap),
+    ("DSR unwrap, established", Program::Ingress, unwrap),
+];
+
+const AMONG_MANY_FLOWS: [Row; 2] = [
+    ("Established, request, any of a million flows", Program::Ingress, one_of_many),
+    ("Bystander, TCP, beside a million flows", Program::Ingress, bystander_among_many),
+];
+
+fn main() {
+    // `cargo test --all-targets` runs this too, without the flag.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return;
+    }
+    let sizes = Sizes::for_memory(0, &SizeOverrides::default());
+    let mut node = Node::load(Sizes { tcp_flows: MANY_FLOWS.next_power_of_two(), new_flows: 4 * RUNS, ..sizes });
+    node.checks_nic_sum = false;
+    println!("| Path | IPv4, ns | IPv6, ns | Program | Verified instructions |\n|---|--:|--:|---|--:|");
+    print_rows(&mut node, &ON_AN_IDLE_NODE, Node::reset);
+    fill(&mut node);
+    print_rows(&mut node, &AMONG_MANY_FLOWS, |node, family| node.family = family);
+}
+
+fn print_rows(node: &mut Node, rows: &[Row], prepare: fn(&mut Node, Family)) {
+    for &(name, program, measure) in rows {
+        let [v4, v6] = FAMILIES.map(|family| {
+            prepare(node, family);
+            measure(node)
+        });
+        let instructions = node.programs.info(program).unwrap().verified_instructions;
+        println!("| {name} | {v4} | {v6} | `{}` | {instructions} |", program.name());
+    }
+}
+
+fn median(run: impl FnMut(u32) -> Outcome) -> u32 {
+    let mut nanos: Vec<u32> = (0..RUNS).map(run).map(|outcome| outcome.nanos).collect();
+    nanos.sort_unstable();
+    nanos[nanos.len() / 2]
+}
+
+/// Runs the same packet each time, and must start no flow.
+fn repeat(node: &mut Node, hook: Hook, packet: &Packet, verdict: Verdict, expected: &Packet) -> u32 {
+    let (packet, expected, new_flows) = (packet.bytes(), expected.bytes(), node.counters().new_flows);
+    let nanos = median(|_| {
+        let outcome = node.run(hook, &packet);
+        outcome.assert_is(verdict, &expected);
+        outcome
+    });
+    assert_eq!(node.counters().new_flows, new_flows);
+    nanos
+}
+
+fn not_ip(node: &mut Node) -> u32 {
+    let arp = [&UPLINK.mac()[..], &UPLINK.neighbour_mac(), &[0x08, 0x06], &[0; 46]].concat();
+    median(|_| {
+        let outcome = node.run_frame(Program::Ingress, UPLINK, &arp).unwrap();
+        outcome.assert_untouched(&[]);
+        outcome
+    })
+}
+
+/// A packet between the node and the outside, on a node that has a Service.
+fn bystander(node: &mut Node, hook: Hook, transport: Transport, node_port: u16) -> u32 {
+    node.serve(&node.service(Tcp, &[REMOTE_POD]));
+    let (here, there) = (node.at(NODE, node_port), node.at(STRANGER, 443));
+    let (src, dst) = if hook == In(UPLINK) { (there, here) } else { (here, there) };
+    let packet = Packet::new(src, dst, transport).carrying(64);
+    repeat(node, hook, &packet, Verdict::Pass, &packet)
+}
+
+fn established(node: &mut Node, way: Way, packet: fn(&Connection) -> Packet) -> u32 {
+    let connection = node.connect(way, Tcp);
+    assert_eq!(node.maps.flows.tcp.count().unwrap(), 2);
+    let packet = packet(&connection).carrying(64);
+    let (leg, expected) = connection.translation(&packet);
+    repeat(node, leg.hooks[0], &packet, leg.verdict, &expected)
+}
+
+fn new_flow(node: &mut Node, way: Way) -> u32 {
+    node.serve(&node.service_for(way, Tcp));
+    let opened = |node: &Node| node.counters().new_flows.iter().sum::<u64>();
+    let before = opened(node);
+    let nanos = median(|run| {
+        let syn = node.first_packet(10_000 + run as u16, way, Tcp);
+        let outcome = node.cross(way.there.hooks, &syn.bytes());
+        let (arrived, source) = (outcome.read(), way.disguise.unwrap_or(way.client).ip(node.family));
+        assert_eq!((outcome.verdict, arrived.src.ip()), (way.there.verdict, source));
+        assert_eq!(arrived.dst, node.at(way.backend, BACKEND_PORT));
+        outcome
+    });
+    assert_eq!(opened(node) - before, u64::from(RUNS));
+    nanos
+}
+
+fn wrap(node: &mut Node) -> u32 {
+    node.serve(&node.dsr_service(Tcp, &[REMOTE_POD], "maglev"));
+    let syn = node.first_packet(40_000, SNAT, Tcp);
+    let data = Packet { transport: ongoing(Tcp, ACK, CLIENT_SEQ, BACKEND_SEQ), ..syn.clone() };
+    let [source, _] = [&syn, &data].map(|packet| node.run(In(UPLINK), &packet.bytes()).read().src);
+    assert_eq!(node.maps.flows.tcp.count().unwrap(), 1);
+    // With no payload: the same data again and again would look like a stalled connection.
+    let expected = node.wrapped(&data.clone().after_hops(1).bytes(), source, OTHER_NODE, REMOTE_POD);
+    repeat(node, In(UPLINK), &data, Verdict::Redirect, &expected)
+}
+
+fn unwrap(node: &mut Node) -> u32 {
+    node.serve(&node.dsr_service(Tcp, &[LOCAL_POD], "maglev"));
+    let connection = node.connect_from(40_000, DNAT, Tcp);
+    assert_eq!(node.maps.flows.tcp.count().unwrap(), 2);
+    let wrapped = node.wrapped_for_here(&connection.request().bytes());
+    repeat(node, In(UPLINK), &wrapped, Verdict::Pass, &connection.translation(&connection.request()).1)
+}
+
+fn nth_client(family: Family, index: u32) -> SocketAddr {
+    let ip: IpAddr = match family {
+        Family::V4 => Ipv4Addr::from_bits(Ipv4Addr::new(100, 64, 0, 0).to_bits() + index).into(),
+        Family::V6 => Ipv6Addr::from_bits(0x2001_0db8_ffff << 80 | u128::from(index)).into(),
+    };
+    (ip, 40_000).into()
+}
+
+/// Copies the entries of one real connection for many clients, with the hints that their timers would keep.
+fn fill(node: &mut Node) {
+    let originals = FAMILIES.map(|family| {
+        node.reset(family);
+        node.connect(DNAT, Tcp);
+        (family, node.maps.flows.tcp.entries().unwrap())
+    });
+    node.reset(Family::V4);
+    let now = maps::now();
+    node.set_hints(|hints| {
+        for (family, entries) in &originals {
+            let copies = |index| entries.iter().map(move |&entry| (nth_client(*family, index).ip().into(), entry));
+            for (client, (mut key, mut entry)) in (0..MANY_FLOWS / 2).flat_map(copies) {
+                if entry.flow.is_reply() {
+                    (key.dst, entry.flow.rule.to.dst) = (client, client);
+                } else {
+                    (key.src, entry.flow.rule.to.src) = (client, client);
+                }
+                assert!(node.maps.flows.tcp.put_new(&key, &entry).unwrap());
+                hints[key.hint()] = now;
+            }
+        }
+    });
+    assert_eq!(node.maps.flows.tcp.count().unwrap(), 2 * MANY_FLOWS as usize);
+}
+
+/// Each run takes another flow, so its entry is not in the processor's cache. No Service is there to start one.
+fn one_of_many(node: &mut Node) -> u32 {
+    let (frontend, backend) = (node.at(LOAD_BALANCER, SERVICE_PORT), node.at(LOCAL_POD, BACKEND_PORT));
+    median(|run| {
+        let client = nth_client(node.family, run * (MANY_FLOWS / 2 / RUNS));
+        let connection = Connection { way: DNAT, protocol: Tcp, client, frontend, source: client, backend };
+        node.carry(&connection, &connection.request().carrying(64))
+    })
+}
+
+/// Each run has another tuple, for the same reason.
+fn bystander_among_many(node: &mut Node) -> u32 {
+    median(|run| {
+        let packet = Packet::new(nth_client(node.family, run), node.at(NODE, 22), ongoing(Tcp, ACK, 1, 1));
+        let outcome = node.run(In(UPLINK), &packet.carrying(64).bytes());
+        outcome.assert_untouched(&[]);
+        outcome
+    })
+}
