@@ -1,7 +1,8 @@
 //! The time that the TC programs take for one packet on each path, as `BPF_PROG_TEST_RUN` reports it. Needs root.
 //!
 //! The kernel's own repetition would feed a program the packet that it has just rewritten. So each figure is the median
-//! of single runs, and includes the reading of the clock, which the first row shows. Every run's output is checked.
+//! of single runs. It includes reading the clock, which the first row shows, and the processor is colder than under a
+//! stream of packets. Every run's output is checked.
 
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/packets/harness/mod.rs"]

@@ -162,6 +162,21 @@ fn only_a_node_may_send_a_wrapped_packet() {
 }
 
 #[test]
+fn a_service_cannot_masquerade_its_clients_to_another_nodes_tunnel_port() {
+    each_family(|node| {
+        let mut service = node.service(Protocol::Udp, &[OTHER_NODE]);
+        service.ports[0].endpoints[0].address.set_port(shunt::datapath::DEFAULT_DSR_PORT);
+        node.serve(&service);
+        let first = node.first_packet(40_000, SNAT, Protocol::Udp);
+        node.run(Hook::In(UPLINK), &first.bytes()).assert_dropped(Reason::DSR_STRANGER);
+        // A pod may have that port.
+        service.ports[0].endpoints[0].address.set_ip(REMOTE_POD.ip(node.family));
+        node.serve(&service);
+        assert_eq!(node.run(Hook::In(UPLINK), &first.bytes()).read().dst, service.ports[0].endpoints[0].address);
+    });
+}
+
+#[test]
 fn a_wrapper_must_name_a_local_backend_of_an_external_frontend() {
     each_protocol(|node, protocol| {
         node.serve(&node.dsr_service(protocol, &[LOCAL_POD, REMOTE_POD], "random"));

@@ -54,14 +54,14 @@ fn half_a_flow_does_not_outlive_its_timer() {
 fn a_flood_of_new_flows_costs_no_established_one() {
     each_family(|node| {
         let connection = node.connect(SNAT, Protocol::Tcp);
-        let unanswered = node.open(40_001, SNAT, Protocol::Tcp);
-        let flood = Way { client: STRANGER, ..SNAT };
-        for port in 0..node.maps.flows.new.capacity().min(20_000) as u16 {
-            let syn = node.first_packet(port, flood, Protocol::Tcp);
+        // Each flow has two entries, so this fills the table twice.
+        for port in 0..node.maps.flows.new.capacity().min(0xffff) as u16 {
+            let syn = node.first_packet(port, Way { client: STRANGER, ..SNAT }, Protocol::Tcp);
             assert_eq!(node.run(Hook::In(UPLINK), &syn.bytes()).verdict, Verdict::Redirect);
         }
+        assert_eq!(node.established_entries(), 2);
         node.assert_carries(&connection);
-        node.connect_from(unanswered.client.port() + 1, SNAT, Protocol::Tcp);
+        node.connect_from(40_001, SNAT, Protocol::Tcp);
     });
 }
 
@@ -108,11 +108,11 @@ fn a_udp_flow_stays_with_a_serving_backend_and_leaves_any_other() {
 #[test]
 fn affinity_keeps_a_client_with_its_backend_while_that_is_selected() {
     each_protocol(|node, protocol| {
-        for (first_port, backend, others) in [(1000, REMOTE_POD, [SPARE_POD]), (2000, SPARE_POD, [NARROW_POD])] {
+        for (first_port, backend, other) in [(1000, REMOTE_POD, SPARE_POD), (2000, SPARE_POD, NARROW_POD)] {
             let affinity = Some(Duration::from_secs(600));
             node.serve(&Service { affinity, ..node.service(protocol, &[backend]) });
             node.open(first_port, Way { backend, ..SNAT }, protocol);
-            node.serve(&Service { affinity, ..node.service(protocol, &[backend, others[0]]) });
+            node.serve(&Service { affinity, ..node.service(protocol, &[backend, other]) });
             for port in first_port + 1..first_port + 20 {
                 node.open(port, Way { backend, ..BY_NODE_PORT }, protocol);
             }

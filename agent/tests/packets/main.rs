@@ -34,7 +34,7 @@ const MAX_FLOWS: u32 = 1024;
 static SHARED: LazyLock<Mutex<Node>> = LazyLock::new(|| {
     let sizes = Sizes::for_memory(0, &SizeOverrides::default());
     // Each CPU takes 128 of an LRU's entries at a time.
-    let new_flows = 2048.max(256 * thread::available_parallelism().unwrap().get() as u32);
+    let new_flows = 2048.max(256 * aya::util::nr_cpus().unwrap() as u32);
     Mutex::new(Node::load(Sizes { tcp_flows: MAX_FLOWS, udp_flows: MAX_FLOWS, new_flows, affinity: 256, ..sizes }))
 });
 

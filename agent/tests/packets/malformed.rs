@@ -152,12 +152,12 @@ fn mutated_packets_are_never_lost_uncounted_nor_damaged() {
         for seed in seeds.map(|seed| seed.bytes()).iter().cycle().take(2500) {
             let mut packet = seed.clone();
             for _ in 0..rng.usize(1..4) {
-                let (one, other) = (rng.usize(..packet.len()), rng.usize(..packet.len() / 2));
+                let one = rng.usize(..packet.len());
                 match rng.u8(..3) {
                     0 => packet[one] = rng.u8(..),
                     1 => packet[one] ^= 1 << rng.u8(..8),
-                    // This often leaves the checksums right.
-                    _ => packet.swap(one, other * 2 + one % 2 - usize::from(other * 2 + one % 2 == seed.len())),
+                    // An even distance often leaves the checksums right.
+                    _ => packet.swap(one, one - 2 * rng.usize(..=one / 2)),
                 }
             }
             let outcome = node.run(Hook::In(UPLINK), &packet);

@@ -138,3 +138,12 @@ fn replies_are_addressed_to_the_neighbour_that_the_client_last_came_by() {
         assert_eq!(reply.macs, [SECOND_UPLINK.neighbour_mac(), SECOND_UPLINK.mac()]);
     });
 }
+
+#[test]
+fn a_pod_that_forges_an_outside_client_does_not_draw_its_replies() {
+    each_protocol(|node, protocol| {
+        let connection = node.connect(TO_LOCAL_POD, protocol);
+        node.run(Hook::In(CLIENT_POD_VETH), &connection.request().bytes());
+        assert_eq!(node.carry(&connection, &connection.reply()).macs, [UPLINK.neighbour_mac(), UPLINK.mac()]);
+    });
+}
