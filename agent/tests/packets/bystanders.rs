@@ -53,14 +53,12 @@ fn a_frame_for_another_host_or_of_another_protocol_is_untouched() {
 
 #[test]
 fn a_frontend_that_is_only_a_waypoint_is_not_served() {
-    each_family(|node| {
+    in_family(Family::V6, |node| {
         node.serve(&node.service(Protocol::Tcp, &[REMOTE_POD]));
-        let syn = node.first_packet(40_000, SNAT, Protocol::Tcp);
-        if syn.src.is_ipv6() {
-            let one_segment_left = [&[4, 1, 0, 0, 0, 0][..], &[0x20; 16]].concat();
-            let syn = Packet { extensions: vec![(ROUTING, one_segment_left)], ..syn };
-            node.run(Hook::In(UPLINK), &syn.bytes()).assert_untouched(&[]);
-        }
+        let one_segment_left = [&[4, 1, 0, 0, 0, 0][..], &[0x20; 16]].concat();
+        let syn =
+            Packet { extensions: vec![(ROUTING, one_segment_left)], ..node.first_packet(40_000, SNAT, Protocol::Tcp) };
+        node.run(Hook::In(UPLINK), &syn.bytes()).assert_untouched(&[]);
     });
 }
 

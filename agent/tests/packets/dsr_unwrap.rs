@@ -49,7 +49,8 @@ fn the_backend_sees_the_client_and_the_reply_comes_from_the_frontend() {
             assert_unwraps(node, &connection, &first_packet(&connection));
             let transport = ongoing(protocol, SYN | ACK, BACKEND_SEQ - 1, CLIENT_SEQ);
             node.carry(&connection, &Packet { transport, ..connection.reply() });
-            for len in [0, 1, 1200] {
+            for (len, head_len) in [(0, None), (1, Some(48)), (1200, Some(90))] {
+                node.head_len = head_len;
                 assert_unwraps(node, &connection, &connection.request().with_options().carrying(len));
                 node.carry(&connection, &connection.reply().carrying(len));
             }

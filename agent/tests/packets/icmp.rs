@@ -129,14 +129,12 @@ fn other_icmp_is_untouched() {
 
 #[test]
 fn a_redirect_about_a_translated_flow_is_dropped() {
-    each_protocol(|node, protocol| {
-        if node.family == Family::V4 {
-            let connection = node.connect(FROM_POD, protocol);
-            let redirect = |packet: Packet| packet.error(NODE.ip(Family::V4), (5, 1, 0xc000_0202), 999).bytes();
-            let left = connection.translation(&connection.request()).1;
-            let direct = left.between(left.src, node.at(REMOTE_POD, 9));
-            node.run(Hook::Out(CLIENT_POD_VETH), &redirect(left)).assert_dropped(Reason::ICMP_REDIRECT);
-            node.run(Hook::Out(CLIENT_POD_VETH), &redirect(direct)).assert_untouched(&[]);
-        }
+    in_family(Family::V4, |node| {
+        let connection = node.connect(FROM_POD, Protocol::Tcp);
+        let redirect = |packet: Packet| packet.error(NODE.ip(Family::V4), (5, 1, 0xc000_0202), 999).bytes();
+        let left = connection.translation(&connection.request()).1;
+        let direct = left.between(left.src, node.at(REMOTE_POD, 9));
+        node.run(Hook::Out(CLIENT_POD_VETH), &redirect(left)).assert_dropped(Reason::ICMP_REDIRECT);
+        node.run(Hook::Out(CLIENT_POD_VETH), &redirect(direct)).assert_untouched(&[]);
     });
 }

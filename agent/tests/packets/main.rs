@@ -26,7 +26,7 @@ use shunt::datapath::{
     maps,
 };
 use shunt_common::{flow::Flow, time};
-use shunt_services::Protocol;
+use shunt_services::{Family, Protocol};
 
 const MAX_FLOWS: u32 = 1024;
 
@@ -38,13 +38,15 @@ static SHARED: LazyLock<Mutex<Node>> = LazyLock::new(|| {
     Mutex::new(Node::load(Sizes { tcp_flows: MAX_FLOWS, udp_flows: MAX_FLOWS, new_flows, affinity: 256, ..sizes }))
 });
 
+fn in_family(family: Family, test: impl FnOnce(&mut Node)) {
+    let mut node = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    println!("{family:?}");
+    node.reset(family);
+    test(&mut node);
+}
+
 fn each_family(mut test: impl FnMut(&mut Node)) {
-    for family in FAMILIES {
-        let mut node = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-        println!("{family:?}");
-        node.reset(family);
-        test(&mut node);
-    }
+    FAMILIES.into_iter().for_each(|family| in_family(family, &mut test));
 }
 
 fn each_protocol(mut test: impl FnMut(&mut Node, Protocol)) {

@@ -1,16 +1,10 @@
 //! A packet that cannot be read is passed on untouched or dropped, with a counted reason. It is never misread.
 
 use fastrand::Rng;
-use shunt::datapath::bpf::Program;
 use shunt_common::report::Reason;
 use shunt_services::{Family, Protocol};
 
 use crate::{harness::*, icmp::port_unreachable, *};
-
-/// A test run refuses anything shorter than a basic IP header.
-fn shortest(node: &Node) -> usize {
-    if node.family == Family::V4 { 20 } else { 40 }
-}
 
 /// Makes the IP header agree with the packet's length.
 fn with_true_length(mut packet: Vec<u8>) -> Vec<u8> {
@@ -38,7 +32,7 @@ fn every_truncation_is_counted_and_untouched() {
         let first = node.first_packet(40_001, SNAT, protocol);
         for packet in [elaborate(first), elaborate(connection.request()), connection.reply(), error, wrapped] {
             let bytes = packet.bytes();
-            for len in shortest(node)..bytes.len() {
+            for len in node.basic_header_len()..bytes.len() {
                 for hook in [Hook::In(UPLINK), Hook::Out(UPLINK)] {
                     node.run(hook, &bytes[..len]).assert_untouched(&[Reason::MALFORMED]);
                 }
@@ -52,7 +46,7 @@ fn a_packet_that_ends_within_its_headers_is_counted_and_untouched() {
     each_protocol(|node, protocol| {
         let packet = elaborate(node.connect(SNAT, protocol).request());
         let bytes = packet.bytes();
-        for len in shortest(node)..bytes.len() - packet.payload.len() {
+        for len in node.basic_header_len()..bytes.len() - packet.payload.len() {
             let short = with_true_length(bytes[..len].to_vec());
             node.run(Hook::In(UPLINK), &short).assert_untouched(&[Reason::MALFORMED]);
             // The missing bytes are there, but only as the frame's padding.
@@ -111,27 +105,23 @@ fn headers_that_contradict_themselves_are_counted_and_untouched() {
 
 #[test]
 fn an_ipv6_packet_cannot_pose_as_an_ipv4_flow() {
-    each_family(|node| {
+    in_family(Family::V4, |node| {
         let request = node.connect(SNAT, Protocol::Tcp).request();
-        if let (std::net::IpAddr::V4(src), std::net::IpAddr::V4(dst)) = (request.src.ip(), request.dst.ip()) {
-            let (src, dst) = ((src.to_ipv6_mapped(), request.src.port()), (dst.to_ipv6_mapped(), request.dst.port()));
-            let packet = request.between(src.into(), dst.into()).bytes();
-            let frame = [&UPLINK.mac()[..], &UPLINK.neighbour_mac(), &[0x86, 0xdd], &packet].concat();
-            node.run_frame(Program::Ingress, UPLINK, &frame).unwrap().assert_untouched(&[Reason::MALFORMED]);
-        }
+        let [src, dst] = [request.src, request.dst].map(|end| format!("[::ffff:{}]:{}", end.ip(), end.port()));
+        node.family = Family::V6;
+        let packet = request.between(src.parse().unwrap(), dst.parse().unwrap());
+        node.run(Hook::In(UPLINK), &packet.bytes()).assert_untouched(&[Reason::MALFORMED]);
     });
 }
 
 #[test]
 fn six_extension_headers_are_read_and_seven_are_too_many() {
-    each_family(|node| {
+    in_family(Family::V6, |node| {
         let connection = node.connect(SNAT, Protocol::Tcp);
         let with =
             |count| Packet { extensions: vec![(DESTINATION_OPTIONS, vec![0; 6]); count], ..connection.request() };
-        if node.family == Family::V6 {
-            node.carry(&connection, &with(6));
-            node.run(Hook::In(UPLINK), &with(7).bytes()).assert_untouched(&[Reason::MALFORMED]);
-        }
+        node.carry(&connection, &with(6));
+        node.run(Hook::In(UPLINK), &with(7).bytes()).assert_untouched(&[Reason::MALFORMED]);
     });
 }
 

@@ -166,3 +166,17 @@ fn the_node_drops_what_it_cannot_route() {
         node.run(Hook::Out(UPLINK), &first.bytes()).assert_dropped(Reason::NO_ROUTE);
     });
 }
+
+#[test]
+fn icmp_errors_are_limited_and_resume_after_a_second() {
+    in_family(Family::V4, |node| {
+        node.serve(&node.service(Protocol::Udp, &[]));
+        let datagram = node.first_packet(40_000, SNAT, Protocol::Udp).bytes();
+        let unanswered = (0..100_000)
+            .map(|_| node.run(Hook::In(UPLINK), &datagram))
+            .find(|outcome| outcome.verdict == Verdict::Drop);
+        unanswered.expect("every datagram was answered").assert_dropped(Reason::NO_ENDPOINTS);
+        thread::sleep(Duration::from_millis(1100));
+        node.run(Hook::In(UPLINK), &datagram).refusal(Reason::NO_ENDPOINTS);
+    });
+}

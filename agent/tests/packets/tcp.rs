@@ -44,10 +44,12 @@ fn a_reset_out_of_window_is_forwarded_and_ends_nothing() {
 
 #[test]
 fn a_stray_segment_does_not_make_way_for_a_stray_reset() {
-    for flags in [SYN, SYN | ACK, ACK, FIN | ACK] {
+    for (flags, ahead) in
+        [SYN, SYN | ACK, ACK, FIN | ACK].into_iter().flat_map(|flags| [(flags, 1 << 22), (flags, 1 << 30)])
+    {
         each_family(|node| {
-            println!("flags {flags:#x}");
-            let (connection, stray) = (node.connect(SNAT, Tcp), CLIENT_SEQ.wrapping_add(1 << 30));
+            println!("flags {flags:#x}, {ahead} ahead");
+            let (connection, stray) = (node.connect(SNAT, Tcp), CLIENT_SEQ.wrapping_add(ahead));
             node.carry(&connection, &connection.client_segment(flags, stray));
             node.carry(&connection, &connection.client_segment(RST, stray));
             node.carry(&connection, &connection.client_segment(RST, stray + 1));

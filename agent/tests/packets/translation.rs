@@ -1,6 +1,7 @@
 //! Translation changes addresses, ports and checksums, and nothing else.
 
 use fastrand::Rng;
+use shunt_common::report::Reason;
 use shunt_services::Protocol;
 
 use crate::{harness::*, *};
@@ -48,6 +49,8 @@ fn forward_then_reverse_translation_restores_any_packet() {
     each_way(|node, way, protocol| {
         node.serve(&node.service_for(way, protocol));
         for step in 0..20 {
+            // A driver may leave any header after the first in a page of its own.
+            node.head_len = rng.bool().then(|| node.basic_header_len() + rng.usize(..24));
             let first = node.first_packet(step * 3000 + rng.u16(1..3000), way, protocol);
             let connection = node.open_with(&vary(&mut rng, first), way, protocol);
             node.establish(&connection);
@@ -143,7 +146,7 @@ fn replies_are_addressed_to_the_neighbour_that_the_client_last_came_by() {
 fn a_pod_that_forges_an_outside_client_does_not_draw_its_replies() {
     each_protocol(|node, protocol| {
         let connection = node.connect(TO_LOCAL_POD, protocol);
-        node.run(Hook::In(CLIENT_POD_VETH), &connection.request().bytes());
+        node.run(Hook::In(CLIENT_POD_VETH), &connection.request().bytes()).assert_dropped(Reason::FORGED_SOURCE);
         assert_eq!(node.carry(&connection, &connection.reply()).macs, [UPLINK.neighbour_mac(), UPLINK.mac()]);
     });
 }

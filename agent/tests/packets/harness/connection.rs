@@ -126,7 +126,7 @@ impl Node {
         self.carry(connection, &connection.reply());
     }
 
-    /// `inner` as one node sends it to another for `backend`, written out from `docs/dsr.md`.
+    /// `inner` as one node sends it to another for `backend`, written out without shunt's own code.
     pub fn wrapped(&self, inner: &[u8], from: SocketAddr, to: Host, backend: Host) -> Packet {
         let (start, address) = match backend.ip(self.family) {
             std::net::IpAddr::V4(ip) => ([3, 0x40, 0x08, 0x00, 0, 0, 0, 0, 0xff, 0x53, 0x81, 2], ip.octets().to_vec()),

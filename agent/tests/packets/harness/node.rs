@@ -23,7 +23,7 @@ use shunt_services::{Family, Service, ServiceName};
 
 use super::*;
 
-/// Gives the packet a NIC's sum of its bytes, and fails the run if that is wrong afterwards. Linux 6.11 has it.
+/// Gives the packet a NIC's sum of its bytes, and fails the run if that is wrong afterwards.
 const CHECKSUM_COMPLETE: u32 = 1 << 2;
 
 pub const RESERVED_PORTS: PortRange = PortRange { first: 30_000, last: 60_999 };
@@ -40,6 +40,22 @@ impl Hook {
     }
 }
 
+/// What a test run takes from `struct __sk_buff`.
+#[derive(Default)]
+struct Context {
+    ifindex: u32,
+    head_len: u32,
+    gso_size: u32,
+}
+
+impl Context {
+    fn bytes(&self) -> Vec<u8> {
+        let mut words = [0; 45];
+        (words[10], words[20], words[44]) = (self.ifindex, self.head_len, self.gso_size);
+        bytemuck::bytes_of(&words).to_vec()
+    }
+}
+
 pub struct Node {
     pub family: Family,
     pub maps: Maps,
@@ -48,6 +64,9 @@ pub struct Node {
     pub gso_size: u32,
     /// Arriving packets carry a NIC's sum, which is checked afterwards. It begins true where the kernel can do that.
     pub checks_nic_sum: bool,
+    /// Only this much of an IP packet is in its buffer's linear part, where the kernel can arrange that.
+    pub head_len: Option<usize>,
+    can_split: bool,
     planner: Planner,
     services: BTreeSet<ServiceName>,
     hints: Map<u32, Hints>,
@@ -69,10 +88,14 @@ impl Node {
         let (mut maps, programs) = (Maps::open(&folder)?, bytecode.link(&folder)?);
         shunt::datapath::resize::recover(&mut maps, &programs)?;
         describe_network(&maps)?;
+        let ingress = programs.get(Program::Ingress)?;
+        let can_run = |context: Context, flags| sys::test_run(ingress, &[0; 60], &context.bytes(), flags).is_ok();
         Ok(Self {
             family: Family::V4,
             gso_size: 0,
-            checks_nic_sum: sys::test_run(programs.get(Program::Ingress)?, &[0; 60], &[], CHECKSUM_COMPLETE).is_ok(),
+            checks_nic_sum: can_run(Context::default(), CHECKSUM_COMPLETE),
+            head_len: None,
+            can_split: can_run(Context { head_len: 54, ..Context::default() }, 0),
             planner: Planner::new(sizes),
             services: BTreeSet::new(),
             hints: Map::open(&folder.join("hints"))?,
@@ -87,7 +110,7 @@ impl Node {
     /// Forgets every Service and flow, and moves this thread into the node's network namespace.
     pub fn reset(&mut self, family: Family) {
         setns(&self.netns, CloneFlags::CLONE_NEWNET).unwrap();
-        (self.family, self.gso_size) = (family, 0);
+        (self.family, self.gso_size, self.head_len) = (family, 0, None);
         std::mem::take(&mut self.services).iter().for_each(|name| self.plan(name, None));
         let flows = &self.maps.flows;
         clear(&flows.tcp);
@@ -159,6 +182,11 @@ impl Node {
         (host.ip(self.family), port).into()
     }
 
+    /// A test run refuses any shorter packet.
+    pub fn basic_header_len(&self) -> usize {
+        if self.family == Family::V4 { 20 } else { 40 }
+    }
+
     pub fn counters(&self) -> Counters {
         self.maps.read_counters().unwrap()
     }
@@ -177,11 +205,10 @@ impl Node {
     }
 
     pub fn run_frame(&mut self, program: Program, device: Device, frame: &[u8]) -> std::io::Result<Outcome> {
-        // The words of `struct __sk_buff`.
-        let mut context = [0_u32; 45];
-        (context[10], context[44]) = (device.0.into(), self.gso_size);
+        let head_len = self.head_len.filter(|_| self.can_split).map_or(0, |len| frame.len().min(14 + len) as u32);
+        let context = Context { ifindex: device.0.into(), gso_size: self.gso_size, head_len }.bytes();
         let code = self.programs.get(program).unwrap();
-        let run = |flags| sys::test_run(code, frame, bytemuck::bytes_of(&context), flags);
+        let run = |flags| sys::test_run(code, frame, &context, flags);
         let has_nic_sum = self.checks_nic_sum && program == Program::Ingress;
         let mut result = run(if has_nic_sum { CHECKSUM_COMPLETE } else { 0 });
         // A refusal goes straight out again, where that sum plays no part.
