@@ -18,6 +18,7 @@ use nix::sys::signal::{SigSet, Signal};
 use crate::{
     config::{RunArgs, parse},
     datapath::{Places, cleanup::cleanup},
+    doctor,
     inspect::{explain, flows, monitor, services, status},
     logging::{Format, LogArgs},
     text,
@@ -72,6 +73,9 @@ enum Command {
     /// Show new flows and drops as they happen
     #[command(after_help = monitor::EXAMPLES)]
     Monitor(monitor::MonitorArgs),
+    /// Check that this node suits shunt, and say how to mend it
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(doctor::DoctorArgs),
     /// Remove all that shunt attached, pinned or changed on this node
     Cleanup {
         /// Remove only the state of the agent with this name [default: every agent's]
@@ -139,6 +143,7 @@ fn execute(command: Command, places: Places, log: &mut LogArgs) -> Result<ExitCo
         Command::Flows(args) => return flows::flows(&args, &places),
         Command::Explain(args) => return explain::explain(&args, &places),
         Command::Monitor(args) => return monitor::monitor(&args, &places),
+        Command::Doctor(args) => return doctor::doctor(&args, &places),
         Command::Cleanup { service_proxy_name, stay } => {
             cleanup(&places, service_proxy_name.as_deref())?;
             if stay {

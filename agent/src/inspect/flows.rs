@@ -113,7 +113,7 @@ pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
 }
 
 /// With DSR, a NodePort's address may be another node's.
-fn frontend_key(flow: &Tracked) -> FrontendKey {
+pub fn frontend_key(flow: &Tracked) -> FrontendKey {
     let is_node_port = flow.client.rule.flags.contains(FlowFlags::NODE_PORT);
     let addr = if is_node_port { flow.key.dst.unspecified() } else { flow.key.dst };
     FrontendKey::new(addr, flow.key.dst_port, flow.key.proto)

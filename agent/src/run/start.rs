@@ -59,6 +59,7 @@ async fn start(
     loader: &mut Option<JoinHandle<()>>,
 ) -> Result<()> {
     let Settings { source, view, datapath: options, health, host } = settings;
+    crate::doctor::remember_source(state, &source, &view);
     let mut watcher = Watcher::start(source, view).await?;
     let wants_dsr = options.forwarding != Forwarding::Snat;
     watcher.watch_peers(wants_dsr);

@@ -1,0 +1,99 @@
+//! The kernel, the cgroup root and bpffs.
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+
+use super::{Finding, Findings, Node};
+use crate::datapath::{
+    Maps, Sizes,
+    bpf::{Bytecode, Program, Programs},
+    mounts,
+};
+
+const OLDEST_TESTED: (u32, u32) = (6, 1);
+
+pub fn kernel(node: &Node) -> Findings {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let release = release.trim();
+    let proof = if node.state.is_serving() {
+        "runs the programs"
+    } else if mounts::check_bpf_root(&node.places.bpf_root).is_err() {
+        return Ok(vec![Finding::skipped(format!("Linux {release}; the programs cannot be tried without bpffs"))]);
+    } else if let Err(error) = try_programs(&node.places.bpf_root) {
+        let mend = "shunt needs Linux 6.1 or later, and the capabilities BPF, PERFMON, NET_ADMIN and SYS_ADMIN";
+        return Ok(vec![Finding::failure(format!("Linux {release} does not load the programs: {error:#}"), mend)]);
+    } else {
+        "accepts the programs"
+    };
+    Ok(vec![if is_older_than_tested(release) {
+        Finding::warning(format!("Linux {release} {proof}, but is older than any tested"), "upgrade to 6.1 or later")
+    } else {
+        Finding::ok(format!("Linux {release} {proof}"))
+    }])
+}
+
+fn is_older_than_tested(release: &str) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
+    numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_TESTED)
+}
+
+/// Has the verifier judge every program, and attaches none. The maps are pinned only until they are bound.
+fn try_programs(bpf_root: &Path) -> Result<()> {
+    let folder = bpf_root.join(format!("shunt-doctor-{}", std::process::id()));
+    let programs = bind(&folder.join("maps"));
+    let _ = fs::remove_dir_all(&folder);
+    let programs = programs?;
+    Program::SOCKET_HOOKS.into_iter().chain(Program::PACKET_PROGRAMS).try_for_each(|one| programs.get(one).map(drop))
+}
+
+fn bind(folder: &Path) -> Result<Programs> {
+    let (bytecode, few) = (Bytecode::parse(false)?, 256);
+    let sizes = Sizes {
+        tcp_flows: few,
+        udp_flows: few,
+        new_flows: few,
+        affinity: few,
+        ..Sizes::for_memory(0, &Default::default())
+    };
+    Maps::create(folder, &bytecode, &sizes)?;
+    bytecode.link(folder)
+}
+
+pub fn cgroup(node: &Node) -> Findings {
+    if node.report().is_some_and(|report| report.cgroup_root.is_none()) {
+        return Ok(vec![Finding::skipped("the agent runs with no socket hooks")]);
+    }
+    // The agent's path may be one of its container.
+    let agents = node.report().and_then(|report| report.cgroup_root.as_deref()).filter(|root| root.exists());
+    let mend = "give --cgroup-root the root of the host's cgroup v2 mount, or run with --socket-lb off";
+    let root = match mounts::cgroup_root(node.places.cgroup_root.as_deref().or(agents)) {
+        Ok(root) => root,
+        Err(error) => return Ok(vec![Finding::failure(format!("{error:#}"), mend)]),
+    };
+    let is_empty = fs::read_to_string(root.join("cgroup.events")).is_ok_and(|events| events.contains("populated 0"));
+    Ok(vec![if is_empty {
+        Finding::warning(format!("no process is in or below {}, so no socket meets the hooks", root.display()), mend)
+    } else {
+        Finding::ok(format!("cgroup v2 at {}", root.display()))
+    }])
+}
+
+pub fn bpffs(node: &Node) -> Findings {
+    let root = &node.places.bpf_root;
+    Ok(vec![match mounts::check_bpf_root(root) {
+        Ok(()) => Finding::ok(format!("mounted at {}", root.display())),
+        Err(error) => Finding::failure(format!("{error:#}"), "or name the node's own bpffs mount with --bpf-root"),
+    }])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn releases_compare_by_number() {
+        let releases = ["5.15.0-91-generic", "6.0", "6.1.0-18-amd64", "6.12.1+rpt", "10.0-rc1", "custom"];
+        assert_eq!(releases.map(is_older_than_tested), [true, true, false, false, false, false]);
+    }
+}
