@@ -17,6 +17,7 @@ mod manifests;
 mod migration;
 mod mtu;
 mod nodes;
+mod operator;
 mod outages;
 mod packaging;
 mod packets;
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
     all.extend(migration::scenarios());
     all.extend(mtu::scenarios());
     all.extend(nodes::scenarios());
+    all.extend(operator::scenarios());
     all.extend(outages::scenarios());
     all.extend(packets::scenarios());
     all.extend(restarts::scenarios());

@@ -12,6 +12,8 @@ const MAP_CREATE: i32 = 0;
 const MAP_LOOKUP_ELEM: i32 = 1;
 const PROG_LOAD: i32 = 5;
 const OBJ_PIN: i32 = 6;
+const OBJ_GET: i32 = 7;
+const LINK_CREATE: i32 = 28;
 
 const MAP_TYPE_ARRAY: u64 = 2;
 const PROG_TYPE_SCHED_CLS: u64 = 3;
@@ -34,6 +36,29 @@ impl ForeignProgram {
         );
         let detach = format!("tc filter del dev {device} {direction} pref 100");
         Self { counter, pin, _attached: node.temporarily(&attach, &detach) }
+    }
+
+    /// The same at ingress, ahead of shunt's program: by TCX if the kernel has it, or else as the newest filter.
+    pub fn first_on_device(node: &Node, device: &str) -> Self {
+        const TCX_INGRESS: u64 = 46;
+        const BEFORE: u64 = 1 << 3;
+        let (counter, pin) = load(node, PROG_TYPE_SCHED_CLS, 0, 0);
+        if node.run(&format!("tc filter show dev {device} ingress")).contains("shunt:") {
+            let filter = format!("dev {device} ingress pref 1 handle 7 bpf");
+            let (add, delete) =
+                (format!("tc filter add {filter} da pinned {}", pin.display()), format!("tc filter del {filter}"));
+            return Self { counter, pin, _attached: node.temporarily(&add, &delete) };
+        }
+        let (path, link_pin) = (format!("{}\0", pin.display()), format!("{}-link", pin.display()));
+        node.enter(|| {
+            let ifindex = nix::net::if_::if_nametoindex(device).unwrap();
+            let program = bpf(OBJ_GET, &[path.as_ptr() as u64]);
+            let link = bpf(LINK_CREATE, &[pair(program as u64, ifindex.into()), pair(TCX_INGRESS, BEFORE)]);
+            bpf(OBJ_PIN, &[format!("{link_pin}\0").as_ptr() as u64, link as u64]);
+            // SAFETY: both descriptors are new, and nothing else holds them.
+            drop([program, link].map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        });
+        Self { counter, pin, _attached: node.temporarily("true", &format!("bpftool link detach pinned {link_pin}")) }
     }
 
     /// A connect hook on the node's cgroup that allows everything.

@@ -1,0 +1,161 @@
+//! `status`, `services` and `flows`, with the agent and without.
+
+use shunt_lab::*;
+
+use super::{ask, assert_line, column};
+use crate::support::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(services_are_listed_by_name_and_filtered).once(),
+        scenario!(flows_show_both_ends_as_they_are),
+        scenario!(status_tells_what_is_wrong).once().flags("--max-backends 20"),
+        scenario!(the_maps_answer_for_a_dead_agent).once().also_in_the_vm(),
+        scenario!(the_only_agent_needs_no_name).once().bare(),
+    ]
+}
+
+fn services_are_listed_by_name_and_filtered(lab: &Lab) {
+    let agent = lab.proxy(&lab.n1);
+    let web = lab.service(&[&lab.a2, &lab.a1]).name("web").only(V4).protocols(&["TCP"]).load_balancer(&lab.n1);
+    let web = web.external_local().affinity(600).source_ranges(&["198.51.100.0/24"]).create();
+    lab.service(&[]).name("empty").create();
+
+    let (_, listing) = ask(agent, "services default/web");
+    assert_eq!(column(&listing["frontends"], "/kind"), ["ClusterIP", "ExternalIP", "LoadBalancer", "NodePort"]);
+    let named = |pod: &Host| json!({"address": pod.address(V4), "pod": pod.name, "node": pod.node_name});
+    let balanced = json!({
+        "service": "default/web", "portName": "tcp-80", "kind": "LoadBalancer", "address": web.load_balancer(V4),
+        "protocol": "TCP", "trafficPolicy": "Local", "algorithm": "random", "dsr": false, "affinitySeconds": 600,
+        "sourceRanges": ["198.51.100.0/24"], "rejects": false,
+        "backends": [named(&lab.a1), named(&lab.a2)], "outsideBackends": [named(&lab.a1)],
+    });
+    assert_eq!(listing["frontends"][2], balanced);
+
+    let services = |filter: &str| column(&ask(agent, &format!("services {filter}")).1["frontends"], "/service");
+    assert!(services("").is_sorted() && services("").len() > 8);
+    assert_eq!(services("--protocol udp"), ["default/empty"; 2]);
+    assert_eq!(services(&format!("--address {}", lab.a1.ip(V4))), ["default/web"; 4]);
+    assert_eq!(services("empty -n default --address fd00::/8"), ["default/empty"; 2]);
+    assert_eq!(ask(agent, "services web -n other"), (3, json!({"frontends": []})));
+    assert_line(&agent.cli("services --protocol icmp").failure(), &["tcp, udp or sctp"]);
+
+    let table = agent.cli("services").success();
+    assert_line(&table, &["default/web", "LoadBalancer", "local,affinity=600s", "a1, a2; from outside: a1"]);
+    assert_line(&table, &["default/empty", "none (refused)"]);
+    let at = table.find("KIND").unwrap();
+    assert!(table.lines().filter_map(|line| line.find("ClusterIP")).all(|found| found == at), "{table}");
+}
+
+fn flows_show_both_ends_as_they_are(lab: &Lab) {
+    let agent = lab.proxy(&lab.n1);
+    let [near, far] = [&lab.a1, &lab.a2].map(|pod| lab.service(&[pod]).node_port().create());
+    let direct = lab.service(&[&lab.a2]).node_port().annotate("forwarding", "dsr").create();
+    let flows =
+        |agent, service: &Service, more: &str| ask(agent, &format!("flows {} {more}", service.name)).1["flows"].clone();
+    for family in FAMILIES {
+        for (service, dial, path) in [
+            (&far, lab.vm.dial(far.cluster_ip(family)), "stack"),
+            (&far, lab.outside.dial(far.node_port(&lab.n1, family)), "snat"),
+            (&near, lab.outside.dial(near.node_port(&lab.n1, family)), "stack"),
+            (&direct, lab.outside.dial(direct.node_port(&lab.n1, family)), "dsr-entry"),
+        ] {
+            let stream = dial.tcp();
+            let open = flows(agent, service, "");
+            let expected = [
+                ("/client", stream.socket.local_addr().unwrap().to_string()),
+                ("/frontend", dial.to.to_string()),
+                ("/seenAs", stream.reply.client.to_string()),
+                ("/backend/pod", stream.reply.backend.clone()),
+                ("/path", path.into()),
+                ("/state", "established".into()),
+            ];
+            for (field, value) in expected {
+                assert_eq!(column(&open, field), [value], "{field} of {dial}");
+            }
+            if path == "dsr-entry" {
+                assert_eq!(column(&flows(lab.proxy(&lab.n2), service, ""), "/path"), ["dsr-backend"]);
+            }
+            assert_line(&agent.cli("flows").success(), &[&service.name, &dial.to.to_string(), path, "established"]);
+            stream.abort();
+            wait_eq("the open flows", json!([]), || flows(agent, service, ""));
+            assert!(column(&flows(agent, service, "--all"), "/state").contains(&"closed".into()));
+        }
+    }
+    lab.vm.dial(near.cluster_ip(V4)).udp().ask();
+    assert_eq!(column(&flows(agent, &near, "--all --protocol udp"), "/device"), [lab.vm.peer_device.clone()]);
+}
+
+fn status_tells_what_is_wrong(lab: &Lab) {
+    let agent = lab.proxy(&lab.n1);
+    lab.client.dial(lab.service(&[]).create().cluster_ip(V4)).is_refused();
+    let (code, status) = ask(agent, "status");
+    assert_eq!((code, &status["problems"]), (0, &json!([])));
+    assert_eq!([&status["node"], &status["mode"], &status["socketLb"]], ["n1", "replace", "all"]);
+    assert_eq!(status["maps"]["frontends"]["entries"], pins::entries(&lab.n1, "frontends").len());
+    assert_eq!(column(&status["devices"], "/name"), ["lo", "eth0", "veth2", "veth3", "veth4"]);
+    let text = agent.cli("status").success();
+    assert_line(&text, &["Devices", "lo, eth0, 3 pod devices"]);
+    assert_line(&text, &["Drops", "no-endpoints"]);
+
+    // Each takes sixteen places, and the lab's own Services take a few.
+    let pods = [&lab.a1, &lab.a2, &lab.b2, &lab.a3].map(|pod| pod as &dyn Backend);
+    lab.service(&pods).create();
+    lab.service(&pods).name("late").create();
+    let text = agent.cli("status").failure();
+    assert_line(&text, &["default/late does not fit", "--max-backends"]);
+    assert_line(&text, &["the map backends is", "% full"]);
+    assert_line(&agent.cli("services").stderr, &["default/late does not fit"]);
+
+    agent.daemon().while_frozen(|| {
+        pins::detach_everything(&lab.n1);
+        let text = agent.cli("status").failure();
+        ["the agent does not answer", "socket hooks detached", "detached from lo, eth0"]
+            .into_iter()
+            .for_each(|problem| assert_line(&text, &["Problem", problem]));
+    });
+}
+
+fn the_maps_answer_for_a_dead_agent(lab: &Lab) {
+    let agent = lab.proxy(&lab.n1);
+    let endpoints = [lab.a1.endpoint(), lab.a2.endpoint().terminating(), lab.a3.endpoint().unready()];
+    let web = lab.service(&[]).name("web").endpoints(endpoints).only(V4).protocols(&["TCP"]).create();
+    let _stream = lab.vm.dial(web.cluster_ip(V4)).tcp();
+    agent.kill();
+
+    let (code, status) = ask(agent, "status");
+    assert_eq!((code, &status["agentRunning"], &status["programmed"]), (3, &json!(false), &json!(true)));
+    assert_line(&agent.cli("status").stdout, &["serving, but frozen"]);
+    for command in ["services web", "flows web"] {
+        let ran = agent.cli(command);
+        assert_line(&ran.stderr, &["the agent is not running", "without pod and node names"]);
+        assert_line(&ran.success(), &["default/web", &lab.a1.address(V4).to_string()]);
+    }
+    let (code, explained) = ask(agent, &format!("explain {}", web.cluster_ip(V4)));
+    assert_eq!((code, &explained["maps"]["agree"]), (0, &Value::Null));
+    assert_eq!(column(&explained["endpoints"], "/excluded"), ["null", "not-selected", "not-ready"]);
+
+    // A node whose run directory is gone, or is not the one that the command was given.
+    std::fs::remove_dir_all(lab.n1.run_dir().join("default")).unwrap();
+    let (_, status) = ask(agent, "status");
+    assert_eq!((&status["node"], &status["maps"]["frontends"]["capacity"]), (&Value::Null, &Value::Null));
+    assert_line(&agent.cli("services").success(), &["default/web"]);
+}
+
+fn the_only_agent_needs_no_name(lab: &Lab) {
+    let named = |name: &str, port| {
+        ProxySpec::shunt()
+            .flags(&format!("--mode coexist --service-proxy-name {name} --status-bind-address 127.0.0.1:{port}"))
+    };
+    let blue = lab.prepare(&lab.n1, &named("blue", 10270));
+    for command in ["status", "services", "flows", "monitor", "explain 10.96.0.1:443"] {
+        let ran = blue.cli(command);
+        assert_eq!(ran.code, Some(1), "{command}");
+        assert_line(&ran.stderr, &["shunt is not on this node"]);
+    }
+    blue.restart();
+    assert_eq!(ask(&blue, "status").1["proxyName"], "blue");
+    let _green = lab.start(&lab.n1, &named("green", 10271));
+    assert_line(&blue.cli("status").failure(), &["blue, green", "--service-proxy-name"]);
+    assert_eq!(ask(&blue, "status --service-proxy-name green").1["proxyName"], "green");
+}
