@@ -83,7 +83,7 @@ fn flows_show_both_ends_as_they_are(lab: &Lab) {
         }
     }
     lab.vm.dial(near.cluster_ip(V4)).udp().ask();
-    assert_eq!(column(&flows(agent, &near, "--all --protocol udp"), "/device"), [lab.vm.peer_device.clone()]);
+    assert_eq!(column(&flows(agent, &near, "--all --protocol udp"), "/device"), [lab.vm.peer_device.as_str()]);
 }
 
 fn status_tells_what_is_wrong(lab: &Lab) {
