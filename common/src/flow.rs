@@ -57,20 +57,26 @@ impl Tuple {
         self.src_port.0 as u32 | (self.dst_port.0 as u32) << 16
     }
 
-    /// Its place in [`Hints`], the same for both directions and sides.
+    /// Its place in [`Hints`], which it shares with the packets that would answer it at the same device.
     #[inline(always)]
     pub const fn hint(&self) -> usize {
         let half = if self.proto.0 == Proto::UDP.0 { 1 << 16 } else { 0 };
-        half | hash::symmetric(&self.src, &self.dst, self.src_port, self.dst_port) as usize
+        half | if self.side.0 == Side::INGRESS.0 {
+            hash::pair(&self.src, self.src_port, &self.dst, self.dst_port)
+        } else {
+            hash::pair(&self.dst, self.dst_port, &self.src, self.src_port)
+        } as usize
     }
 }
 
-/// When a flow with each hash was last known to exist. A stale hint spares other people's packets several lookups.
+/// When an entry with each hash was last known to exist. A stale hint spares other people's packets every lookup.
 pub type Hints = [Ticks; 1 << 17];
 
 /// Longer than a new flow lives, and than an established flow's timer sleeps.
 pub const HINT_LIFETIME: Ticks = seconds(180);
 pub const TIMER_PERIOD: Ticks = seconds(60);
+/// How long a flow is kept after a RST, and how long its timer first sleeps.
+pub const RESET_LIFETIME: Ticks = seconds(10);
 pub const NEW_FLOW_LIFETIME: Ticks = seconds(120);
 
 /// The slots of the `flows` map. TCP and UDP have a table each, so that neither can starve the other.
@@ -134,6 +140,8 @@ flags! {
         /// Its translated tuple turned out to be another connection's; the next SYN gets a new port.
         const CONTESTED = 1 << 3;
         const NODE_PORT = 1 << 4;
+        /// Its timer sleeps for long, so it must be woken when the flow closes.
+        const LONG_LIVED = 1 << 5;
     }
 }
 
@@ -178,7 +186,7 @@ impl Flow {
     pub const fn timeout(&self, other: &Half) -> Ticks {
         let (either, both) = (self.half.marks.union(other.marks), self.half.marks.intersection(other.marks));
         if either.contains(Marks::RESET) {
-            seconds(10)
+            RESET_LIFETIME
         } else if !both.contains(Marks::SEEN) {
             seconds(30)
         } else if self.rule.to.proto.0 == Proto::UDP.0 {

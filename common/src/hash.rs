@@ -17,12 +17,11 @@ pub const fn endpoint(addr: &Addr, port: Port, seed: u64) -> u32 {
     (state.wrapping_mul(GOLDEN) >> 32) as u32
 }
 
-/// A cheap 16-bit hash that is the same for both directions of a flow.
+/// A cheap 16-bit hash of two ends, in order.
 #[inline(always)]
-pub const fn symmetric(a: &Addr, b: &Addr, a_port: Port, b_port: Port) -> u16 {
-    let addresses = a.tail.wrapping_add(b.tail).rotate_left(32).wrapping_add(a.head ^ b.head);
-    let ports = (a_port.0 as u64 + b_port.0 as u64) << 32;
-    (addresses.wrapping_add(ports).wrapping_mul(GOLDEN) >> 48) as u16
+pub const fn pair(a: &Addr, a_port: Port, b: &Addr, b_port: Port) -> u16 {
+    let first = absorb(a.head ^ b.head >> 1, a.tail ^ (a_port.0 as u64) << 16 ^ b_port.0 as u64);
+    ((first ^ b.tail).wrapping_mul(GOLDEN) >> 48) as u16
 }
 
 #[cfg(test)]
@@ -39,9 +38,15 @@ mod tests {
     }
 
     #[test]
-    fn both_directions_hash_alike() {
-        let (a, b) = (Addr::v4(1), Addr::v4(2));
-        assert_eq!(symmetric(&a, &b, Port(3), Port(4)), symmetric(&b, &a, Port(4), Port(3)));
-        assert_ne!(symmetric(&a, &b, Port(3), Port(4)), symmetric(&a, &b, Port(3), Port(5)));
+    fn every_part_of_a_pair_spreads_its_hash() {
+        let (addr, port) = (|n: u16| Addr::v4((0x0a00_0000 + u32::from(n)).to_be()), Port::new);
+        for part in 0..4 {
+            let mut used = [false; 1 << 16];
+            for n in 0..4000 {
+                let [a, b, c, d] = core::array::from_fn(|each| if each == part { n } else { 7 });
+                used[usize::from(pair(&addr(a), port(b), &addr(c), port(d)))] = true;
+            }
+            assert!(used.iter().filter(|used| **used).count() > 3000, "part {part}");
+        }
     }
 }

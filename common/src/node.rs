@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Port, flags, time::Ticks};
+use crate::{Addr, Port, flags, time::Ticks, wire::Proto};
 
 /// The `SO_PRIORITY` of the agent's API connections, which must not depend on maps that may be stale.
 pub const AGENT_SOCKET_PRIORITY: u32 = 0x5348_0000;
@@ -53,6 +53,24 @@ impl PortRange {
     }
 }
 
+/// A set of ports that may hold more than was put in.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct PortFilter([u64; 16]);
+
+impl PortFilter {
+    pub const EMPTY: Self = Self([0; 16]);
+
+    pub const fn insert(&mut self, port: Port) {
+        self.0[port.number() as usize / 64 % 16] |= 1 << (port.number() % 64);
+    }
+
+    #[inline(always)]
+    pub const fn may_contain(&self, port: Port) -> bool {
+        self.0[port.number() as usize / 64 % 16] >> (port.number() % 64) & 1 != 0
+    }
+}
+
 /// An address of each family; zero where there is none.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -85,6 +103,8 @@ pub struct Config {
     pub _pad: u32,
     pub host_netns: u64,
     pub node: AddrPair,
+    /// Covers the UDP frontends that are not NodePorts, since any datagram may start a flow.
+    pub udp_ports: PortFilter,
 }
 
 impl Config {
@@ -96,6 +116,12 @@ impl Config {
         let usable = (0x1_0000 - Self::FIRST_SNAT_PORT as u32).wrapping_sub(reserved);
         let port = Self::FIRST_SNAT_PORT as u32 + ((random as u64 * usable as u64) >> 32) as u32;
         Port::new(if port >= self.reserved_ports.first as u32 { port.wrapping_add(reserved) } else { port } as u16)
+    }
+
+    /// Whether any frontend could have this port.
+    #[inline(always)]
+    pub const fn may_serve(&self, port: Port, proto: Proto) -> bool {
+        proto.0 != Proto::UDP.0 || self.udp_ports.may_contain(port) || self.node_ports.contains(port)
     }
 
     #[inline(always)]

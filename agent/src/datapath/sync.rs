@@ -240,9 +240,9 @@ impl Datapath {
         result.map(|()| plan.len())
     }
 
-    fn with_summary(&self, Summary { node_ports, adopts_flows }: Summary) -> Config {
+    fn with_summary(&self, Summary { node_ports, udp_ports, adopts_flows }: Summary) -> Config {
         let reserved_ports = settings::reserved_ports(node_ports, self.ephemeral_ports);
-        let mut config = Config { node_ports, reserved_ports, ..self.config };
+        let mut config = Config { node_ports, udp_ports, reserved_ports, ..self.config };
         config.flags.set(ConfigFlags::ADOPTS_FLOWS, adopts_flows);
         config
     }

@@ -30,13 +30,21 @@ pub fn may_concern_us<const INGRESS: bool>(s: &mut State, config: &Config) -> bo
         if !(INGRESS && may_be_adopted) {
             return false;
         }
-    } else if s.has(Marks::HINTED) || !INGRESS && s.key.proto == Proto::UDP && config.is_snat_port(s.key.src_port) {
+    } else if s.has(Marks::HINTED) || !INGRESS && could_clash_with_snat(s, config) {
         return true;
     }
-    s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
     s.has(Marks::WRAPPED)
         || config.node_ports.contains(s.key.dst_port)
-        || maps::find(&FRONTENDS, &s.choice.key).is_some()
+        || config.may_serve(s.key.dst_port, s.key.proto) && {
+            s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
+            maps::find(&FRONTENDS, &s.choice.key).is_some()
+        }
+}
+
+/// A datagram that leaves from an address and port that SNAT could give to a flow.
+#[inline(always)]
+fn could_clash_with_snat(s: &State, config: &Config) -> bool {
+    s.key.proto == Proto::UDP && config.is_snat_port(s.key.src_port) && maps::is_node_address(&s.key.src)
 }
 
 /// Leaves a rule in the state, and a flow in the tables.

@@ -3,12 +3,11 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use shunt_common::{
     Peer,
-    flow::{Action, Flow, FlowFlags, Path, TIMER_PERIOD},
+    flow::{Action, Flow, FlowFlags, Path, RESET_LIFETIME},
     node::DeviceFlags,
     report::Reason,
     service::{BackendFlags, FrontendKey},
     tcp::{self, Half, TcpFlags},
-    time,
     wire::Proto,
 };
 
@@ -19,7 +18,6 @@ use super::{
     tables,
 };
 use crate::{
-    kernel,
     maps::{self, DEVICES, Table},
     report,
     select::Choice,
@@ -30,16 +28,15 @@ const EEXIST: i32 = 17;
 /// Copies the packet's rule into the state, if it has a flow.
 #[inline(always)]
 pub fn find(skb: Skb, s: &mut State) -> bool {
-    if let Some(flow) = tables::established(&s.key) {
-        follow_established(skb, s, flow);
-        return true;
-    }
-    tables::is_hinted(&s.key) && follow_recent(skb, s)
+    let Some(now) = tables::hinted_now(&s.key) else { return false };
+    s.now = now;
+    let Some(flow) = tables::established(&s.key) else { return follow_recent(skb, s) };
+    follow_established(skb, s, flow);
+    true
 }
 
-#[inline(never)]
+#[inline(always)]
 fn follow_established(skb: Skb, s: &mut State, flow: &mut Flow) {
-    s.now = kernel::now();
     take_rule(s, flow);
     if s.has(Marks::PASSENGER) {
         return;
@@ -51,17 +48,21 @@ fn follow_established(skb: Skb, s: &mut State, flow: &mut Flow) {
         }
         return note_activity(s, flow);
     }
+    track_established(skb, s, flow);
+}
+
+#[inline(never)]
+fn track_established(skb: Skb, s: &mut State, flow: &mut Flow) {
     s.other = flow.rule.to.reversed();
     let partner = if flow.has_partner() { tables::established(&s.other) } else { None };
-    if track(skb, s, flow, partner) {
-        expiry::arm(if flow.is_reply() { &s.other } else { &s.key }, time::seconds(10));
+    if track(skb, s, flow, partner) && flow.rule.flags.contains(FlowFlags::LONG_LIVED) {
+        expiry::arm(if flow.is_reply() { &s.other } else { &s.key }, RESET_LIFETIME);
     }
 }
 
 #[inline(never)]
 fn follow_recent(skb: Skb, s: &mut State) -> bool {
     s.mark(Marks::HINTED);
-    s.now = kernel::now();
     let Some(flow) = tables::recent(&s.key) else { return false };
     s.other = flow.rule.to.reversed();
     let mut partner = if flow.has_partner() { tables::recent(&s.other) } else { None };
@@ -211,7 +212,10 @@ fn promote(s: &mut State, flow: &Flow, partner: Option<&Flow>) {
     }
     if result == 0 {
         report::increment(&mut counters.established, tables::table_of(&s.key));
-        expiry::arm(&s.key, TIMER_PERIOD);
+        // With no timer, nothing would keep its hints fresh or remove it.
+        if !expiry::arm(&s.key, RESET_LIFETIME) {
+            tables::demote(&s.key);
+        }
     } else if result != -EEXIST {
         report::increment(&mut counters.table_full, tables::table_of(&s.key));
         if flow.has_partner() {

@@ -162,7 +162,7 @@ pub fn device_towards_backend(skb: Skb, s: &mut State) -> Option<&'static mut De
 #[inline(always)]
 fn rewrite<const INGRESS: bool>(skb: Skb, s: &mut State) -> Done {
     if INGRESS && matches!(s.rule.action, Action::ROUTE | Action::RETURN | Action::WRAP) {
-        nat::lower_ttl(skb, s)?;
+        s.mark(Marks::HOP);
     }
     if INGRESS && s.rule.action == Action::WRAP {
         return dsr::wrap(skb, s);

@@ -17,7 +17,7 @@ use shunt_common::{
 };
 
 use super::{
-    Stage, Verdict, parse, refuse,
+    Stage, Verdict, nat, parse, refuse,
     skb::{Done, Refused, Skb},
     state::{Marks, State},
 };
@@ -56,6 +56,8 @@ pub fn outer_tuple(s: &mut State) {
 
 #[inline(never)]
 pub fn wrap(skb: Skb, s: &mut State) -> Done {
+    // Only the TTL changes.
+    nat::write_addresses(skb, s, &s.ip.src, &s.ip.dst, None)?;
     let v6 = s.is_v6();
     let family = if v6 { BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 } else { BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 };
     let flags = family | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_FIXED_GSO;

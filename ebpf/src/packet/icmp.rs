@@ -71,9 +71,7 @@ pub fn translate(skb: Skb, s: &mut State) -> Done {
 
     // A router's address stays, unless the flow's source is hidden from the receiver too.
     s.spare.src = if s.key.src == s.rule.to.src { s.ip.src } else { s.rule.to.src };
-    s.spare.dst = s.rule.to.dst;
-    let outer = Sum::ZERO.change_addr(&s.ip.src, &s.spare.src).change_addr(&s.ip.dst, &s.spare.dst).fold32();
-    nat::write_addresses(skb, s.ip.l3, &s.spare, outer)?;
+    let outer = nat::write_addresses(skb, s, &s.spare.src, &s.rule.to.dst, None)?;
     if s.is_v6() { skb.patch_l4_checksum(s.ip.l4 + 2, outer, BPF_F_PSEUDO_HDR) } else { Ok(()) }
 }
 

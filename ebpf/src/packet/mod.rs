@@ -22,6 +22,7 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
+use aya_log_ebpf::macro_support::{Level, level_enabled};
 use shunt_common::{
     Peer,
     flow::{Path, Side},
@@ -87,7 +88,7 @@ fn run<const INGRESS: bool>(skb: Skb, link_header: u32) -> Verdict {
         return Verdict::NEXT;
     }
     s.begin(if INGRESS { Side::INGRESS } else { Side::EGRESS }, link_header);
-    if let Err(verdict) = parse::packet(skb, s) {
+    if let Err(verdict) = parse::packet(skb, s, link_header) {
         return verdict;
     }
     if INGRESS
@@ -115,7 +116,9 @@ fn serve<const INGRESS: bool>(skb: Skb, s: &mut State) -> Verdict {
         return s.drop(skb, Reason::KERNEL_REFUSED);
     }
     let verdict = s.verdict.unwrap_or_else(|| deliver::packet::<INGRESS>(skb, s));
-    trace(skb, s);
+    if level_enabled(Level::Info) {
+        trace(skb, s);
+    }
     if verdict == Verdict::REFUSE { refuse::packet(skb, s) } else { verdict }
 }
 

@@ -2,8 +2,8 @@
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use shunt_common::{
+    Addr,
     checksum::{CrcPatch, Sum},
-    flow::Tuple,
     wire::Proto,
 };
 
@@ -20,48 +20,68 @@ pub fn checksum_offset(proto: Proto) -> u32 {
 }
 
 /// Turns the packet's tuple into `s.rule.to`.
-#[inline(never)]
+#[inline(always)]
 pub fn translate(skb: Skb, s: &mut State) -> Done {
     if s.has(Marks::ICMP_ERROR) {
         return icmp::translate(skb, s);
     }
-    let addresses = Sum::ZERO.change_addr(&s.key.src, &s.rule.to.src).change_addr(&s.key.dst, &s.rule.to.dst).fold32();
-    write_addresses(skb, s.ip.l3, &s.rule.to, addresses)?;
+    let (to, old_ports) = (&s.rule.to, s.key.ports());
+    let is_routine = !s.has(Marks::LATER_FRAGMENT.or(Marks::NO_CHECKSUM)) && s.key.proto != Proto::SCTP;
+    // Each write is a call into the kernel, so ports that follow the addresses go with them.
+    let joins_ports = is_routine && s.ip.l4 == s.ip.l3 + 20;
+    let addresses = write_addresses(skb, s, &to.src, &to.dst, joins_ports.then_some(to.ports()))?;
+    if !is_routine {
+        return translate_odd_ports(skb, s);
+    }
+    let field = s.ip.l4 + checksum_offset(s.key.proto);
+    // A UDP checksum must not become zero, which means none.
+    let flags = if s.key.proto == Proto::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
+    skb.patch_l4_checksum(field, addresses, flags | BPF_F_PSEUDO_HDR)?;
+    if old_ports == to.ports() {
+        return Ok(());
+    }
+    if !joins_ports {
+        skb.write(s.ip.l4, &to.ports())?;
+    }
+    skb.patch_l4_checksum(field, Sum::ZERO.change(old_ports, to.ports()).fold32(), flags)
+}
+
+/// Writes the IP header's addresses, and its TTL after a [`Marks::HOP`]. Returns the change to the pseudo-header.
+#[inline(always)]
+pub fn write_addresses(skb: Skb, s: &State, src: &Addr, dst: &Addr, v4_ports: Option<u32>) -> Result<u32, Refused> {
+    let (old, hops) = (s.ip.ttl_word, u32::from(s.has(Marks::HOP)));
+    if s.is_v6() {
+        let ([a, b, c, d], [e, f, g, h]) = (src.words(), dst.words());
+        // IPv6 has no header checksum to make up for the change.
+        skb.write_summed(s.ip.l3 + 4, &[old.wrapping_sub(hops << 24), a, b, c, d, e, f, g, h])?;
+        return Ok(Sum::ZERO.change_addr(&s.ip.src, src).change_addr(&s.ip.dst, dst).fold32());
+    }
+    let (src, dst) = (src.last_word(), dst.last_word());
+    let change = Sum::ZERO.change(s.ip.src.last_word(), src).change(s.ip.dst.last_word(), dst);
+    let ttl_and_proto = old.wrapping_sub(hops) & 0xffff;
+    let third = ttl_and_proto | u32::from(change.change(old & 0xffff, ttl_and_proto).patch((old >> 16) as u16)) << 16;
+    match v4_ports {
+        Some(ports) => skb.write(s.ip.l3 + 8, &[third, src, dst, ports])?,
+        None => skb.write(s.ip.l3 + 8, &[third, src, dst])?,
+    }
+    Ok(change.fold32())
+}
+
+/// For a packet with no ports, or with no Internet checksum over them.
+#[inline(never)]
+fn translate_odd_ports(skb: Skb, s: &mut State) -> Done {
     if s.has(Marks::LATER_FRAGMENT) {
         return Ok(());
     }
     if s.key.proto == Proto::SCTP {
-        return translate_sctp_ports(skb, s);
+        patch_sctp_crc(skb, s)?;
     }
-    let field = s.ip.l4 + checksum_offset(s.key.proto);
-    // A zero UDP checksum means none, and stays so.
-    let flags = if s.key.proto == Proto::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
-    skb.patch_l4_checksum(field, addresses, flags | BPF_F_PSEUDO_HDR)?;
-    if s.key.ports() != s.rule.to.ports() {
-        // With no checksum, no field makes up for the change.
-        if s.has(Marks::NO_CHECKSUM) {
-            return skb.write_summed(s.ip.l4, &s.rule.to.ports());
-        }
-        skb.write(s.ip.l4, &s.rule.to.ports())?;
-        skb.patch_l4_checksum(field, Sum::ZERO.change(s.key.ports(), s.rule.to.ports()).fold32(), flags)?;
-    }
-    Ok(())
-}
-
-#[inline(always)]
-pub fn write_addresses(skb: Skb, l3: u32, to: &Tuple, change: u32) -> Done {
-    if to.dst.is_v4() {
-        skb.write(l3 + 12, &[to.src.last_word(), to.dst.last_word()])?;
-        skb.patch_ip_checksum(l3, change)
-    } else {
-        // IPv6 has no header checksum to make up for the change.
-        skb.write_summed(l3 + 8, &[to.src, to.dst])
-    }
+    skb.write_summed(s.ip.l4, &s.rule.to.ports())
 }
 
 /// SCTP's CRC covers the ports but not the addresses.
-#[inline(never)]
-fn translate_sctp_ports(skb: Skb, s: &mut State) -> Done {
+#[inline(always)]
+fn patch_sctp_crc(skb: Skb, s: &mut State) -> Done {
     extern "C" fn step(_: u32, crc: &mut &mut CrcPatch) -> u64 {
         if crc.step() { STOP } else { AGAIN }
     }
@@ -73,19 +93,5 @@ fn translate_sctp_ports(skb: Skb, s: &mut State) -> Done {
         kernel::repeat(CrcPatch::STEPS, &mut s.crc, step);
         skb.write_summed(s.ip.l4 + 8, &(crc ^ s.crc.value))?;
     }
-    skb.write_summed(s.ip.l4, &s.rule.to.ports())
-}
-
-/// Does the router's part for a packet that skips the stack.
-#[inline(always)]
-pub fn lower_ttl(skb: Skb, s: &State) -> Done {
-    let ttl = s.ip.ttl.wrapping_sub(1);
-    if s.is_v6() {
-        // The NIC's sum is corrected in 16-bit words, so the next-header byte is written too.
-        let [next_header, _]: [u8; 2] = skb.read(s.ip.l3 + 6).ok_or(Refused)?;
-        skb.write_summed(s.ip.l3 + 6, &[next_header, ttl])
-    } else {
-        skb.write(s.ip.l3 + 8, &ttl)?;
-        skb.patch_ip_checksum(s.ip.l3, Sum::ZERO.change(s.ip.ttl.into(), ttl.into()).fold32())
-    }
+    Ok(())
 }

@@ -39,6 +39,10 @@ pub fn flow(skb: Skb, s: &mut State) -> Stage {
     s.entry.flow.rule = s.rule;
     s.entry.flow.half = Half::starting_with(&s.segment, s.now);
     tables::set_hint(&s.key, s.now);
+    if s.rule.flags.contains(FlowFlags::MASQUERADE) {
+        // So that the second stage looks for this one.
+        tables::set_hint(&s.rule.to, s.now);
+    }
     if table.put_new(&s.key, &s.entry.flow) {
         if s.rule.path != Path::MASQUERADE {
             s.report(skb, Reason(0));
@@ -63,7 +67,10 @@ extern "C" fn try_port(attempt: u32, s: &mut &mut State) -> u64 {
         s.rule.to.src_port = config.snat_port(kernel::random());
     }
     s.other = s.rule.to.reversed();
-    if is_moved && (s.rule.to.src_port == config.dsr_port || attempt < CHOOSY_ATTEMPTS && tables::is_hinted(&s.other)) {
+    if is_moved
+        && (s.rule.to.src_port == config.dsr_port
+            || attempt < CHOOSY_ATTEMPTS && tables::hinted_now(&s.other).is_some())
+    {
         return AGAIN;
     }
     if !occupant(s).is_empty() || !tables::recent_table().is_some_and(|table| table.put_new(&s.other, &s.reply)) {

@@ -19,13 +19,32 @@ const MAX_EXTENSION_HEADERS: u32 = 6;
 pub struct Malformed;
 
 #[inline(always)]
-pub fn packet(skb: Skb, s: &mut State) -> Stage {
-    match skb.protocol() as u16 {
-        ETHER_TYPE_V4 => {}
-        ETHER_TYPE_V6 => s.mark(Marks::V6),
+pub fn packet(skb: Skb, s: &mut State, link_len: u32) -> Stage {
+    let is_read = match skb.protocol() as u16 {
+        ETHER_TYPE_V4 => skb.peek::<9>(link_len).is_some_and(|[ip @ .., a, b, c, d]| {
+            ip4(ip, &mut s.ip).is_ok() && is_plain(skb, s, link_len + 20, [a, b, c, d])
+        }),
+        ETHER_TYPE_V6 => {
+            s.mark(Marks::V6);
+            skb.peek::<14>(link_len).is_some_and(|[ip @ .., a, b, c, d]| {
+                ip6(ip, &mut s.ip).is_ok() && is_plain(skb, s, link_len + 40, [a, b, c, d])
+            })
+        }
         _ => return Err(Verdict::NEXT),
-    }
-    headers(skb, s)
+    };
+    if is_read { Ok(()) } else { headers(skb, s) }
+}
+
+/// Finishes reading whole TCP or UDP straight after a bare IP header, which is nearly every packet, with no helper.
+#[inline(always)]
+fn is_plain(skb: Skb, s: &mut State, l4: u32, header: [&u32; 4]) -> bool {
+    (s.key.src, s.key.dst, s.key.proto) = (s.ip.src, s.ip.dst, s.ip.proto);
+    matches!(s.ip.proto, Proto::TCP | Proto::UDP)
+        && s.ip.l4 == l4
+        && s.ip.fragment.0 == 0
+        && s.ip.end <= skb.len()
+        && s.ip.end > l4
+        && transport(s, header).is_ok()
 }
 
 /// Reads the packet that starts at `s.ip.l3`.
@@ -37,7 +56,7 @@ pub fn headers(skb: Skb, s: &mut State) -> Stage {
     let outcome = match s.ip.proto {
         _ if !is_whole => Err(Malformed),
         Proto::TCP | Proto::UDP | Proto::SCTP if s.has(Marks::LATER_FRAGMENT) => return fragments::recall_ports(s),
-        Proto::TCP | Proto::UDP | Proto::SCTP => transport(skb, s),
+        Proto::TCP | Proto::UDP | Proto::SCTP => read_transport(skb, s),
         Proto::ICMP | Proto::ICMP6 if !s.has(Marks::FRAGMENT) => return icmp::parse_error(skb, s),
         _ => return Err(Verdict::NEXT),
     };
@@ -59,85 +78,97 @@ impl State {
 }
 
 #[inline(always)]
-fn transport(skb: Skb, s: &mut State) -> Result<(), Malformed> {
-    let l4 = s.ip.l4;
+fn read_transport(skb: Skb, s: &mut State) -> Result<(), Malformed> {
+    let (l4, words) = (s.ip.l4, &mut s.words);
+    let read =
+        if s.ip.proto == Proto::TCP { skb.read_into::<16, _>(l4, words) } else { skb.read_into::<8, _>(l4, words) };
+    read.map_err(|_| Malformed)?;
+    let [a, b, c, d, ..] = s.words;
+    transport(s, [&a, &b, &c, &d])
+}
+
+#[inline(always)]
+fn transport(s: &mut State, [&ports, &second, ack, control]: [&u32; 4]) -> Result<(), Malformed> {
+    let mut marks = Marks(0);
     if s.ip.proto == Proto::TCP {
-        skb.read_into::<16, _>(l4, &mut s.words).map_err(|_| Malformed)?;
-        let [_, seq, ack, control, ..] = s.words;
         s.l4_len = (control & 0xf0) >> 2;
         s.segment = Segment {
-            seq: u32::from_be(seq),
-            ack: u32::from_be(ack),
-            payload: s.ip.end.wrapping_sub(l4 + s.l4_len),
+            seq: u32::from_be(second),
+            ack: u32::from_be(*ack),
+            payload: s.ip.end.wrapping_sub(s.ip.l4 + s.l4_len),
             flags: TcpFlags::from_bits_retain((control >> 8) as u8),
         };
         if s.l4_len < TCP_LEN {
             return Err(Malformed);
         }
         if s.segment.opens() {
-            s.mark(Marks::OPENS);
+            marks = Marks::OPENS;
         }
     } else {
-        skb.read_into::<8, _>(l4, &mut s.words).map_err(|_| Malformed)?;
-        let [_, second, ..] = s.words;
         s.segment = Segment::default();
         s.l4_len = if s.ip.proto == Proto::UDP { UDP_LEN } else { SCTP_LEN };
         // Only an SCTP INIT has no verification tag.
         if s.ip.proto == Proto::UDP || second == 0 {
-            s.mark(Marks::OPENS);
+            marks = Marks::OPENS;
         }
         if s.ip.proto == Proto::UDP && second >> 16 == 0 {
-            s.mark(Marks::NO_CHECKSUM);
+            marks = marks.or(Marks::NO_CHECKSUM);
         }
     }
-    let [ports, ..] = s.words;
+    s.mark(marks);
     s.set_ports(ports);
-    if l4 + s.l4_len <= s.ip.end { Ok(()) } else { Err(Malformed) }
+    if s.ip.l4 + s.l4_len <= s.ip.end { Ok(()) } else { Err(Malformed) }
 }
 
 /// Reads the IP header at `ip.l3`, with its options or extension headers.
 #[inline(always)]
 pub fn ip(skb: Skb, v6: bool, ip: &mut Layers, words: &mut [u32; 10]) -> Result<(), Malformed> {
-    ip.fragment = Marks(0);
-    let length = if v6 { ip6(skb, ip, words)? } else { ip4(skb, ip, words)? };
+    if v6 {
+        skb.read_into::<40, _>(ip.l3, words).map_err(|_| Malformed)?;
+        ip6(words, ip)?;
+        if is_extension(ip.proto) {
+            skip_extensions(skb, ip)?;
+        }
+    } else {
+        skb.read_into::<20, _>(ip.l3, words).map_err(|_| Malformed)?;
+        let [header @ .., _, _, _, _, _] = &*words;
+        ip4(header, ip)?;
+    }
     // An aggregate of more than 64 KiB has no length in its header.
-    ip.end = if length == 0 && skb.gso_size() != 0 { skb.len() } else { ip.l3 + length + if v6 { 40 } else { 0 } };
+    if ip.end == ip.l3 + if v6 { 40 } else { 0 } && skb.gso_size() != 0 {
+        ip.end = skb.len();
+    }
     Ok(())
 }
 
 #[inline(always)]
-fn ip4(skb: Skb, ip: &mut Layers, words: &mut [u32; 10]) -> Result<u32, Malformed> {
-    skb.read_into::<20, _>(ip.l3, words).map_err(|_| Malformed)?;
-    let [first, fragment, third, src, dst, ..] = *words;
+fn ip4(&[first, fragment, third, src, dst]: &[u32; 5], ip: &mut Layers) -> Result<(), Malformed> {
     if !(0x45..=0x4f).contains(&(first as u8)) {
         return Err(Malformed);
     }
     (ip.src, ip.dst) = (Addr::v4(src), Addr::v4(dst));
-    (ip.tos, ip.ttl, ip.proto) = ((first >> 8) as u8, third as u8, Proto((third >> 8) as u8));
-    ip.l4 = ip.l3 + (first & 0xf) * 4;
+    (ip.tos, ip.ttl, ip.proto, ip.ttl_word) = ((first >> 8) as u8, third as u8, Proto((third >> 8) as u8), third);
+    (ip.l4, ip.end) = (ip.l3 + (first & 0xf) * 4, ip.l3 + (u32::from_be(first) & 0xffff));
+    ip.fragment = Marks(0);
     let fragment = u32::from_be(fragment);
     if fragment & 0x3fff != 0 {
         ip.fragment = if fragment & 0x1fff == 0 { Marks::FIRST_FRAGMENT } else { Marks::LATER_FRAGMENT };
         ip.fragment_id = fragment >> 16;
     }
-    Ok(u32::from_be(first) & 0xffff)
+    Ok(())
 }
 
 #[inline(always)]
-fn ip6(skb: Skb, ip: &mut Layers, words: &mut [u32; 10]) -> Result<u32, Malformed> {
-    skb.read_into::<40, _>(ip.l3, words).map_err(|_| Malformed)?;
-    let [first, second, s0, s1, s2, s3, d0, d1, d2, d3] = *words;
+fn ip6(&[first, second, s0, s1, s2, s3, d0, d1, d2, d3]: &[u32; 10], ip: &mut Layers) -> Result<(), Malformed> {
     (ip.src, ip.dst) = (Addr::v6([s0, s1, s2, s3]), Addr::v6([d0, d1, d2, d3]));
     // In the maps, a v4-mapped address means an IPv4 packet's.
     if first & 0xf0 != 0x60 || ip.src.is_v4() || ip.dst.is_v4() {
         return Err(Malformed);
     }
     (ip.tos, ip.ttl, ip.proto) = ((u32::from_be(first) >> 20) as u8, (second >> 24) as u8, Proto((second >> 16) as u8));
-    ip.l4 = ip.l3 + 40;
-    if is_extension(ip.proto) {
-        skip_extensions(skb, ip)?;
-    }
-    Ok(u16::from_be(second as u16).into())
+    (ip.l4, ip.end) = (ip.l3 + 40, ip.l3 + 40 + u32::from(u16::from_be(second as u16)));
+    (ip.fragment, ip.ttl_word) = (Marks(0), second);
+    Ok(())
 }
 
 const HOP_BY_HOP: Proto = Proto(0);

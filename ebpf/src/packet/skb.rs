@@ -1,4 +1,4 @@
-//! The packet, through the kernel's helpers. Direct writes would make every packet pay for a copy-on-write check.
+//! The packet. Writes go through the kernel's helpers: direct writes would make every packet pay for a copy-on-write check.
 
 use core::{
     mem::MaybeUninit,
@@ -81,6 +81,17 @@ impl Skb {
             self.set_tag(0);
         }
         is_tagged
+    }
+
+    /// Words in the part of the packet that is in one piece. They are valid until a helper changes the packet.
+    #[inline(always)]
+    pub fn peek<'a, const COUNT: usize>(self, offset: u32) -> Option<&'a [u32; COUNT]> {
+        // SAFETY: the verifier allows the access only because of the comparison. BPF loads need no alignment.
+        unsafe {
+            let start = read_volatile(&raw const (*self.0).data) as usize + offset as usize;
+            let end = read_volatile(&raw const (*self.0).data_end) as usize;
+            (start + 4 * COUNT <= end).then(|| &*(start as *const [u32; COUNT]))
+        }
     }
 
     #[inline(always)]

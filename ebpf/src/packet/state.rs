@@ -53,6 +53,8 @@ impl Marks {
     pub const NO_CHECKSUM: Self = Self(1 << 16);
     /// A pod sent it, with the tuple of a client from outside.
     pub const FORGED: Self = Self(1 << 17);
+    /// It skips the stack, so these programs do the router's part and lower its TTL.
+    pub const HOP: Self = Self(1 << 18);
 
     pub const FRAGMENT: Self = Self::FIRST_FRAGMENT.or(Self::LATER_FRAGMENT);
     /// Packets that belong to a flow but say nothing of its state.
@@ -74,6 +76,8 @@ pub struct Layers {
     /// The offset after the IP packet's last byte.
     pub end: u32,
     pub fragment_id: u32,
+    /// The header's word that has the TTL, as it stands in the packet.
+    pub ttl_word: u32,
     /// [`Marks::FIRST_FRAGMENT`], [`Marks::LATER_FRAGMENT`] or neither.
     pub fragment: Marks,
     pub proto: Proto,

@@ -52,17 +52,23 @@ pub fn points_back(partner: &Flow, key: &Tuple) -> bool {
 /// Removes the flow that has an entry at `key`, from both tiers.
 #[inline(never)]
 pub fn forget(key: &Tuple) {
-    if let Some(table) = established_table(key)
-        && remove_pair(table, key)
-        && let Some(counters) = report::counters()
-    {
-        report::increment(&mut counters.removed, table_of(key));
-    }
+    demote(key);
     if let Some(table) = recent_table() {
         remove_pair(table, key);
     }
     if let Some(table) = NEW_FLOWS.get(PREVIOUS) {
         table.delete(key);
+    }
+}
+
+/// Removes it from the established flows only.
+#[inline(always)]
+pub fn demote(key: &Tuple) {
+    if let Some(table) = established_table(key)
+        && remove_pair(table, key)
+        && let Some(counters) = report::counters()
+    {
+        report::increment(&mut counters.removed, table_of(key));
     }
 }
 
@@ -99,10 +105,11 @@ fn hint(key: &Tuple) -> Option<&'static mut Ticks> {
     HINTS.find(&0)?.get_mut(crate::kernel::opaque(key.hint() as u64) as usize)
 }
 
-/// Whether any flow with this tuple, in either direction, may exist.
+/// The time, if an entry may exist for this tuple or for its answers. Most packets never need to read the clock.
 #[inline(always)]
-pub fn is_hinted(key: &Tuple) -> bool {
-    hint(key).is_some_and(|&mut at| at != 0 && time::since(at, crate::kernel::now()) < HINT_LIFETIME)
+pub fn hinted_now(key: &Tuple) -> Option<Ticks> {
+    let at = *hint(key).filter(|at| **at != 0)?;
+    Some(crate::kernel::now()).filter(|&now| time::since(at, now) < HINT_LIFETIME)
 }
 
 #[inline(never)]
@@ -110,6 +117,7 @@ pub fn set_hint(key: &Tuple, now: Ticks) {
     if let Some(at) = hint(key)
         && *at != now
     {
-        *at = now;
+        // Zero means never.
+        *at = now.max(1);
     }
 }

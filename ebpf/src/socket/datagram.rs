@@ -29,8 +29,11 @@ pub fn send<const V6: bool>(call: &Call<V6>) -> i32 {
         }
         return PROCEED;
     }
-    let mut choice = Choice::zeroed_for(call.peer(), Proto::UDP);
     let known = call.datagrams();
+    if known.is_none() && !maps::config().is_some_and(|config| config.may_serve(call.peer().port, Proto::UDP)) {
+        return PROCEED;
+    }
+    let mut choice = Choice::zeroed_for(call.peer(), Proto::UDP);
     if !is_for_this_path(call, &mut choice) {
         // From now on, replies from this address answer a datagram that was sent straight to it.
         if let Some(translation) = known.and_then(|known| latest::<BY_BACKEND>(known, &call.peer())) {

@@ -17,7 +17,7 @@ pub use desired::{Balancing, node_id, port_id, proto, stable_hash};
 use desired::{DesiredPort, desired_ports};
 use sets::{Set, SetIds};
 use shunt_common::{
-    node::PortRange,
+    node::{PortFilter, PortRange},
     service::{Backend, Frontend, FrontendFlags, FrontendKey, FrontendKind, MemberKey, PortId, PortInfo, RangeKey},
     wire::Proto,
 };
@@ -62,15 +62,18 @@ impl Usage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Summary {
     pub node_ports: PortRange,
+    pub udp_ports: PortFilter,
     pub adopts_flows: bool,
 }
 
 impl Summary {
-    const EMPTY: Self = Self { node_ports: PortRange::EMPTY, adopts_flows: false };
+    const EMPTY: Self = Self { node_ports: PortRange::EMPTY, udp_ports: PortFilter::EMPTY, adopts_flows: false };
 
     fn widen(&mut self, key: &FrontendKey, frontend: &Frontend) {
         if frontend.kind == FrontendKind::NODE_PORT {
             self.node_ports = self.node_ports.hull(PortRange { first: key.port.number(), last: key.port.number() });
+        } else if key.proto == Proto::UDP {
+            self.udp_ports.insert(key.port);
         }
         self.adopts_flows |= frontend.adopts_flows();
     }

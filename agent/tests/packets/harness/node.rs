@@ -173,6 +173,7 @@ impl Node {
         self.configure(|config| {
             config.epoch += u32::from(plan.disturbs_udp);
             config.flags.set(ConfigFlags::ADOPTS_FLOWS, frontends.iter().any(|(_, frontend)| frontend.adopts_flows()));
+            config.udp_ports = self.planner.summary().udp_ports;
             config.node_ports =
                 node_ports.map(|port| PortRange { first: port, last: port }).fold(PortRange::EMPTY, PortRange::hull);
         });
