@@ -87,7 +87,8 @@ fn run<const INGRESS: bool>(skb: Skb, link_header: u32) -> Verdict {
     if skb.take_tag(config.redirect_tag) || skb.has_vlan() {
         return Verdict::NEXT;
     }
-    s.begin(if INGRESS { Side::INGRESS } else { Side::EGRESS }, link_header);
+    let side = if INGRESS { Side::INGRESS } else { Side::EGRESS };
+    s.begin(side, link_header);
     if let Err(verdict) = parse::packet(skb, s, link_header) {
         return verdict;
     }
@@ -98,6 +99,8 @@ fn run<const INGRESS: bool>(skb: Skb, link_header: u32) -> Verdict {
     {
         return verdict;
     }
+    // Set again, so that the compiler knows it.
+    s.key.side = side;
     if !conntrack::find(skb, s) && !admit::may_concern_us::<INGRESS>(s, config) {
         return Verdict::NEXT;
     }

@@ -20,19 +20,27 @@ pub struct Malformed;
 
 #[inline(always)]
 pub fn packet(skb: Skb, s: &mut State, link_len: u32) -> Stage {
-    let is_read = match skb.protocol() as u16 {
-        ETHER_TYPE_V4 => skb.peek::<9>(link_len).is_some_and(|[ip @ .., a, b, c, d]| {
-            ip4(ip, &mut s.ip).is_ok() && is_plain(skb, s, link_len + 20, [a, b, c, d])
-        }),
+    match skb.protocol() as u16 {
+        ETHER_TYPE_V4 => {
+            if let Some([ip @ .., a, b, c, d]) = skb.peek::<9>(link_len)
+                && ip4(ip, &mut s.ip).is_ok()
+                && is_plain(skb, s, link_len + 20, [a, b, c, d])
+            {
+                return Ok(());
+            }
+        }
         ETHER_TYPE_V6 => {
             s.mark(Marks::V6);
-            skb.peek::<14>(link_len).is_some_and(|[ip @ .., a, b, c, d]| {
-                ip6(ip, &mut s.ip).is_ok() && is_plain(skb, s, link_len + 40, [a, b, c, d])
-            })
+            if let Some([ip @ .., a, b, c, d]) = skb.peek::<14>(link_len)
+                && ip6(ip, &mut s.ip).is_ok()
+                && is_plain(skb, s, link_len + 40, [a, b, c, d])
+            {
+                return Ok(());
+            }
         }
         _ => return Err(Verdict::NEXT),
-    };
-    if is_read { Ok(()) } else { headers(skb, s) }
+    }
+    headers(skb, s)
 }
 
 /// Finishes reading whole TCP or UDP straight after a bare IP header, which is nearly every packet, with no helper.
