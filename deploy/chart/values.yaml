@@ -44,6 +44,8 @@ hostPaths:
   cgroup: /sys/fs/cgroup
   bpffs: /sys/fs/bpf
   run: /run/shunt
+  # Where the container runtime mounts pods' network namespaces. Used only if connected UDP is translated at connect.
+  netns: /run/netns
 
 # Run `shunt cleanup` on every node in place of the agent: the first half of uninstalling.
 cleanup: false

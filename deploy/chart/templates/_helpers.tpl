@@ -13,6 +13,14 @@ labels:
   {{- include "shunt.labels" . | nindent 2 }}
 {{- end -}}
 
+{{/* Connected UDP is translated at connect, so the agent must enter pods' namespaces to abort stale sockets. */}}
+{{- define "shunt.abortsSockets" -}}
+{{- $isNamedBesideKubeProxy := and (eq .Values.mode "coexist") .Values.serviceProxyName -}}
+{{- if or (eq .Values.connectedUDP "socket") (and $isNamedBesideKubeProxy (ne .Values.connectedUDP "packet")) -}}
+true
+{{- end -}}
+{{- end -}}
+
 {{/* What the agent and `shunt cleanup` both need. */}}
 {{- define "shunt.container" -}}
 image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
@@ -50,6 +58,12 @@ volumeMounts:
     mountPath: /run/shunt
   - name: sysctls
     mountPath: /host/sysctl/net
+  {{- if include "shunt.abortsSockets" . }}
+  - name: netns
+    mountPath: /run/netns
+    readOnly: true
+    mountPropagation: HostToContainer
+  {{- end }}
   {{- if .Values.kubeProxyConfig }}
   - name: config
     mountPath: /etc/shunt

@@ -89,6 +89,12 @@ spec:
           hostPath:
             path: /proc/sys/net
             type: Directory
+        {{- if include "shunt.abortsSockets" . }}
+        - name: netns
+          hostPath:
+            path: {{ .Values.hostPaths.netns }}
+            type: DirectoryOrCreate
+        {{- end }}
         {{- if .Values.kubeProxyConfig }}
         - name: config
           configMap:
