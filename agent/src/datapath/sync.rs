@@ -137,9 +137,14 @@ impl Datapath {
         }
         let is_config_damaged = self.maps().read_config()? != self.config;
         self.maps().config.put(&0, &self.config)?;
-        self.planner = None;
-        let mended = self.sync_everything(view, observer)? + usize::from(is_config_damaged);
-        self.loaded.stats.count_entries(mended);
+        let agrees = self.planner.as_ref().map_or(Ok(false), |planner| planner.agrees_with(&self.maps().services))?;
+        let mended = if agrees {
+            self.write_nodes(view)?
+        } else {
+            self.planner = None;
+            self.sync_everything(view, observer)?
+        };
+        self.loaded.stats.count_entries(mended + usize::from(is_config_damaged));
         let mut maps = Maps::open(&self.state.maps_dir())?;
         if maps.inherited.count()? > 0 {
             kernel_flows::inherit(&mut maps, true)?;
@@ -152,15 +157,11 @@ impl Datapath {
         let is_first_ever = !self.config.flags.contains(ConfigFlags::PROGRAMMED);
         let is_first = self.report.is_none();
         let inherited = if is_first_ever { self.inherit() } else { 0 };
-        let mut changed = self.write_node(view)?;
-        if view.peers_listed() {
-            changed += peers::write(&mut self.loaded.maps, view)?;
-        }
+        let mut changed = self.write_nodes(view)?;
         let mut planner = Planner::adopt(self.loaded.sizes, &self.loaded.maps.services)?;
         // In order, so that the same Services fit whenever there is not room for all.
-        let mut names: Vec<&ServiceName> = view.service_names().collect();
-        names.sort_unstable();
-        changed += self.write_services(&mut planner, view, names.into_iter(), observer)?;
+        planner.expect(view.service_names().count());
+        changed += self.write_services(&mut planner, view, view.service_names(), observer)?;
         let orphans = planner.prune();
         changed += self.apply(&orphans, planner.summary())?;
         changed += self.retry_failed(&mut planner, view, observer)?;
@@ -178,6 +179,10 @@ impl Datapath {
         }
         self.finish(planner, view, observer);
         Ok(changed)
+    }
+
+    fn write_nodes(&mut self, view: &NodeView) -> Result<usize> {
+        Ok(self.write_node(view)? + if view.peers_listed() { peers::write(&mut self.loaded.maps, view)? } else { 0 })
     }
 
     fn write_node(&mut self, view: &NodeView) -> Result<usize> {

@@ -70,7 +70,7 @@ pub fn write_addresses(skb: Skb, s: &State, src: &Addr, dst: &Addr, v4_ports: Op
 /// For a packet with no ports, or with no Internet checksum over them.
 #[inline(never)]
 fn translate_odd_ports(skb: Skb, s: &mut State) -> Done {
-    if s.has(Marks::LATER_FRAGMENT) {
+    if s.has(Marks::LATER_FRAGMENT) || s.key.ports() == s.rule.to.ports() {
         return Ok(());
     }
     if s.key.proto == Proto::SCTP {

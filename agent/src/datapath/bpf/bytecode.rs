@@ -7,7 +7,7 @@ use std::{
     collections::{HashMap, HashSet},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     path::Path,
-    sync::OnceLock,
+    sync::{Mutex, OnceLock},
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -185,7 +185,7 @@ impl Bytecode {
             let mut function = function.context("the bytecode lacks a program")?;
             // An empty `asm!` leaves two lines at one instruction, which the kernel refuses.
             function.line_info.line_info.dedup_by_key(|line| line.insn_off);
-            programs.insert(program, (function, OnceLock::new()));
+            programs.insert(program, (Mutex::new(Some(function)), OnceLock::new()));
         }
         let maps = bound.into_iter().map(|(_, fd, _)| fd).collect();
         Ok(Programs { programs, license: self.object.license, btf: self.btf, _maps: maps })
@@ -203,9 +203,12 @@ impl Bytecode {
     }
 }
 
+/// Dropped once the kernel has seen it.
+type Code = Mutex<Option<aya_obj::Function>>;
+
 /// Programs that are bound to their maps. Each is verified when it is first needed.
 pub struct Programs {
-    programs: HashMap<Program, (aya_obj::Function, OnceLock<Result<OwnedFd, String>>)>,
+    programs: HashMap<Program, (Code, OnceLock<Result<OwnedFd, String>>)>,
     license: std::ffi::CString,
     btf: OwnedFd,
     /// The instructions name these by descriptor.
@@ -214,8 +217,11 @@ pub struct Programs {
 
 impl Programs {
     pub fn get(&self, program: Program) -> Result<BorrowedFd<'_>> {
-        let (function, loaded) = &self.programs[&program];
-        let loaded = loaded.get_or_init(|| self.load(program, function).map_err(|error| error.to_string()));
+        let (code, loaded) = &self.programs[&program];
+        let loaded = loaded.get_or_init(|| {
+            let function = code.lock().ok().and_then(|mut code| code.take()).ok_or("an earlier attempt failed")?;
+            self.load(program, &function).map_err(|error| error.to_string())
+        });
         let name = program.name();
         loaded.as_ref().map(AsFd::as_fd).map_err(|error| anyhow!("the kernel refused the program {name}: {error}"))
     }

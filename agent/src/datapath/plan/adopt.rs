@@ -44,6 +44,9 @@ impl Planner {
         })?;
         maps.scan(&mut |key: &SlotKey, backend: &Backend| {
             let set = sets.entry(key.set).or_default();
+            if set.slots.is_empty() {
+                set.slots.reserve_exact(set.named.map_or(0, |(.., pool)| pool.count.min(64) as usize));
+            }
             set.slots.push((key.index, *backend));
             set.has_bad_tag |= backend.tag != key.set;
         })?;

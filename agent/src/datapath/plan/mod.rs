@@ -4,6 +4,7 @@
 //! is wrong: throw the planner away and [`Planner::adopt`] the maps again.
 
 mod adopt;
+mod audit;
 mod desired;
 mod lookup_table;
 mod sets;
@@ -110,6 +111,13 @@ impl Planner {
             dsr_frontends: 0,
             failed: BTreeMap::new(),
         }
+    }
+
+    /// Makes room at once, since a table that grows holds its old and new memory for a moment.
+    pub fn expect(&mut self, services: usize) {
+        self.services.reserve(services);
+        self.ports.reserve(services.saturating_sub(self.ports.len()));
+        self.owners.reserve(services.saturating_sub(self.owners.len()));
     }
 
     pub fn usage(&self) -> Usage {
@@ -228,13 +236,15 @@ impl Planner {
     }
 
     fn take(&mut self, id: PortId) -> Programmed {
-        let port = self.ports.remove(&id).unwrap_or_default();
+        let mut port = self.ports.remove(&id).unwrap_or_default();
+        port.sets.iter_mut().for_each(|set| set.unpack(&port.members));
         self.usage.remove(&port);
         self.dsr_frontends -= dsr_frontends(&port);
         port
     }
 
-    fn keep(&mut self, id: PortId, port: Programmed) {
+    fn keep(&mut self, id: PortId, mut port: Programmed) {
+        port.sets.iter_mut().for_each(|set| set.pack(&port.members));
         self.usage.add(port.frontends.len(), port.members.len(), port.ranges.len());
         self.dsr_frontends += dsr_frontends(&port);
         port.frontends.iter().for_each(|(key, frontend)| self.summary.widen(key, frontend));

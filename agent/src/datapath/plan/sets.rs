@@ -18,6 +18,7 @@ pub(super) struct Set {
     pub id: u32,
     /// The membership flag that it serves.
     pub policy: BackendFlags,
+    /// Empty while the set is packed.
     pub slots: Box<[Backend]>,
     pub table_len: u32,
     /// The sum of its pages' [`page_digest`]s.
@@ -29,14 +30,42 @@ impl Set {
         Pool { set: self.id, count: self.slots.len() as u32, table_len: self.table_len }
     }
 
-    fn key(&self, index: usize) -> SlotKey {
+    pub fn key(&self, index: usize) -> SlotKey {
         SlotKey { set: self.id, index: index as u32 }
+    }
+
+    pub fn pages(&self) -> usize {
+        (self.table_len as usize).div_ceil(PAGE_LEN)
+    }
+
+    /// Most sets are just their port's selected members, in order, and need not be remembered twice.
+    pub fn pack(&mut self, members: &[Backend]) {
+        if self.selected(members).eq(self.slots.iter().copied()) {
+            self.slots = Box::default();
+        }
+    }
+
+    pub fn unpack(&mut self, members: &[Backend]) {
+        self.slots = self.slots(members).collect();
+    }
+
+    /// Packed or not.
+    pub fn slots(&self, members: &[Backend]) -> impl Iterator<Item = Backend> {
+        self.slots.iter().copied().chain(self.selected(if self.slots.is_empty() { members } else { &[] }))
+    }
+
+    fn selected(&self, members: &[Backend]) -> impl Iterator<Item = Backend> {
+        members.iter().filter(|member| member.flags.contains(self.policy)).map(|member| slot(member, self.id))
     }
 
     pub fn retire(&self, plan: &mut Plan) {
         (0..self.slots.len()).for_each(|index| plan.backends.remove(self.key(index)));
-        (0..(self.table_len as usize).div_ceil(PAGE_LEN)).for_each(|index| plan.pages.remove(self.key(index)));
+        (0..self.pages()).for_each(|index| plan.pages.remove(self.key(index)));
     }
+}
+
+fn slot(member: &Backend, tag: u32) -> Backend {
+    Backend { tag, flags: member.flags & BackendFlags::LOCAL, ..*member }
 }
 
 /// Hands out each id once, so that an overtaken reader misses rather than finds another set.
@@ -70,7 +99,7 @@ pub(super) fn update(
     mut old: Vec<Set>,
     desired: &DesiredPort,
 ) -> (Box<[Set]>, Frontends) {
-    let mut sets = Vec::new();
+    let mut sets = Vec::with_capacity(1);
     for policy in [BackendFlags::IN_CLUSTER_SET, BackendFlags::IN_LOCAL_SET] {
         if !desired.frontends.iter().any(|frontend| frontend.pools.contains(&policy)) {
             continue;
@@ -119,10 +148,8 @@ impl Wanted {
         }
         let table = lookup_table::build(&chosen, algorithm);
         let page = |part: &[u16]| std::array::from_fn(|at| part.get(at).copied().unwrap_or(0));
-        let slot =
-            |member: &Member| Backend { tag: 0, flags: member.backend.flags & BackendFlags::LOCAL, ..member.backend };
         Self {
-            slots: chosen.iter().map(slot).collect(),
+            slots: chosen.iter().map(|member| slot(&member.backend, 0)).collect(),
             pages: table.chunks(PAGE_LEN).map(page).collect(),
             table_len: table.len() as u32,
             is_ordered: !table.is_empty() || algorithm == Algorithm::SOURCE_HASH,

@@ -15,7 +15,7 @@ use crate::datapath::plan::Store;
 
 macro_rules! fake_maps {
     ($($name:ident: $key:ty => $value:ty,)*) => {
-        #[derive(Clone, Default)]
+        #[derive(Clone, Default, PartialEq)]
         pub struct FakeMaps {
             $(pub $name: BTreeMap<$key, $value>,)*
             /// Every write fails once this many have been made.

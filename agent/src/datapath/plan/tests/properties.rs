@@ -135,15 +135,17 @@ proptest! {
             let delta = view.replace_manifests(&manifests(cluster)).unwrap();
             plan(&mut planner, &view, &delta.services).apply(&mut maps).unwrap();
             prop_assert_eq!(maps.dump(), fresh(&view).dump());
+            prop_assert!(planner.agrees_with(&maps).unwrap());
             prop_assert_eq!(sync_all(&mut maps.clone(), &view, roomy()).1, 0, "a restart rewrites something");
         }
     }
 
     #[test]
-    fn damage_to_any_map_is_mended(history in history(), harms in vec((0..10_u8, any::<Index>()), 1..4)) {
+    fn damage_to_any_map_is_noticed_and_mended(history in history(), harms in vec((0..10_u8, any::<Index>()), 1..4)) {
         let view = view(&manifests(history.last().unwrap()));
-        let mut maps = fresh(&view);
-        let whole = maps.dump();
+        let mut maps = FakeMaps::default();
+        let (planner, _) = sync_all(&mut maps, &view, roomy());
+        let (whole, before) = (maps.dump(), maps.clone());
         for (harm, at) in harms {
             match harm {
                 0 => damage(&mut maps.frontends, at, None),
@@ -158,6 +160,7 @@ proptest! {
                 _ => damage(&mut maps.ports, at, None),
             }
         }
+        prop_assert_eq!(planner.agrees_with(&maps).unwrap(), maps == before);
         sync_all(&mut maps, &view, roomy());
         prop_assert_eq!(maps.dump(), whole);
     }
