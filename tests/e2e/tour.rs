@@ -31,5 +31,8 @@ fn every_path_works_and_outlives_the_agent(lab: &Lab) {
     agent.remove();
     lab.outside.dial(web.node_port(&lab.n1, V4)).is_refused();
     assert_eq!(lab.client.dial(web.cluster_ip(V6)).outcome(), Outcome::Dropped);
-    assert!(!lab.n1.run("tc qdisc").contains("clsact") && !pins::state_dir(&lab.n1).exists(), "cleanup left something");
+    // The uplink's qdisc may be another story's.
+    let left = lab.n1.run("tc qdisc show dev lo; tc filter show dev eth0 ingress; tc filter show dev eth0 egress");
+    assert!(!left.contains("clsact") && !left.contains("shunt"), "cleanup left {left}");
+    assert!(!pins::state_dir(&lab.n1).exists());
 }

@@ -115,7 +115,7 @@ fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
     let original_timeout = timeout();
     // The size of the conntrack table is a setting of the whole machine.
     let values = format!(
-        "--set kubeProxyConfig.conntrack.maxPerCore=0,kubeProxyConfig.oomScoreAdj=0,clusterCIDR={}",
+        "--set kubeProxyConfig.conntrack.maxPerCore=0,kubeProxyConfig.oomScoreAdj=0,connectedUDP=socket,clusterCIDR={}",
         POD_CIDRS.join("\\,")
     );
     let release = Release::install(lab, &values);
@@ -134,6 +134,13 @@ fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
     assert_eq!(timeout(), "3600\n");
     assert!(agent.exec("kube-proxy --version").success().starts_with("shunt "));
     wait_until("the account to post an Event", || lab.api().get("/api/v1/events").to_string().contains("dice"));
+    let stale = lab.client.dial(web.cluster_ip(V4)).connected_udp();
+    let other = if stale.ask().backend == "a1" { &lab.a2 } else { &lab.a1 };
+    web.submit(|web| web.backends(&[other]));
+    wait_until("a pod's stale socket to be aborted", || stale.socket.take_error().unwrap().is_some());
+    web.submit(|web| web.backends(&[&lab.a1, &lab.a2]));
+    wait_until("both backends", || agent.exec("shunt services").success().contains(&lab.a1.ip(V6).to_string()));
+    assert!(agent.exec("shunt status").success().contains("running"));
     assert!(!agent.process.log().to_lowercase().contains("forbidden"), "{}", agent.process.log());
 
     let stream = lab.outside.dial(web.node_port(&lab.n1, V4)).tcp();
