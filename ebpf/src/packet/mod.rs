@@ -47,6 +47,7 @@ impl Verdict {
     /// Not the kernel's: the packet is to be turned into a refusal, for the reason in the state.
     const REFUSE: Self = Self::new(100);
 
+    #[expect(clippy::expect_used, reason = "it runs only at compile time")]
     const fn new(code: i32) -> Self {
         Self(core::num::NonZeroI32::new(code).expect("no verdict in use is zero"))
     }
