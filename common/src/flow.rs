@@ -60,8 +60,8 @@ impl Tuple {
     /// Its place in [`Hints`], which it shares with the packets that would answer it at the same device.
     #[inline(always)]
     pub const fn hint(&self) -> usize {
-        let half = if self.proto.0 == Proto::UDP.0 { 1 << 16 } else { 0 };
-        half | if self.side.0 == Side::INGRESS.0 {
+        let part = if self.proto.0 == Proto::UDP.0 { HINT_PART } else { 0 };
+        part | if self.side.0 == Side::INGRESS.0 {
             hash::pair(&self.src, self.src_port, &self.dst, self.dst_port)
         } else {
             hash::pair(&self.dst, self.dst_port, &self.src, self.src_port)
@@ -70,7 +70,10 @@ impl Tuple {
 }
 
 /// When an entry with each hash was last known to exist. A stale hint spares other people's packets every lookup.
-pub type Hints = [Ticks; 1 << 17];
+///
+/// A part for TCP and SCTP, one for UDP, and one for the node's own UDP, whose tuples SNAT keeps off.
+pub type Hints = [Ticks; 3 * HINT_PART];
+pub const HINT_PART: usize = 1 << 16;
 
 /// Longer than a new flow lives, and than an established flow's timer sleeps.
 pub const HINT_LIFETIME: Ticks = seconds(180);

@@ -19,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_pod_cannot_take_over_an_outside_clients_flow).once().shunt_only(),
         scenario!(flows_that_collide_after_dnat_are_kept_apart),
         scenario!(few_ports_serve_many_connections_to_one_backend).flags("--socket-lb off"),
+        scenario!(masquerade_gives_way_to_connections_that_only_the_backend_remembers).shunt_only(),
         scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port),
         scenario!(masquerade_does_not_take_an_older_flows_port).once(),
         scenario!(masquerade_avoids_the_node_port_range).once().shunt_only(),
@@ -196,6 +197,25 @@ fn few_ports_serve_many_connections_to_one_backend(lab: &Lab) {
             }
         }
     }
+}
+
+fn masquerade_gives_way_to_connections_that_only_the_backend_remembers(lab: &Lab) {
+    let backends = [&lab.a1, &lab.a2, &lab.n3];
+    let _servers = backends.map(|backend| backend.serve(9091));
+    let services = backends.map(|backend| lab.service(&[backend]).target_port(9091).load_balancer(&lab.n1).create());
+    // So many that each path draws a taken port several times.
+    let open = || -> Vec<_> {
+        let paths =
+            services.iter().flat_map(|web| [&lab.vm, &lab.outside].map(|client| client.dial(web.load_balancer(V4))));
+        paths.flat_map(|path| (0..400).map(move |_| path.tcp())).collect()
+    };
+    let _orphans = open();
+    lab.proxy(&lab.n1).remove();
+    lab.proxy(&lab.n1).restart();
+    let streams = open();
+    streams.iter().for_each(|stream| stream.echo(100));
+    assert!(lab.proxy(&lab.n1).metric(r#"shunt_drops_total{reason="port-contested"}"#) > 0.0);
+    streams.into_iter().for_each(Stream::abort);
 }
 
 fn a_newcomer_does_not_take_a_masqueraded_flows_port(lab: &Lab) {

@@ -30,10 +30,12 @@ pub fn may_concern_us<const INGRESS: bool>(s: &mut State, config: &Config) -> bo
         if !(INGRESS && may_be_adopted) {
             return false;
         }
-    } else if s.has(Marks::HINTED) || !INGRESS && could_clash_with_snat(s, config) {
-        return true;
+    } else if !INGRESS && could_clash_with_snat(s, config) {
+        // UDP has no handshake to reveal a clash, so SNAT is told to keep off this tuple.
+        tables::note_foreign(&s.key);
     }
     s.has(Marks::WRAPPED)
+        || s.has(Marks::HINTED) && s.has(Marks::OPENS)
         || config.node_ports.contains(s.key.dst_port)
         || config.may_serve(s.key.dst_port, s.key.proto) && {
             s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
@@ -72,7 +74,7 @@ pub fn new_flow<const INGRESS: bool>(skb: Skb, s: &mut State) -> Stage {
         choose_backend(skb, s)?;
         if INGRESS { plan_arrival(skb, s) } else { plan_departure(skb, s)? }
     } else {
-        step_aside::<INGRESS>(s)?;
+        step_aside(s)?;
     }
     if s.has(Marks::PASSENGER) {
         // An ICMP error follows the flow's hash, but is no reason to remember it.
@@ -266,19 +268,10 @@ fn is_second_stage(s: &mut State) -> Result<bool, Verdict> {
 
 /// Someone else's new flow gets another port if a translated flow would take its replies.
 #[inline(always)]
-fn step_aside<const INGRESS: bool>(s: &mut State) -> Stage {
-    if s.has(Marks::OPENS) && claimant(s, s.rule.to.side).is_some() {
-        s.mark(Marks::MOVE_PORT);
-        return Ok(());
+fn step_aside(s: &mut State) -> Stage {
+    if !s.has(Marks::OPENS) || claimant(s, s.rule.to.side).is_none() {
+        return Err(Verdict::NEXT);
     }
-    // UDP has no handshake to reveal a clash, so SNAT is told to keep off this tuple.
-    if !INGRESS && s.key.proto == Proto::UDP && s.key.src == s.device.source.of(s.is_v6()) && is_snat_port(s) {
-        tables::set_hint(&s.key, s.now);
-    }
-    Err(Verdict::NEXT)
-}
-
-#[inline(always)]
-fn is_snat_port(s: &State) -> bool {
-    maps::config().is_some_and(|config| config.is_snat_port(s.key.src_port))
+    s.mark(Marks::MOVE_PORT);
+    Ok(())
 }

@@ -68,8 +68,7 @@ extern "C" fn try_port(attempt: u32, s: &mut &mut State) -> u64 {
     }
     s.other = s.rule.to.reversed();
     if is_moved
-        && (s.rule.to.src_port == config.dsr_port
-            || attempt < CHOOSY_ATTEMPTS && tables::hinted_now(&s.other).is_some())
+        && (s.rule.to.src_port == config.dsr_port || attempt < CHOOSY_ATTEMPTS && tables::may_be_taken(&s.other))
     {
         return AGAIN;
     }

@@ -4,12 +4,13 @@
 //! a table that never evicts. The LRU's copies stay, so that a reader who misses the move still finds the flow.
 
 use shunt_common::{
-    flow::{Flow, HINT_LIFETIME, TCP_TABLE, TimedFlow, Tuple, UDP_TABLE},
+    flow::{Flow, HINT_LIFETIME, HINT_PART, TCP_TABLE, TimedFlow, Tuple, UDP_TABLE},
     time::{self, Ticks},
     wire::Proto,
 };
 
 use crate::{
+    kernel,
     maps::{FLOWS, HINTS, Lru, NEW_FLOWS, Sparse, Table},
     report,
 };
@@ -101,23 +102,46 @@ fn remove_pair<T: Table<Key = Tuple, Value: Entry>>(table: &T, key: &Tuple) -> b
 }
 
 #[inline(always)]
-fn hint(key: &Tuple) -> Option<&'static mut Ticks> {
-    HINTS.find(&0)?.get_mut(crate::kernel::opaque(key.hint() as u64) as usize)
+fn hint(index: usize) -> Option<&'static mut Ticks> {
+    HINTS.find(&0)?.get_mut(kernel::opaque(index as u64) as usize)
 }
 
-/// The time, if an entry may exist for this tuple or for its answers. Most packets never need to read the clock.
+/// Most packets never need to read the clock.
 #[inline(always)]
-pub fn hinted_now(key: &Tuple) -> Option<Ticks> {
-    let at = *hint(key).filter(|at| **at != 0)?;
-    Some(crate::kernel::now()).filter(|&now| time::since(at, now) < HINT_LIFETIME)
+fn now_if_fresh(index: usize) -> Option<Ticks> {
+    let at = *hint(index).filter(|at| **at != 0)?;
+    Some(kernel::now()).filter(|&now| time::since(at, now) < HINT_LIFETIME)
 }
 
-#[inline(never)]
-pub fn set_hint(key: &Tuple, now: Ticks) {
-    if let Some(at) = hint(key)
+#[inline(always)]
+fn freshen(index: usize, now: Ticks) {
+    if let Some(at) = hint(index)
         && *at != now
     {
         // Zero means never.
         *at = now.max(1);
     }
+}
+
+/// The time, if an entry may exist for this tuple or for its answers.
+#[inline(always)]
+pub fn hinted_now(key: &Tuple) -> Option<Ticks> {
+    now_if_fresh(key.hint())
+}
+
+#[inline(never)]
+pub fn set_hint(key: &Tuple, now: Ticks) {
+    freshen(key.hint(), now);
+}
+
+/// Notes a UDP tuple that the node or the kernel's masquerade is using.
+#[inline(never)]
+pub fn note_foreign(key: &Tuple) {
+    freshen(key.hint() + HINT_PART, kernel::now());
+}
+
+/// Whether anyone may have used this tuple lately.
+#[inline(never)]
+pub fn may_be_taken(key: &Tuple) -> bool {
+    hinted_now(key).is_some() || key.proto == Proto::UDP && now_if_fresh(key.hint() + HINT_PART).is_some()
 }
