@@ -9,6 +9,7 @@ use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
+        scenario!(datagrams_take_the_path_that_was_foretold),
         scenario!(real_traffic_does_what_was_foretold),
         scenario!(each_excluded_endpoint_has_its_reason).once(),
         scenario!(an_address_that_is_left_alone_says_why).once(),
@@ -70,6 +71,22 @@ fn compare(lab: &Lab, dial: Dial) {
         _ => lab.n1.owns(client.ip()),
     };
     assert!(is_as_foretold, "the backend saw {client}; {context}");
+}
+
+fn datagrams_take_the_path_that_was_foretold(lab: &Lab) {
+    let (agent, plain) = (lab.proxy(&lab.n1), lab.service(&[&lab.a2]).node_port().create());
+    let sticky = lab.service(&[&lab.a2]).affinity(60).create();
+    for family in FAMILIES {
+        let inside = [&plain, &sticky].map(|dns| lab.client.dial(dns.cluster_ip(family)));
+        for dial in inside.into_iter().chain([lab.outside.dial(plain.node_port(&lab.n1, family))]) {
+            let foretold = ask(agent, &format!("explain {}/udp --from {}", dial.to, dial.host.ip(family))).1;
+            let counted =
+                || agent.metric(&format!("shunt_new_flows_total{{path={}}}", foretold["endpoints"][0]["path"]));
+            let before = counted();
+            dial.udp().ask();
+            assert_eq!(counted() - before, 1.0, "{dial}: {foretold:#}");
+        }
+    }
 }
 
 fn each_excluded_endpoint_has_its_reason(lab: &Lab) {

@@ -97,6 +97,12 @@ fn why_not_at_the_socket(case: &Case) -> Option<&'static str> {
         ),
         (case.to.proto == Proto::SCTP, "SCTP has no socket hook"),
         (case.has(FrontendFlags::SOURCE_RANGES), "source ranges need the source address, which a socket lacks"),
+        (
+            case.to.proto == Proto::UDP
+                && case.frontend.affinity != 0
+                && !case.config.flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP),
+            "UDP affinity must hold for connected sockets too, which take the packet path",
+        ),
     ];
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
@@ -163,12 +169,19 @@ impl Hook {
             (Path::DSR_ENTRY, Source::Client)
         } else if is_host || !needs_masquerade(case) {
             (Path::STACK, Source::Client)
-        } else if !is_local && !is_pod && is_routed() {
+        } else if !is_local && !is_pod && is_routed() && !may_need_fragments(case, backend) {
             (Path::SNAT, Source::Node)
         } else {
             (Path::STACK, Source::Node)
         }))
     }
+}
+
+/// IPv4 UDP between devices of different MTU crosses the stack.
+fn may_need_fragments(case: &Case, backend: &Backend) -> bool {
+    let mtu = |ifindex: Option<u32>| Some(case.network.links.get(&ifindex?)?.mtu);
+    let mtus = mtu(case.client.ifindex).zip(mtu(case.network.device_towards(backend.addr.into())));
+    case.to.proto == Proto::UDP && case.to.address.is_ipv4() && mtus.is_some_and(|(entry, exit)| entry != exit)
 }
 
 fn needs_masquerade(case: &Case) -> bool {
