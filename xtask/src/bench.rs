@@ -20,15 +20,16 @@ use crate::{
 pub fn run(options: &Options) -> Result<()> {
     setup::ensure(&[Need::NETWORK, Need::TEST_TOOLS, Need::ControlPlane])?;
     let agent = lab::agent(|| build::agent(!options.debug))?;
-    let profile = |optimised| ["--profile", if options.debug { "dev" } else { optimised }];
+    let profile = ["--profile", if options.debug { "dev" } else { "lab" }];
 
     shell::step("Building the benchmark");
     let build = ["build", "--package", "shunt-lab", "--bin", "bench"];
-    let mut bench = shell::root_command(lab::built(shell::cargo().args(build).args(profile("lab")), "bench")?);
+    let mut bench = shell::root_command(lab::built(shell::cargo().args(build).args(profile), "bench")?);
     if options.wants(Part::Paths) {
         setup::ensure(&[Need::BpfToolchain])?;
-        let build = ["bench", "--no-run", "--package", "shunt", "--bench", "paths"];
-        match lab::built(shell::cargo().args(build).args(profile("bench")), "paths") {
+        // The kernel does the timing, and the bytecode is the same in every profile.
+        let build = ["build", "--package", "shunt", "--bench", "paths"];
+        match lab::built(shell::cargo().args(build), "paths") {
             Ok(paths) => _ = bench.env("SHUNT_PATHS_BENCH", paths),
             Err(error) => eprintln!("warning: the part `paths` will fail: {error:#}"),
         }
