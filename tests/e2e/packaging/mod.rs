@@ -119,7 +119,7 @@ fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
         POD_CIDRS.join("\\,")
     );
     let release = Release::install(lab, &values);
-    let web = lab.service(&[&lab.a1, &lab.a2]).node_port().annotate("shunt.dev/algorithm", "dice").submit();
+    let web = lab.service(&[&lab.a1, &lab.a2]).node_port().annotate("algorithm", "dice").submit();
     let serves = || {
         for family in FAMILIES {
             for client in [&lab.client, &lab.vm, &lab.n1] {
