@@ -4,12 +4,17 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::{
-    stat::{major, minor},
-    statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
+use nix::{
+    sys::{
+        stat::{major, minor},
+        statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
+    },
+    time::{ClockId, clock_gettime},
+    unistd::{SysconfVar, sysconf},
 };
 
 pub fn cgroup_root(given: Option<&Path>) -> Result<PathBuf> {
@@ -56,23 +61,43 @@ pub fn check_bpf_root(root: &Path) -> Result<()> {
         root.display()
     );
     ensure!(
-        !is_hidden_from_init(root),
+        !is_hidden_from_init(root) && is_made_by_own_container(root) != Some(true),
         "the bpffs at {} is private to this container, so the datapath would vanish with it: mount the node's there",
         root.display()
     );
     Ok(())
 }
 
-/// A container with its own PID namespace is its own init, and cannot tell.
+/// As its container's init, the agent sees no other mounts. But the node's bpffs is older than the container.
+fn is_made_by_own_container(root: &Path) -> Option<bool> {
+    const START_TIME_FIELD: usize = 19;
+    let mount = fs::metadata(root).ok().filter(|_| std::process::id() == 1)?;
+    let own_mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
+    let is_propagated = lines_of(&own_mounts, mount.dev()).any(|line| line.contains(" shared:") || line.contains(" master:"));
+
+    let stat = fs::read_to_string("/proc/self/stat").ok()?;
+    let start_ticks: f64 = stat.rsplit_once(") ")?.1.split(' ').nth(START_TIME_FIELD)?.parse().ok()?;
+    let started = Duration::try_from_secs_f64(start_ticks / sysconf(SysconfVar::CLK_TCK).ok()?? as f64).ok()?;
+    let own_age = Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?).checked_sub(started)?;
+    let mount_age = mount.accessed().ok()?.min(mount.modified().ok()?).elapsed().ok()?;
+    Some(!is_propagated && mount_age <= own_age && !root.join("shunt").exists())
+}
+
+/// The lines of a mountinfo file that are about this file system.
+fn lines_of(mounts: &str, device: u64) -> impl Iterator<Item = &str> {
+    let device = format!("{}:{}", major(device), minor(device));
+    mounts.lines().filter(move |line| line.split(' ').nth(2) == Some(&device))
+}
+
+/// For an agent that shares the node's PID namespace.
 fn is_hidden_from_init(root: &Path) -> bool {
     let (Ok(mount), Ok(init_mounts)) = (fs::metadata(root), fs::read_to_string("/proc/1/mountinfo")) else {
         return false;
     };
-    let device = format!("{}:{}", major(mount.dev()), minor(mount.dev()));
     let parent_mounts = fs::read_to_string(format!("/proc/{}/mountinfo", nix::unistd::getppid())).unwrap_or_default();
     let parent_is_outside = fs::read_link(format!("/proc/{}/ns/mnt", nix::unistd::getppid())).ok()
         != fs::read_link("/proc/self/ns/mnt").ok();
-    let has_it = |mounts: &str| mounts.lines().any(|line| line.split(' ').nth(2) == Some(&device));
+    let has_it = |mounts: &str| lines_of(mounts, mount.dev()).next().is_some();
     !has_it(&init_mounts) && parent_is_outside && !has_it(&parent_mounts)
 }
 
