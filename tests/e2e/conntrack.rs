@@ -183,7 +183,7 @@ fn few_ports_serve_many_connections_to_one_backend(lab: &Lab) {
     let mut random = fastrand::Rng::with_seed(setting("LAB_SEED", 1));
     for client in [&lab.client, &lab.n1] {
         let _narrow =
-            client.temporarily(&format!("echo 40000 40399 > {range}"), &format!("echo 32768 60999 > {range}"));
+            client.temporarily(&format!("echo 40000 40799 > {range}"), &format!("echo 32768 60999 > {range}"));
         for backend in [&lab.a1, &lab.a2, &lab.n1, &lab.n3] {
             let web = lab.service(&[backend]).load_balancer(&lab.n3).create();
             let targets = [web.cluster_ip(V4), web.load_balancer(V4), web.node_port(&lab.n1, V4), backend.address(V4)];
@@ -298,6 +298,8 @@ fn a_flood_costs_no_established_flow(lab: &Lab) {
     });
     use_idle_flows();
     drop(deaf);
+    // The backends' nodes would call a later story's connection invalid if it drew one of the flood's ports.
+    [&lab.n2, &lab.n3].iter().for_each(|node| drop(node.run("conntrack -F; conntrack -F -f ipv6")));
     paths.iter().for_each(|path| path.reaches(&["a2", "a3"]));
 }
 

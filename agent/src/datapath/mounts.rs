@@ -73,7 +73,8 @@ fn is_made_by_own_container(root: &Path) -> Option<bool> {
     const START_TIME_FIELD: usize = 19;
     let mount = fs::metadata(root).ok().filter(|_| std::process::id() == 1)?;
     let own_mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
-    let is_propagated = lines_of(&own_mounts, mount.dev()).any(|line| line.contains(" shared:") || line.contains(" master:"));
+    let is_propagated =
+        lines_of(&own_mounts, mount.dev()).any(|line| line.contains(" shared:") || line.contains(" master:"));
 
     let stat = fs::read_to_string("/proc/self/stat").ok()?;
     let start_ticks: f64 = stat.rsplit_once(") ")?.1.split(' ').nth(START_TIME_FIELD)?.parse().ok()?;
