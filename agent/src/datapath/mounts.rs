@@ -62,7 +62,8 @@ pub fn check_bpf_root(root: &Path) -> Result<()> {
     );
     ensure!(
         !is_hidden_from_init(root) && is_made_by_own_container(root) != Some(true),
-        "the bpffs at {} is private to this container, so the datapath would vanish with it: mount the node's there",
+        "the bpffs at {} is private to this container, so the datapath would vanish with it: mount the node's and name \
+         it with --bpf-root",
         root.display()
     );
     Ok(())

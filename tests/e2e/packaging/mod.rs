@@ -139,7 +139,10 @@ fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
     web.submit(|web| web.backends(&[other]));
     wait_until("a pod's stale socket to be aborted", || stale.socket.take_error().unwrap().is_some());
     web.submit(|web| web.backends(&[&lab.a1, &lab.a2]));
-    wait_until("both backends", || agent.exec("shunt services").success().contains(&lab.a1.ip(V6).to_string()));
+    wait_until("both backends", || {
+        let listed = agent.exec(&format!("shunt services {} -o json", web.name)).json();
+        listed["frontends"].as_array().unwrap().iter().all(|frontend| frontend["backends"][1].is_object())
+    });
     assert!(agent.exec("shunt status").success().contains("running"));
     assert!(!agent.process.log().to_lowercase().contains("forbidden"), "{}", agent.process.log());
 
