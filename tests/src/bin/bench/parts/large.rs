@@ -59,14 +59,17 @@ pub fn measure(run: &Run, lab: &Lab) {
     let slice = |(number, backends): (usize, &[usize])| Slice { service: &service, number, backends: backends.into() };
     let mut slices: Vec<_> = backends.chunks(ENDPOINTS_IN_SLICE).enumerate().map(slice).collect();
     slices.iter().for_each(|slice| lab.store.put(&slice.object()));
-    lab.store.put(&sink::objects(&service, [])[1]);
 
     for algorithm in ["random", "maglev"] {
         let subject = format!("shunt {algorithm}");
         run.attempt(&format!("large, {subject}"), || {
             let column = run.column(Part::Large, &subject, None);
             column.doing("starting");
-            let proxy = lab.start(&lab.n1, &ProxySpec::shunt().flags(&format!("--algorithm {algorithm}")));
+            // The flag would build no Maglev table for a Service with only a ClusterIP.
+            lab.store.put(&sink::objects(&service.clone().annotate("algorithm", algorithm), [])[1]);
+            let proxy = lab.start(&lab.n1, &ProxySpec::shunt());
+            let listed = proxy.cli(&format!("services {} -o json", sink::objects(&service, [])[1]["metadata"]["name"].as_str().unwrap())).json();
+            assert_eq!(listed["frontends"][0]["algorithm"], algorithm);
             let trial = Trial { run, api: lab.api(), column, proxy };
             for step in [Trial::single_changes, Trial::burst] {
                 usage::wait_for_quiet();
