@@ -1,5 +1,6 @@
 //! The agent: starts everything, then applies each change as it comes.
 
+mod memory;
 mod peer_watch;
 mod start;
 

@@ -13,7 +13,7 @@ use tokio::{
     sync::oneshot,
 };
 
-use super::{Agent, TICK, peer_watch::PeerWatch};
+use super::{Agent, TICK, memory, peer_watch::PeerWatch};
 use crate::{
     api,
     config::Settings,
@@ -22,6 +22,7 @@ use crate::{
 };
 
 pub fn run(mut settings: Settings) -> Result<()> {
+    memory::keep_the_heap_small();
     let state = State::new(&settings.datapath.places, settings.datapath.proxy_name.as_deref());
     let cgroup_root = load::preflight(&settings.datapath, &state)?;
     let _lock = state.lock()?;
@@ -107,6 +108,7 @@ async fn start(
     agent.sync(&first)?;
     drop(first);
     host.apply(&state.run_dir);
+    memory::release_what_start_up_used();
     agent.serve().await
 }
 

@@ -68,7 +68,12 @@ pub fn measure(run: &Run, lab: &Lab) {
             // The flag would build no Maglev table for a Service with only a ClusterIP.
             lab.store.put(&sink::objects(&service.clone().annotate("algorithm", algorithm), [])[1]);
             let proxy = lab.start(&lab.n1, &ProxySpec::shunt());
-            let listed = proxy.cli(&format!("services {} -o json", sink::objects(&service, [])[1]["metadata"]["name"].as_str().unwrap())).json();
+            let listed = proxy
+                .cli(&format!(
+                    "services {} -o json",
+                    sink::objects(&service, [])[1]["metadata"]["name"].as_str().unwrap()
+                ))
+                .json();
             assert_eq!(listed["frontends"][0]["algorithm"], algorithm);
             let trial = Trial { run, api: lab.api(), column, proxy };
             for step in [Trial::single_changes, Trial::burst] {
