@@ -88,11 +88,8 @@ fn steady_probe(index: usize, dial: Dial<'_>) -> Probe<'_> {
     let datagrams =
         [dial.patience(Duration::from_secs(2)).udp(), dial.patience(Duration::from_secs(2)).connected_udp()];
     Box::new(move || {
-        let stream = dial.try_tcp()?;
+        let stream = dial.try_tcp_with_no_loss()?;
         from_its_own_pod(index, dial, stream.reply.clone())?;
-        if stream.retransmissions() > 0 {
-            return Err(io::Error::other(format!("{dial}: the first SYN got no answer")));
-        }
         stream.abort();
         // An answer is lost if its backend is removed while it is on its way, as under kube-proxy.
         let insist = |flow: &UdpFlow| flow.try_ask().or_else(|_| flow.try_ask()).or_else(|_| flow.try_ask());

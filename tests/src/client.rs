@@ -5,7 +5,7 @@ use std::{
     io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream, UdpSocket},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use socket2::{Domain, SockRef, Socket, Type};
@@ -201,10 +201,18 @@ impl<'a> Dial<'a> {
 
     /// A probe that opens a new connection each time. A lost SYN is a failure too.
     pub fn probe(self) -> Probe<'a> {
-        Box::new(move || match self.try_tcp()?.retransmissions() {
-            0 => Ok(()),
-            _ => Err(io::Error::other(format!("{self}: the first SYN got no answer"))),
-        })
+        Box::new(move || self.try_tcp_with_no_loss().map(drop))
+    }
+
+    /// Fails if the SYN timed out. One that drew a masquerade port which the backend still remembers from an earlier
+    /// story is answered, and repeated at once.
+    pub fn try_tcp_with_no_loss(self) -> io::Result<Stream> {
+        const SYN_TIMEOUT: Duration = Duration::from_millis(900);
+        let (began, stream) = (Instant::now(), self.try_tcp()?);
+        if stream.retransmissions() > 0 && began.elapsed() >= SYN_TIMEOUT {
+            return Err(io::Error::other(format!("{self}: the first SYN got no answer")));
+        }
+        Ok(stream)
     }
 }
 
