@@ -30,8 +30,9 @@ pub fn coexisting() -> ProxySpec {
 pub fn served_by_the_kernel(lab: &Lab, dial: Dial) -> bool {
     let stream = dial.tcp();
     let (family, port) = (Family::of(dial.to.ip()).pick("ipv4", "ipv6"), stream.socket.local_addr().unwrap().port());
+    // Closed connections linger in the table, and one of them may have had this port.
     let query = format!(
-        "conntrack -L -f {family} -p tcp --dst-nat --sport {port} --dport {} -d {}",
+        "conntrack -L -f {family} -p tcp --state ESTABLISHED --dst-nat --sport {port} --dport {} -d {}",
         dial.to.port(),
         dial.to.ip()
     );
