@@ -4,6 +4,9 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Addr, Port, flags, time::Ticks, wire::Proto};
 
+/// The same in every network namespace.
+pub const LOOPBACK_IFINDEX: u32 = 1;
+
 /// The `SO_PRIORITY` of the agent's API connections, which must not depend on maps that may be stale.
 pub const AGENT_SOCKET_PRIORITY: u32 = 0x5348_0000;
 

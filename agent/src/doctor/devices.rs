@@ -4,15 +4,16 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_route::link::{InfoKind, LinkFlags};
-use shunt_common::{flow::Side, node::DeviceFlags, service::FrontendKind};
+use shunt_common::{
+    flow::Side,
+    node::{DeviceFlags, LOOPBACK_IFINDEX},
+    service::FrontendKind,
+};
 
 use super::{Finding, Findings, Node, or_else_ok};
 use crate::{
     datapath::{attach::clsact::Clsact, devices::links::Link},
-    inspect::{
-        network::LOOPBACK,
-        output::{plural, some_of},
-    },
+    inspect::output::{plural, some_of},
 };
 
 pub fn coverage(node: &Node) -> Findings {
@@ -69,7 +70,7 @@ pub fn foreign_programs(node: &Node) -> Findings {
     let mut foreign = BTreeMap::<(bool, String), Vec<String>>::new();
     for (&index, link) in &node.network.links {
         for (side, hook) in [(Side::INGRESS, TcAttachType::Ingress), (Side::EGRESS, TcAttachType::Egress)] {
-            if (index, side) == (LOOPBACK, Side::INGRESS) {
+            if (index, side) == (LOOPBACK_IFINDEX, Side::INGRESS) {
                 continue;
             }
             // In the order in which they run. A kernel before 6.6 has no TCX to ask about.

@@ -8,7 +8,7 @@ use netlink_packet_route::{
     route::{RouteAttribute, RouteMessage},
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
-use shunt_common::flow::Side;
+use shunt_common::{flow::Side, node::LOOPBACK_IFINDEX};
 
 use crate::datapath::{
     State,
@@ -16,8 +16,6 @@ use crate::datapath::{
     devices::links::{self, Links},
     netlink::Netlink,
 };
-
-pub const LOOPBACK: u32 = 1;
 
 pub struct Network {
     pub links: Links,
@@ -42,7 +40,7 @@ impl Network {
 
     /// How the device has its programs, if it has all of them. Loopback needs only the one at egress.
     pub fn attachment(&self, ifindex: u32) -> Option<Mechanism> {
-        let has_ingress = ifindex == LOOPBACK || self.tc.mechanism(ifindex, Side::INGRESS).is_some();
+        let has_ingress = ifindex == LOOPBACK_IFINDEX || self.tc.mechanism(ifindex, Side::INGRESS).is_some();
         self.tc.mechanism(ifindex, Side::EGRESS).filter(|_| has_ingress)
     }
 

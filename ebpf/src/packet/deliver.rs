@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS};
 use shunt_common::{
     flow::{Action, FlowFlags, Path, Tuple},
-    node::{Device, DeviceFlags},
+    node::{Device, DeviceFlags, LOOPBACK_IFINDEX},
     report::Reason,
     tcp::TcpFlags,
     wire::{DsrHeader, ETHERNET_LEN, Proto, ether_type},
@@ -18,8 +18,6 @@ use crate::maps::{self, DEVICES};
 
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
-/// The same in every network namespace.
-const LOOPBACK_IFINDEX: u32 = 1;
 /// The kernel's `GSO_BY_FRAGS`.
 const SCTP_AGGREGATE: u32 = 0xffff;
 

@@ -22,7 +22,7 @@ pub use roles::pair;
 use roles::{Selection, Topology};
 use shunt_common::{
     flow::Side,
-    node::{AddrPair, AddressFlags, DeviceFlags},
+    node::{AddrPair, AddressFlags, DeviceFlags, LOOPBACK_IFINDEX},
 };
 use tokio::sync::watch;
 
@@ -159,7 +159,7 @@ impl Follower {
             || self
                 .attached
                 .iter()
-                .any(|&ifindex| ifindex != LOOPBACK && self.tc.mechanism(ifindex, Side::INGRESS).is_none())
+                .any(|&ifindex| ifindex != LOOPBACK_IFINDEX && self.tc.mechanism(ifindex, Side::INGRESS).is_none())
     }
 
     /// Returns how many map entries it changed.
@@ -185,7 +185,7 @@ impl Follower {
             attached.retain(|&index| {
                 let program = match (side, devices[&index].flags.contains(DeviceFlags::L3)) {
                     // What loopback receives, it has just sent.
-                    (Side::INGRESS, _) if index == LOOPBACK => return true,
+                    (Side::INGRESS, _) if index == LOOPBACK_IFINDEX => return true,
                     (Side::INGRESS, false) => Program::Ingress,
                     (Side::INGRESS, true) => Program::IngressL3,
                     (_, false) => Program::Egress,
@@ -220,6 +220,3 @@ impl Follower {
         Ok(changed)
     }
 }
-
-/// The same in every network namespace.
-const LOOPBACK: u32 = 1;
