@@ -71,6 +71,7 @@ pub(super) fn shunt_config(datapath: &datapath::Options) -> Value {
         "externalPath": datapath.external_path,
         "forwarding": datapath.forwarding,
         "mode": datapath.mode,
+        "routing": datapath.routing,
         "serviceProxyName": datapath.proxy_name,
         "socketLB": datapath.socket_lb,
     })

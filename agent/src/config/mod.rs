@@ -28,7 +28,8 @@ use self::{
 };
 use crate::{
     datapath::{
-        self, Algorithm, ConnectedUdp, ExternalPath, Forwarding, Mode, Places, PodDetector, SizeOverrides, SocketLb,
+        self, Algorithm, ConnectedUdp, ExternalPath, Forwarding, Mode, Places, PodDetector, Routing, SizeOverrides,
+        SocketLb,
     },
     health,
     logging::{Format, LogArgs},
@@ -128,6 +129,9 @@ struct DatapathArgs {
     /// Who serves clients outside the cluster
     #[arg(long, value_name = "WHO", value_enum, default_value_t)]
     external_path: ExternalPath,
+    /// Whether translated packets cross the node's network stack, with its firewall, marks and IPsec
+    #[arg(long, value_name = "HOW", value_enum, default_value_t)]
+    routing: Routing,
     /// How outside traffic reaches a backend on another node, unless shunt.dev/forwarding says otherwise
     #[arg(long, value_name = "HOW", value_enum, default_value_t)]
     forwarding: Forwarding,
@@ -217,6 +221,7 @@ impl RunArgs {
             socket_lb: args.socket_lb,
             connected_udp: args.connected_udp,
             external_path: args.external_path,
+            routing: args.routing,
             devices: names(&args.devices),
             exclude_devices: names(&args.exclude_devices),
             forwarding: args.forwarding,

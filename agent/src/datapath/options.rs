@@ -46,7 +46,7 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SocketLb {
-    /// `host` while Istio's or Linkerd's control plane exists, otherwise `all`
+    /// Sockets of the node, and of each pod that has no sidecar or other netfilter rules of its own
     #[default]
     Auto,
     /// Sockets of the node and of its pods
@@ -77,6 +77,16 @@ pub enum ExternalPath {
     Bpf,
     /// kube-proxy and the host firewall keep outside clients (needs coexist mode)
     Kernel,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Routing {
+    /// Send packets for other nodes straight out, unless the node's IPsec policies or routing rules need the stack
+    #[default]
+    Auto,
+    /// Every packet crosses the stack, as under kube-proxy
+    Stack,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -166,6 +176,7 @@ pub struct Options {
     pub socket_lb: SocketLb,
     pub connected_udp: ConnectedUdp,
     pub external_path: ExternalPath,
+    pub routing: Routing,
     /// Device names, where a final `*` or `+` matches any ending. Empty means all.
     pub devices: Vec<String>,
     pub exclude_devices: Vec<String>,
