@@ -24,12 +24,13 @@ pub fn run(options: &Options) -> Result<()> {
 
     shell::step("Building the benchmark");
     let build = ["build", "--package", "shunt-lab", "--bin", "bench"];
-    let mut bench = shell::root_command(lab::built(shell::cargo().args(build).args(profile), "bench")?);
+    let mut bench =
+        shell::root_command(build::executable(shell::cargo().args(build).args(build::REPORT).args(profile), "bench")?);
     if options.wants(Part::Paths) {
         setup::ensure(&[Need::BpfToolchain])?;
         // The kernel does the timing, and the bytecode is the same in every profile.
         let build = ["build", "--package", "shunt", "--bench", "paths"];
-        match lab::built(shell::cargo().args(build), "paths") {
+        match build::executable(shell::cargo().args(build).args(build::REPORT), "paths") {
             Ok(paths) => _ = bench.env("SHUNT_PATHS_BENCH", paths),
             Err(error) => eprintln!("warning: the part `paths` will fail: {error:#}"),
         }

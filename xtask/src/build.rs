@@ -1,9 +1,14 @@
 //! Builds the agent. Its build script compiles and embeds the bytecode.
 
-use std::{env, fs, path::PathBuf};
+use std::{
+    env, fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
+use serde_json::Value;
 
 use crate::{
     setup::{self, Need},
@@ -68,9 +73,25 @@ pub fn agent(release: bool) -> Result<PathBuf> {
 /// A release binary that needs no shared library, as archives and images ship it.
 pub fn static_agent(arch: Arch) -> Result<PathBuf> {
     setup::ensure(&[Need::BpfToolchain])?;
+    let mut cargo = static_cargo(arch, &["--release", "--package", "shunt", "--bin", "shunt"])?;
+    shell::step(format!("Building a static shunt for {}", arch.go_name()));
+    let built = executable(&mut cargo, "shunt")?;
+
+    // Cargo's own path would be overwritten by the next ordinary build.
+    let kept = shell::target_dir().join("static").join(arch.go_name());
+    shell::remove_dir(&kept)?;
+    fs::create_dir_all(&kept)?;
+    fs::copy(built, kept.join("shunt"))?;
+    Ok(kept.join("shunt"))
+}
+
+/// The options that [`executable`] needs.
+pub const REPORT: [&str; 2] = ["--locked", "--message-format=json-render-diagnostics"];
+
+/// A cargo command that links one target statically.
+pub fn static_cargo(arch: Arch, target: &[&str]) -> Result<Command> {
     let mut cargo = shell::cargo();
-    cargo.args(["rustc", "--locked", "--release", "--package", "shunt", "--bin", "shunt"]);
-    let mut built = shell::target_dir();
+    cargo.arg("rustc").args(REPORT).args(target);
     if arch != Arch::host()? {
         setup::ensure(&[arch.cross_compiler()])?;
         let triple = format!("{}-unknown-linux-gnu", arch.gnu_name());
@@ -80,16 +101,16 @@ pub fn static_agent(arch: Arch) -> Result<PathBuf> {
             eprintln!("rustup cannot install it; the standard library will be built from source");
             cargo.env("RUSTC_BOOTSTRAP", "1").arg("-Zbuild-std=std,panic_abort");
         }
-        built.push(triple);
     }
-    shell::step(format!("Building a static shunt for {}", arch.go_name()));
-    // Only the last step differs from an ordinary release build, so the two share everything else.
-    cargo.args(["--", "-Ctarget-feature=+crt-static"]).run()?;
+    // Only the last step differs from an ordinary build, so the two share everything else.
+    cargo.args(["--", "-Ctarget-feature=+crt-static"]);
+    Ok(cargo)
+}
 
-    // Cargo's own path would be overwritten by the next ordinary build.
-    let kept = shell::target_dir().join("static").join(arch.go_name());
-    shell::remove_dir(&kept)?;
-    fs::create_dir_all(&kept)?;
-    fs::copy(built.join("release/shunt"), kept.join("shunt"))?;
-    Ok(kept.join("shunt"))
+/// Runs a cargo command that has the [`REPORT`] options and builds the target `name`, and returns its executable.
+pub fn executable(cargo: &mut Command, name: &str) -> Result<PathBuf> {
+    let messages = cargo.stderr(Stdio::inherit()).read()?;
+    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut named = artifacts.filter(|artifact| artifact["target"]["name"] == name);
+    named.find_map(|artifact| artifact["executable"].as_str().map(PathBuf::from)).context("cargo built no executable")
 }

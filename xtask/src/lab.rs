@@ -3,16 +3,14 @@
 use std::{
     env,
     path::PathBuf,
-    process::Command,
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
-use serde_json::Value;
 
 use crate::{
-    build,
+    build::{self, Arch},
     setup::{self, Need},
     shell::{self, Run},
 };
@@ -60,20 +58,18 @@ pub fn agent(build: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
 }
 
 /// Builds the end-to-end tests, and returns their executable.
-pub fn scenarios() -> Result<PathBuf> {
+fn scenarios() -> Result<PathBuf> {
     executable("--test", "e2e")
 }
 
-fn executable(kind: &str, name: &str) -> Result<PathBuf> {
+pub fn executable(kind: &str, name: &str) -> Result<PathBuf> {
     shell::step("Building the lab");
-    built(shell::cargo().args(["build", kind, name, "--package", "shunt-lab"]), name)
+    build::executable(shell::cargo().args(["build", kind, name, "--package", "shunt-lab"]).args(build::REPORT), name)
 }
 
-/// Runs a cargo command that builds the target `name`, and returns its executable.
-pub fn built(cargo: &mut Command, name: &str) -> Result<PathBuf> {
-    cargo.args(["--locked", "--message-format=json-render-diagnostics"]);
-    let messages = cargo.stderr(std::process::Stdio::inherit()).read()?;
-    let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let built = artifacts.find(|artifact| artifact["target"]["name"] == name);
-    built.and_then(|artifact| artifact["executable"].as_str().map(PathBuf::from)).context("cargo built no executable")
+/// The same for a guest, whose libraries are not this machine's.
+pub fn static_executable(arch: Arch, kind: &str, name: &str) -> Result<PathBuf> {
+    let mut cargo = build::static_cargo(arch, &[kind, name, "--package", "shunt-lab"])?;
+    shell::step(format!("Building the lab for a guest on {}", arch.go_name()));
+    build::executable(&mut cargo, name)
 }

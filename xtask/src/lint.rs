@@ -21,7 +21,8 @@ pub fn run() -> Result<()> {
     shell::step("Checking the formatting");
     shell::cargo().args(["fmt", "--all", "--check"]).run()?;
     in_ebpf().args(["fmt", "--check"]).run()?;
-    shell::command("shellcheck").arg(".ci/run").run()?;
+    let scripts = shell::command("find").args(["deploy", "tests", "xtask", "-name", "*.sh"]).read()?;
+    shell::command("shellcheck").arg(".ci/run").args(scripts.lines()).run()?;
 
     shell::step("Checking the chart, and the manifest rendered from it");
     chart::check()?;

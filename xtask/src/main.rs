@@ -5,6 +5,7 @@ mod bench;
 mod build;
 mod chart;
 mod dist;
+mod guest;
 mod image;
 mod lab;
 mod licences;
@@ -43,7 +44,7 @@ enum Task {
         #[arg(last = true)]
         harness_args: Vec<String>,
     },
-    /// Load every program and pass traffic on Linux 6.1, under QEMU
+    /// Load every program and pass traffic on another kernel or architecture, under QEMU
     VmTest(vm_test::Options),
     /// Run the fault test for as long as asked
     Soak(lab::Soak),

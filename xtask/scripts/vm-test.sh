@@ -1,0 +1,12 @@
+#!/bin/sh
+# Runs the end-to-end scenarios in a guest, and stops it.
+[ $$ = 1 ] || { echo "this runs only as a guest's first process" >&2; exit 1; }
+
+set --
+while read -r filter; do set -- "$@" "$filter"; done < /payload/filters
+# shellcheck source=/dev/null
+. /payload/environment
+modprobe br_netfilter
+uname -srm
+e2e "$@" && echo "The scenarios passed"
+reboot -f
