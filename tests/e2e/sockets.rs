@@ -24,8 +24,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(other_ports_of_a_cluster_ip_are_left_alone).once().shunt_only(),
         scenario!(connected_udp_follows_a_replaced_backend),
         scenario!(connected_udp_can_be_translated_at_connect).flags("--connected-udp socket").once().shunt_only(),
-        scenario!(a_service_mesh_moves_pods_to_the_packet_path).once().shunt_only(),
-        scenario!(socket_lb_all_ignores_a_mesh).flags("--socket-lb all").once().shunt_only(),
+        scenario!(a_service_mesh_moves_pods_to_the_packet_path).flags("--mesh-namespaces default").once().shunt_only(),
+        scenario!(socket_lb_all_ignores_a_mesh).flags("--socket-lb all --mesh-namespaces default").once().shunt_only(),
         scenario!(socket_lb_host_leaves_pods_to_their_sidecars).flags("--socket-lb host").once().shunt_only(),
         scenario!(socket_lb_off_serves_everyone_by_packet).flags("--socket-lb off").also_offloaded().shunt_only(),
     ]

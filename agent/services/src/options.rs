@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, fmt, io, net::IpAddr, os::fd::BorrowedFd, path::PathBuf, sync::Arc, time::Duration};
 
+use ipnet::IpNet;
+
 use crate::ServiceName;
 
 /// Where Services, EndpointSlices and Nodes come from.
@@ -55,6 +57,11 @@ pub struct Options {
     pub node_ip: Option<IpAddr>,
     /// Services to leave out of the view.
     pub excluded: BTreeSet<ServiceName>,
+    /// Serve only the `externalIPs` within these ranges, and warn of the others. `None` serves all.
+    pub external_ips: Option<Vec<IpNet>>,
+    /// The namespaces in which [`NodeView::mesh_detected`](crate::NodeView::mesh_detected) looks for a control plane.
+    /// `None` looks in all, so that whoever may create a Service can pose as one.
+    pub mesh_namespaces: Option<BTreeSet<String>>,
     /// How long to wait at start for the Node from an API server; 30 seconds by default. `None` waits for ever.
     pub node_wait: Option<Duration>,
     /// Hold back the first delta until the Node from an API server has podCIDRs, which may take five minutes beyond
@@ -76,6 +83,8 @@ impl Options {
             weight_annotation: None,
             node_ip: None,
             excluded: BTreeSet::new(),
+            external_ips: None,
+            mesh_namespaces: None,
             node_wait: Some(Duration::from_secs(30)),
             needs_pod_cidrs: false,
             prepare_socket: None,
@@ -93,6 +102,8 @@ impl fmt::Debug for Options {
             .field("weight_annotation", &self.weight_annotation)
             .field("node_ip", &self.node_ip)
             .field("excluded", &self.excluded)
+            .field("external_ips", &self.external_ips)
+            .field("mesh_namespaces", &self.mesh_namespaces)
             .field("node_wait", &self.node_wait)
             .field("needs_pod_cidrs", &self.needs_pod_cidrs)
             .finish_non_exhaustive()

@@ -51,6 +51,8 @@ pub struct Settings {
     pub health_port: Option<u16>,
     pub source_ranges: Vec<IpNet>,
     pub annotations: Vec<(String, String)>,
+    /// The externalIPs that this proxy is not allowed to serve.
+    pub denied_ips: Vec<IpAddr>,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use super::{Settings, SourceArgs, file};
+use super::{Settings, SourceArgs, file, source::EXTERNAL_IPS_GATE};
 use crate::datapath::{self, PodDetector};
 
 /// A KubeProxyConfiguration that asks for these settings. `mode` names the kube-proxy mode whose defaults apply.
@@ -17,15 +17,16 @@ pub(super) fn kube_proxy_config(settings: &Settings, source: &SourceArgs, mode: 
         PodDetector::InterfaceNamePrefix(prefix) => ("InterfaceNamePrefix", String::new(), "", prefix.as_str()),
     };
     let node_ports = &datapath.node_port_addresses;
-    let node_port_addresses = match (node_ports.primary, node_ports.ranges.is_empty()) {
-        (true, true) => strings(&["primary"]),
-        (true, false) => strings(&["primary", "localhost"]),
-        (false, _) => strings(&node_ports.ranges),
+    let ranges = strings(&node_ports.ranges);
+    let node_port_addresses = match node_ports.primary {
+        true if ranges == ["127.0.0.0/8", "::1/128"] => strings(&["primary", "localhost"]),
+        true => [strings(&["primary"]), ranges].concat(),
+        false => ranges,
     };
     let address = |address: Option<SocketAddr>| address.map(|address| address.to_string()).unwrap_or_default();
     let seconds = |seconds: u64| format!("{seconds}s");
     let sync_period = format!("{:?}", health.sync_period);
-    json!({
+    let mut config = json!({
         "apiVersion": file::API_VERSION,
         "kind": file::KIND,
         "bindAddress": source.bind_address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
@@ -56,11 +57,21 @@ pub(super) fn kube_proxy_config(settings: &Settings, source: &SourceArgs, mode: 
         "nftables": { "masqueradeAll": datapath.masquerade_all, "syncPeriod": sync_period },
         "nodePortAddresses": node_port_addresses,
         "oomScoreAdj": host.oom_score_adj,
-    })
+    });
+    // Only then, as kube-proxy before 1.36 refuses a gate that it does not know.
+    if view.external_ips.as_ref().is_some_and(Vec::is_empty) {
+        config["featureGates"] = json!({ EXTERNAL_IPS_GATE: false });
+    }
+    config
 }
 
 /// The settings that kube-proxy has no field for.
-pub(super) fn shunt_config(datapath: &datapath::Options) -> Value {
+pub(super) fn shunt_config(datapath: &datapath::Options, view: &shunt_services::Options) -> Value {
+    let external_ips = match view.external_ips.as_deref() {
+        None => strings(&["all"]),
+        Some([]) => strings(&["none"]),
+        Some(ranges) => strings(ranges),
+    };
     json!({
         "algorithm": datapath.algorithm,
         "checkInterval": format!("{:?}", datapath.check_interval),
@@ -68,8 +79,10 @@ pub(super) fn shunt_config(datapath: &datapath::Options) -> Value {
         "devices": datapath.devices,
         "dsrPort": datapath.dsr_port,
         "excludeDevices": datapath.exclude_devices,
+        "externalIPs": external_ips,
         "externalPath": datapath.external_path,
         "forwarding": datapath.forwarding,
+        "meshNamespaces": view.mesh_namespaces,
         "mode": datapath.mode,
         "routing": datapath.routing,
         "serviceProxyName": datapath.proxy_name,

@@ -163,6 +163,7 @@ impl RunArgs {
     /// Also gives `log` what the file says about logging.
     pub fn resolve(mut self, places: Places, log: &mut LogArgs) -> Result<(Settings, Notes)> {
         let mut notes = Notes { unused: std::mem::take(&mut self.unused.0), ..Notes::default() };
+        notes.unused.splice(..0, self.source.has_unused_gates().then(|| "--feature-gates".to_owned()));
         let config = self.config.take().filter(|path| !path.as_os_str().is_empty());
         if let Some(path) = &config {
             self.fill_from(File::read(path)?, log, &mut notes)?;
@@ -170,6 +171,7 @@ impl RunArgs {
         self.traffic.check_mode(&mut notes)?;
         let datapath = self.datapath_options(places, &mut notes)?;
 
+        let mut view = self.source.view_options()?;
         let health = health::Options {
             ports: self.ports.resolve(self.source.bind_address),
             replaces_kube_proxy: self.mode == Mode::Replace,
@@ -177,10 +179,9 @@ impl RunArgs {
             sync_period: self.traffic.sync_period(),
             api_requests: health::ApiRequests::default(),
             kube_proxy_config: Value::Null,
-            shunt_config: effective::shunt_config(&datapath),
+            shunt_config: effective::shunt_config(&datapath, &view),
         };
 
-        let mut view = self.source.view_options()?;
         view.needs_pod_cidrs = datapath.pod_detector == PodDetector::NodeCidr;
         let requests = health.api_requests.clone();
         view.on_request = Some(Arc::new(move |verb, code, took| requests.record(verb, code, took)));

@@ -83,6 +83,12 @@ pub fn proxy_name(text: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
+pub fn namespace(text: &str) -> Result<String> {
+    let is_valid = text.len() <= 63 && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
+    ensure!(is_valid, "{text:?} is not the name of a namespace: up to 63 lower-case letters, digits and '-'");
+    Ok(text.to_owned())
+}
+
 pub fn service_name(text: &str) -> Result<ServiceName> {
     match text.split('/').collect::<Vec<_>>()[..] {
         [namespace, name] if !namespace.is_empty() && !name.is_empty() => Ok(ServiceName::new(namespace, name)),

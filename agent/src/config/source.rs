@@ -4,11 +4,14 @@ use std::{fs, io, net::IpAddr, os::fd::BorrowedFd, path::PathBuf, sync::Arc, tim
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use ipnet::IpNet;
 use nix::sys::socket::{setsockopt, sockopt};
 use shunt_services::{ApiSource, Options, Source};
 
 use super::{file::File, parse};
 use shunt_common::node::AGENT_SOCKET_PRIORITY;
+
+pub const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Cluster")]
@@ -35,6 +38,16 @@ pub struct SourceArgs {
     /// Services to leave alone
     #[arg(long, value_name = "NAMESPACE/NAME,...")]
     pub exclude_service: Vec<String>,
+    /// Which externalIPs of Services are served: `all`, `none` or ranges [default: all, or none with the feature gate
+    /// AllowServiceExternalIPs=false]
+    #[arg(long, value_name = "CIDR,...")]
+    pub external_ips: Vec<String>,
+    /// Where to look for a service mesh's control plane, if the kernel has no BTF to find each pod's sidecar with
+    #[arg(long, value_name = "NAME,...", default_value = "istio-system,linkerd,kuma-system,consul")]
+    pub mesh_namespaces: Vec<String>,
+    /// kube-proxy's feature gates. Only AllowServiceExternalIPs has an effect
+    #[arg(long, value_name = "NAME=BOOL,...")]
+    pub feature_gates: Vec<String>,
     /// How long to wait for this Node at start; 0 waits for ever [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     pub node_wait: Option<Duration>,
@@ -46,6 +59,10 @@ impl SourceArgs {
         self.hostname_override.take_if(|name| name.is_empty());
         file.fill(&mut self.kubeconfig, "clientConnection.kubeconfig", parse::path)?;
         file.fill(&mut self.hostname_override, "hostnameOverride", parse::string)?;
+        let mut gate = None;
+        file.fill(&mut gate, &format!("featureGates.{EXTERNAL_IPS_GATE}"), parse::boolean)?;
+        // The last setting of a gate counts, so the flags' beat this one.
+        self.feature_gates.splice(..0, gate.map(|is_on| format!("{EXTERNAL_IPS_GATE}={is_on}")));
         file.fill(&mut self.bind_address, "bindAddress", parse::ip)
     }
 
@@ -65,11 +82,39 @@ impl SourceArgs {
         options.node_ip = self.bind_address.filter(|ip| !ip.is_unspecified());
         let excluded = parse::items(&self.exclude_service).map(parse::service_name);
         options.excluded = excluded.collect::<Result<_>>().context("invalid --exclude-service")?;
+        options.external_ips = self.external_ips()?;
+        let namespaces = parse::items(&self.mesh_namespaces).map(parse::namespace);
+        options.mesh_namespaces = Some(namespaces.collect::<Result<_>>().context("invalid --mesh-namespaces")?);
         if let Some(wait) = self.node_wait {
             options.node_wait = Some(wait).filter(|wait| !wait.is_zero());
         }
         options.prepare_socket = Some(Arc::new(mark_as_agent));
         Ok(options)
+    }
+
+    /// `None` allows all.
+    fn external_ips(&self) -> Result<Option<Vec<IpNet>>> {
+        let gate =
+            self.gates().filter(|(name, _)| *name == EXTERNAL_IPS_GATE).last().map(|(_, value)| parse::boolean(value));
+        let gate = gate.transpose().with_context(|| format!("invalid --feature-gates {EXTERNAL_IPS_GATE}"))?;
+        match parse::items(&self.external_ips).collect::<Vec<_>>()[..] {
+            [] => Ok((gate == Some(false)).then(Vec::new)),
+            ["all"] => Ok(None),
+            ["none"] => Ok(Some(Vec::new())),
+            ref ranges => {
+                let ranges = ranges.iter().copied().map(parse::cidr).collect::<Result<_>>();
+                ranges.map(Some).context("invalid --external-ips, which takes `all`, `none` or a list of ranges")
+            }
+        }
+    }
+
+    pub(super) fn has_unused_gates(&self) -> bool {
+        self.gates().any(|(name, _)| name != EXTERNAL_IPS_GATE)
+    }
+
+    fn gates(&self) -> impl Iterator<Item = (&str, &str)> {
+        let gates = parse::items(&self.feature_gates).map(|gate| gate.split_once('=').unwrap_or((gate, "")));
+        gates.map(|(name, value)| (name.trim(), value.trim()))
     }
 
     fn node_name(&self) -> Result<String> {

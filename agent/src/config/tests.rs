@@ -158,6 +158,7 @@ fn node_port_addresses_follow_the_mode_and_keywords() {
     for (given, primary, cidrs, localhost) in [
         ("--iptables-localhost-nodeports=false", false, &[][..], false),
         ("--nodeport-addresses primary", true, &[], true),
+        ("--nodeport-addresses primary,10.0.0.0/8", true, &["10.0.0.0/8"], true),
         ("--proxy-mode ipvs", false, &[], false),
         ("--proxy-mode nftables --nodeport-addresses all", false, &["0.0.0.0/0", "::/0"], false),
         ("--proxy-mode nftables --nodeport-addresses primary,localhost", true, &["127.0.0.0/8", "::1/128"], true),
@@ -166,6 +167,42 @@ fn node_port_addresses_follow_the_mode_and_keywords() {
         let expected = NodePortAddresses { primary, ranges: ranges(cidrs), localhost };
         assert_eq!(flags(given).datapath.node_port_addresses, expected, "{given}");
     }
+}
+
+#[test]
+fn the_written_configuration_keeps_ranges_beside_primary_and_the_gate() {
+    let given = flags("--nodeport-addresses primary,10.0.0.0/8 --external-ips none");
+    let read = file(given.health.kube_proxy_config.to_string(), "").unwrap().0;
+    assert_eq!(read.datapath.node_port_addresses, given.datapath.node_port_addresses);
+    assert_eq!(read.view.external_ips, Some(vec![]));
+}
+
+#[test]
+fn external_ips_follow_the_flag_then_the_gate() {
+    let off = "featureGates: {AllowServiceExternalIPs: false}";
+    for (yaml, flags, allowed) in [
+        ("", "", None),
+        ("", "--external-ips none", Some(&[][..])),
+        ("", "--external-ips 203.0.113.0/24,fd00::/8", Some(&["203.0.113.0/24", "fd00::/8"])),
+        ("", "--feature-gates AllowServiceExternalIPs=false", Some(&[])),
+        (off, "", Some(&[])),
+        (off, "--feature-gates AllowServiceExternalIPs=true", None),
+        (off, "--external-ips all", None),
+    ] {
+        let (settings, notes, _) = fields(yaml, flags).unwrap();
+        assert_eq!(settings.view.external_ips, allowed.map(ranges), "{yaml} {flags}");
+        assert!(notes.unused.is_empty(), "{notes:?}");
+    }
+    let (settings, notes, _) = fields(off, "--feature-gates Other=true").unwrap();
+    assert_eq!((settings.view.external_ips, notes.unused), (Some(vec![]), vec!["--feature-gates".to_owned()]));
+}
+
+#[test]
+fn a_mesh_is_sought_only_in_the_named_namespaces() {
+    let namespaces = |given| Vec::from_iter(flags(given).view.mesh_namespaces.unwrap());
+    assert_eq!(namespaces(""), ["consul", "istio-system", "kuma-system", "linkerd"]);
+    assert_eq!(namespaces("--mesh-namespaces a,b"), ["a", "b"]);
+    assert!(namespaces("--mesh-namespaces=").is_empty());
 }
 
 #[test]
@@ -213,7 +250,10 @@ fn bad_flags_name_the_cause() {
         ("--external-path kernel", "needs --mode coexist"),
         ("--cluster-cidr 10.0.0.0", "\"10.0.0.0\" is not a range"),
         ("--cluster-cidr 10.0.0.0/8,11.0.0.0/8", "one range for each family"),
-        ("--nodeport-addresses primary,10.0.0.0/8", "cannot mix"),
+        ("--nodeport-addresses primary,secondary", "\"secondary\" is not a range"),
+        ("--external-ips none,10.0.0.0/8", "takes `all`, `none` or a list of ranges"),
+        ("--feature-gates AllowServiceExternalIPs=no", "AllowServiceExternalIPs: expected true or false"),
+        ("--mesh-namespaces Istio", "not the name of a namespace"),
         ("--detect-local-mode BridgeInterface", "needs --pod-bridge-interface"),
         ("--detect-local-mode Magic", "expected ClusterCIDR"),
         ("--proxy-mode nft", "expected iptables"),

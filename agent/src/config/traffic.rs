@@ -36,7 +36,7 @@ pub struct TrafficArgs {
     /// Masquerade all traffic to ClusterIPs
     #[arg(long, go_switch())]
     masquerade_all: Option<bool>,
-    /// The node's addresses that serve NodePorts: ranges, `primary`, `localhost` or `all` [default: all, or primary
+    /// The node's addresses that serve NodePorts: any of ranges, `primary`, `localhost` and `all` [default: all, or primary
     /// in nftables mode]
     #[arg(long, value_name = "CIDR,...")]
     nodeport_addresses: Vec<String>,
@@ -142,10 +142,6 @@ impl TrafficArgs {
     pub(super) fn node_port_addresses(&self) -> Result<NodePortAddresses> {
         let items: Vec<_> = parse::items(&self.nodeport_addresses).collect();
         let primary = items.contains(&"primary") || (items.is_empty() && self.mode() == ProxyMode::Nftables);
-        ensure!(
-            !primary || items.iter().all(|item| ["primary", "localhost"].contains(item)),
-            "--nodeport-addresses (nodePortAddresses) cannot mix `primary` with ranges"
-        );
         let ranges = items.iter().flat_map(|item| match *item {
             "primary" => vec![],
             "localhost" => vec!["127.0.0.0/8", "::1/128"],

@@ -5,7 +5,6 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 const WITH_VALUE: &[&str] = &[
     "boot-id-file",
     "config-sync-period",
-    "feature-gates",
     "iptables-masquerade-bit",
     "iptables-min-sync-period",
     "ipvs-exclude-cidrs",

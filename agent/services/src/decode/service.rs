@@ -3,7 +3,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use super::{
-    Decoder, nonzero, parse_time,
+    Decoder, HEADLESS, nonzero, parse_time,
     wire::{Address, Affinity, Metadata, Object, Policy, ServiceType, Spec, Status},
 };
 use crate::{
@@ -22,10 +22,10 @@ impl Decoder {
         let mut settings = Settings::default();
         if served {
             add_external_addresses(&mut addresses, &spec, object.status.unwrap_or_default());
-            settings = self.settings_of(&metadata, &spec);
+            settings = self.settings_of(&metadata, &spec, self.take_denied(&mut addresses));
         }
         ServiceRecord {
-            mesh_control_plane: is_mesh_control_plane(&metadata),
+            mesh_control_plane: self.may_hold_a_mesh(metadata.namespace()) && is_mesh_control_plane(&metadata),
             // An object with no age, from a file, counts as the youngest.
             created: metadata.creation_timestamp.as_deref().and_then(parse_time).map_or(i64::MAX, |at| at.as_second()),
             uid: metadata.uid.unwrap_or_default().into(),
@@ -39,10 +39,24 @@ impl Decoder {
     fn is_ours(&self, metadata: &Metadata) -> bool {
         let excluded = &self.options.excluded;
         metadata.label(PROXY_NAME) == self.options.proxy_name.as_deref()
+            && metadata.label(HEADLESS).is_none()
             && (excluded.is_empty() || !excluded.contains(&ServiceName::new(metadata.namespace(), &metadata.name)))
     }
 
-    fn settings_of(&self, metadata: &Metadata, spec: &Spec) -> Settings {
+    fn may_hold_a_mesh(&self, namespace: &str) -> bool {
+        self.options.mesh_namespaces.as_ref().is_none_or(|namespaces| namespaces.contains(namespace))
+    }
+
+    /// Removes the externalIPs that the options do not allow, and returns them.
+    fn take_denied(&self, addresses: &mut Addresses) -> Vec<IpAddr> {
+        let Some(allowed) = &self.options.external_ips else { return Vec::new() };
+        let is_denied = |&mut (kind, ip): &mut (FrontendKind, IpAddr)| {
+            kind == FrontendKind::ExternalIp && !allowed.iter().any(|range| range.contains(&ip))
+        };
+        addresses.extract_if(.., is_denied).map(|(_, ip)| ip).collect()
+    }
+
+    fn settings_of(&self, metadata: &Metadata, spec: &Spec, denied_ips: Vec<IpAddr>) -> Settings {
         let external_policy = Policy::or_default(spec.external_traffic_policy);
         let checked = spec.r#type == Some(ServiceType::LoadBalancer) && external_policy == TrafficPolicy::Local;
         let timeout = spec.session_affinity_config.as_ref().and_then(|all| all.client_ip.as_ref()?.timeout_seconds);
@@ -59,6 +73,7 @@ impl Decoder {
                 .filter(|(key, _)| prefix.is_some_and(|prefix| key.starts_with(prefix)))
                 .map(|(key, value)| (key.to_owned(), value.to_owned()))
                 .collect(),
+            denied_ips,
         }
     }
 }
@@ -94,10 +109,12 @@ fn has_family_of(addresses: &Addresses, ip: IpAddr) -> bool {
     addresses.iter().any(|&(_, known)| Family::of(known) == Family::of(ip))
 }
 
-/// Istio's istiod, of any revision, or the Linkerd Services that every sidecar needs.
+/// Istio's istiod, of any revision; the Linkerd Services that every sidecar needs; Kuma's control plane; or Consul's
+/// sidecar injector, since Consul's servers also run without a mesh.
 fn is_mesh_control_plane(metadata: &Metadata) -> bool {
-    matches!(metadata.name.as_str(), "istiod" | "linkerd-dst" | "linkerd-identity")
-        || metadata.label("app") == Some("istiod")
+    matches!(metadata.name.as_str(), "istiod" | "linkerd-dst" | "linkerd-identity" | "kuma-control-plane")
+        || matches!(metadata.label("app"), Some("istiod" | "kuma-control-plane"))
         || metadata.label("istio") == Some("pilot")
         || matches!(metadata.label("linkerd.io/control-plane-component"), Some("destination" | "identity"))
+        || metadata.name.ends_with("-connect-injector")
 }

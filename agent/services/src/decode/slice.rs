@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use super::{
-    Decoder, SERVICE_NAME,
+    Decoder, HEADLESS, SERVICE_NAME,
     address::parse_ip,
     wire::{AddressType, Endpoint, Metadata, Object},
 };
@@ -11,8 +11,6 @@ use crate::{
     Family, ServiceName,
     record::{EndpointRecord, POD_END, SliceRecord, Standing},
 };
-
-const HEADLESS: &str = "service.kubernetes.io/headless";
 
 impl Decoder {
     pub(super) fn slice(&mut self, key: Arc<str>, object: Object) -> Option<SliceRecord> {

@@ -83,7 +83,14 @@ impl NodeView {
             let message = format!("{annotation} on EndpointSlice {} is no number from 0 to 65535; using 1", slice.key);
             ("InvalidWeight", message)
         });
-        conflicts.chain(weights).collect()
+        let denied = record.settings.denied_ips.iter().map(|ip| {
+            let message = format!(
+                "externalIP {ip} is not served, because the proxy's settings do not allow it; use a LoadBalancer \
+                 Service, or ask the cluster's administrator to allow the address"
+            );
+            ("ExternalIPNotAllowed", message)
+        });
+        conflicts.chain(weights).chain(denied).collect()
     }
 }
 

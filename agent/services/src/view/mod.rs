@@ -134,7 +134,8 @@ impl NodeView {
         self.is_listed(Feed::Peers)
     }
 
-    /// Whether Istio's or Linkerd's control-plane Service exists, whichever proxy serves it.
+    /// Whether one of [`Options::mesh_namespaces`] has a control-plane Service of Istio, Linkerd, Kuma or Consul,
+    /// whichever proxy serves it.
     pub fn mesh_detected(&self) -> bool {
         !self.mesh_services.is_empty()
     }

@@ -48,6 +48,7 @@ fn services_that_are_left_out() {
     options.excluded.insert(ServiceName::new("default", "excluded"));
     let objects = [
         service("headless", json!({"clusterIP": "None", "clusterIPs": ["None"]})),
+        labelled(service("labelled-headless", json!({})), "service.kubernetes.io/headless", ""),
         service("unassigned", json!({"clusterIP": ""})),
         service("alias", json!({"type": "ExternalName"})),
         service("excluded", json!({})),
@@ -155,6 +156,8 @@ fn a_mesh_is_detected_by_any_proxy() {
     for control_plane in [
         service("istiod", json!({})),
         service("linkerd-dst", json!({})),
+        service("kuma-control-plane", json!({})),
+        service("consul-connect-injector", json!({})),
         labelled(plain(), "app", "istiod"),
         labelled(plain(), "istio", "pilot"),
         labelled(plain(), "linkerd.io/control-plane-component", "destination"),
@@ -167,4 +170,28 @@ fn a_mesh_is_detected_by_any_proxy() {
         );
         assert!(replace(&mut view, &[]).mesh && !view.mesh_detected());
     }
+}
+
+#[test]
+fn a_control_plane_counts_only_in_the_mesh_namespaces() {
+    let mut options = options();
+    options.mesh_namespaces = Some(["istio-system".to_owned()].into());
+    for (namespace, counts) in [("tenant", false), ("istio-system", true)] {
+        let istiod = with(service("istiod", json!({})), json!({"metadata": {"namespace": namespace}}));
+        assert_eq!(view_with(&options, &[istiod]).mesh_detected(), counts, "{namespace}");
+    }
+}
+
+#[test]
+fn external_ips_can_be_limited_to_ranges() {
+    let web = service("web", json!({"externalIPs": ["198.51.100.1", "192.0.2.9", "203.0.113.1"]}));
+    let objects = [balanced(web, json!([{"ip": "203.0.113.1"}]))];
+    let served = |ranges: &[&str]| {
+        let mut options = options();
+        options.external_ips = Some(ranges.iter().map(|range| range.parse().unwrap()).collect());
+        frontends(&view_with(&options, &objects), "web")
+    };
+    let always = ["ClusterIp 10.96.0.1:80", "LoadBalancer 203.0.113.1:80"];
+    assert_eq!(served(&[]), always);
+    assert_eq!(served(&["192.0.2.0/24"]), [always[0], always[1], "ExternalIp 192.0.2.9:80"]);
 }

@@ -71,5 +71,7 @@ fn reason(maps: &Maps, key: &FrontendKey, node_port: &FrontendKey) -> Result<Str
         let services = some_of(owners.into_iter().map(name).collect::<Result<BTreeSet<_>>>()?, 3);
         return Ok(format!("{} is an endpoint of {services}, and is reached directly", SocketAddr::from(key.peer())));
     }
-    Ok("no Service has it here; headless and excluded Services, and those of another proxy name, are left out".into())
+    Ok("no Service has it here; headless and excluded Services, those of another proxy name, and externalIPs that \
+        --external-ips does not allow are left out"
+        .into())
 }
