@@ -1,21 +1,21 @@
 //! `shunt drain`: hands new flows back to kube-proxy, and waits for the old ones.
 
 use std::{
-    io::{self, Write},
     net::SocketAddr,
     process::ExitCode,
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
 use shunt_common::{flow::Path, node::control, tcp::Marks, wire::Proto};
 
+use super::{handover::Handover, say};
 use crate::{
     config::parse,
-    datapath::{Maps, Places, State, flows, kernel_flows},
-    kube_proxy::{self, Answer},
+    datapath::{Maps, Mode, Places, State, flows, kernel_flows},
+    kube_proxy::{self, ports},
 };
 
 pub const EXAMPLES: &str = "\
@@ -23,10 +23,13 @@ Examples:
   shunt drain --timeout 10m && shunt cleanup     Leave without breaking a connection (stop the agent in between)
   shunt drain --undo                             Take new flows again
 
+drain first waits until kube-proxy is healthy and has synced, and refuses if that takes longer than --timeout. Without
+--timeout, kube-proxy has 30 seconds to answer and 5 minutes to sync. Until then shunt keeps serving.
+
 Exit status: 0 once no connection is left, 1 on refusal or error, 2 on timeout.";
 
-/// kube-proxy retries a taken port every five seconds.
-const HANDOVER: Duration = Duration::from_secs(8);
+/// The agent looks for requests once a second.
+const AGENT_DELAY: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(250);
 
 #[derive(Args, Debug)]
@@ -34,18 +37,24 @@ pub struct DrainArgs {
     /// The agent with this name
     #[arg(long, value_name = "NAME", value_parser = parse::proxy_name)]
     service_proxy_name: Option<String>,
-    /// Stop waiting after this long; the node stays draining [default: wait for ever]
+    /// Stop waiting after this long; a node that has begun to drain stays draining [default: wait for ever]
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     timeout: Option<Duration>,
-    /// Drain even if kube-proxy is not healthy
+    /// Exit as soon as kube-proxy takes the new connections, without waiting for the old ones
+    #[arg(long)]
+    no_wait: bool,
+    /// Drain even if kube-proxy is absent, unhealthy or not synced
     #[arg(long)]
     force: bool,
     /// Take new flows again, leaving kube-proxy the ones that it has
-    #[arg(long, conflicts_with_all = ["timeout", "force"])]
+    #[arg(long, conflicts_with_all = ["timeout", "no_wait", "force"])]
     undo: bool,
     /// Where kube-proxy answers health checks
     #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:10256")]
     kube_proxy_address: SocketAddr,
+    /// Where kube-proxy serves its metrics, which show whether it has synced [default: port 10249 of that address]
+    #[arg(long, value_name = "ADDR:PORT")]
+    kube_proxy_metrics_address: Option<SocketAddr>,
 }
 
 pub fn drain(args: &DrainArgs, places: &Places) -> Result<ExitCode> {
@@ -54,22 +63,24 @@ pub fn drain(args: &DrainArgs, places: &Places) -> Result<ExitCode> {
     if args.undo {
         kernel_flows::inherit(&mut maps, false)?;
         maps.control.put(&control::DRAINING, &0)?;
-        maps.control.put(&control::YIELD_PORTS, &0)?;
+        ports::withdraw(&maps)?;
         kernel_flows::inherit(&mut maps, false)?;
         say("shunt takes new flows again.");
         return Ok(ExitCode::SUCCESS);
     }
-    if !args.force && maps.read_control(control::DRAINING)? == 0 {
-        require_kube_proxy(&maps, args.kube_proxy_address)?;
+    let began = Instant::now();
+    if maps.read_control(control::DRAINING)? == 0 {
+        start_draining(args, &state, &maps)?;
     }
-    maps.control.put(&control::YIELD_PORTS, &1)?;
-    maps.control.put(&control::DRAINING, &1)?;
     say("New flows go to kube-proxy.");
     if args.service_proxy_name.is_some() {
         say("kube-proxy serves a Service only once its service-proxy-name label is removed.");
     }
+    if args.no_wait {
+        return Ok(ExitCode::SUCCESS);
+    }
 
-    let (began, mut last_shown) = (Instant::now(), None);
+    let mut last_shown = None;
     loop {
         let left = live_connections(&state.open_maps()?)?;
         if left == 0 {
@@ -91,26 +102,23 @@ pub fn drain(args: &DrainArgs, places: &Places) -> Result<ExitCode> {
     }
 }
 
-/// Progress is a courtesy: a closed pipe must not end the wait.
-fn say(line: &str) {
-    let _ = writeln!(io::stdout(), "{line}");
-}
-
-fn require_kube_proxy(maps: &Maps, address: SocketAddr) -> Result<()> {
-    let mut answer = kube_proxy::probe(address);
-    if answer == Answer::Shunt {
-        say("Giving up kube-proxy's ports, to hear whether it is there.");
-        maps.control.put(&control::YIELD_PORTS, &1)?;
-        let began = Instant::now();
-        while answer != Answer::Healthy && began.elapsed() < HANDOVER {
-            thread::sleep(POLL);
-            answer = kube_proxy::probe(address);
-        }
+fn start_draining(args: &DrainArgs, state: &State, maps: &Maps) -> Result<()> {
+    let health = args.kube_proxy_address;
+    let metrics = args.kube_proxy_metrics_address.unwrap_or(kube_proxy::usual_metrics_address(health));
+    let mut handover = Handover::new(maps, health, metrics);
+    if !args.force {
+        handover.wait(args.timeout)?;
     }
-    if answer != Answer::Healthy {
-        maps.control.put(&control::YIELD_PORTS, &0)?;
-        bail!(
-            "kube-proxy is not healthy at {address}, so nothing would take the new flows: start it first, or use --force"
+    maps.control.put(&control::DRAINING, &1)?;
+    // An agent of release 0.1.0 goes by this alone.
+    ports::request(maps)?;
+    if state.read_report().is_some_and(|report| report.mode == Mode::Replace) {
+        // The caller may have kube-proxy sync next, and the ports must be free by then.
+        if args.no_wait && !handover.is_offering() {
+            thread::sleep(AGENT_DELAY);
+        }
+        say(
+            "Giving up the healthCheckNodePorts. kube-proxy opens them at its next sync, after a change to any Service.",
         );
     }
     Ok(())

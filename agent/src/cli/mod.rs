@@ -1,6 +1,8 @@
 //! The command line.
 
 mod drain;
+mod handover;
+mod takeover;
 
 use std::{
     env,
@@ -90,6 +92,9 @@ enum Command {
     /// Hand new flows back to kube-proxy, and wait for the old ones to end
     #[command(after_help = drain::EXAMPLES)]
     Drain(drain::DrainArgs),
+    /// Check a node before and after kube-proxy's rules are removed from it
+    #[command(subcommand, after_help = takeover::EXAMPLES)]
+    Takeover(takeover::Takeover),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  shunt completions bash > /etc/bash_completion.d/shunt")]
     Completions { shell: clap_complete::Shell },
@@ -152,6 +157,7 @@ fn execute(command: Command, places: Places, log: &mut LogArgs) -> Result<ExitCo
         }
         Command::Serve(args) => args.run(&places)?,
         Command::Drain(args) => return drain::drain(&args, &places),
+        Command::Takeover(step) => step.run(&places)?,
         Command::Completions { shell } => completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -175,6 +181,11 @@ fn run(args: RunArgs, places: Places, log: &mut LogArgs) -> Result<()> {
         return Ok(());
     }
     crate::run::run(settings)
+}
+
+/// Prints progress, which is a courtesy: a closed pipe must not end a wait.
+fn say(line: &str) {
+    let _ = writeln!(io::stdout(), "{line}");
 }
 
 /// The first process of a container gets only the signals that it asks for.

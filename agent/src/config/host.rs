@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::{GoSwitch, file::File, parse};
 
@@ -65,7 +65,12 @@ impl HostArgs {
     }
 
     pub(super) fn unchanged(self) -> Host {
-        Host { sysctl_root: self.sysctl_root, conntrack: Conntrack::default(), oom_score_adj: None }
+        Host {
+            sysctl_root: self.sysctl_root,
+            conntrack: Conntrack::default(),
+            oom_score_adj: None,
+            oom_score_is_default: true,
+        }
     }
 
     pub(super) fn resolve(self, kube_proxy_defaults: bool) -> Host {
@@ -85,6 +90,7 @@ impl HostArgs {
                 udp_stream_seconds: seconds(self.conntrack_udp_timeout_stream, 0),
             },
             oom_score_adj: self.oom_score_adj.or(kube_proxy_defaults.then_some(-999)),
+            oom_score_is_default: self.oom_score_adj.is_none(),
         }
     }
 }
@@ -106,6 +112,8 @@ pub struct Host {
     pub sysctl_root: PathBuf,
     pub conntrack: Conntrack,
     pub oom_score_adj: Option<i32>,
+    /// Nobody asked for this score, so it is no fault that a container without CAP_SYS_RESOURCE keeps the kubelet's.
+    pub oom_score_is_default: bool,
 }
 
 struct Sysctl {
@@ -150,7 +158,10 @@ impl Host {
         if let Some(score) = self.oom_score_adj
             && let Err(error) = fs::write("/proc/self/oom_score_adj", score.to_string())
         {
-            warn!("cannot set oom_score_adj to {score}: {error}");
+            match self.oom_score_is_default {
+                true => debug!("keeping the inherited oom_score_adj, as {score} cannot be set: {error}"),
+                false => warn!("cannot set oom_score_adj to {score}: {error}"),
+            }
         }
         for sysctl in self.conntrack.sysctls(host_cores()) {
             if let Err(error) = self.set(&sysctl, run_dir) {
@@ -181,10 +192,20 @@ impl Host {
 }
 
 /// Puts back the sysctls that `Host::apply` changed, except those that someone has changed since.
+///
+/// Under kube-proxy they all stay. It makes its settings only when it starts, and found these in place.
 pub fn restore(run_dir: &Path) -> Result<()> {
+    restore_unless(run_dir, crate::kube_proxy::is_present)
+}
+
+fn restore_unless(run_dir: &Path, has_kube_proxy: impl FnOnce() -> bool) -> Result<()> {
     let journal = read_journal(run_dir)?;
-    for (path, change) in &journal {
-        if read_number(path).is_ok_and(|current| current == change.written) {
+    let is_ours = |(path, change): &(&PathBuf, &Change)| read_number(path).is_ok_and(|now| now == change.written);
+    let ours: Vec<_> = journal.iter().filter(is_ours).collect();
+    if !ours.is_empty() && has_kube_proxy() {
+        info!("keeping the conntrack sysctls as they are, because kube-proxy is on this node and relies on them");
+    } else {
+        for (path, change) in ours {
             let restored = fs::write(path, change.original.to_string());
             restored.with_context(|| format!("cannot put {} back to {}", path.display(), change.original))?;
         }
@@ -254,11 +275,12 @@ mod tests {
         }
 
         fn apply(&self, conntrack: Conntrack) {
-            Host { sysctl_root: self.0.path().into(), conntrack, oom_score_adj: None }.apply(self.0.path());
+            Host { sysctl_root: self.0.path().into(), conntrack, oom_score_adj: None, oom_score_is_default: true }
+                .apply(self.0.path());
         }
 
         fn restore(&self) {
-            restore(self.0.path()).unwrap();
+            restore_unless(self.0.path(), || false).unwrap();
         }
     }
 
@@ -293,6 +315,16 @@ mod tests {
         assert_eq!(kernel.get("tcp_timeout_close_wait"), 60);
         assert!(!kernel.0.path().join(JOURNAL).exists());
         kernel.restore();
+    }
+
+    #[test]
+    fn the_limit_is_lowered_again_only_without_kube_proxy() {
+        for (has_kube_proxy, expected) in [(true, 131_072), (false, 65_536)] {
+            let kernel = Kernel::with(&[("max", 65_536)]);
+            kernel.apply(Conntrack { max_per_core: 1, min: 131_072, ..Conntrack::default() });
+            restore_unless(kernel.0.path(), || has_kube_proxy).unwrap();
+            assert_eq!(kernel.get("max"), expected);
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use netlink_packet_core::DefaultNla;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-    conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status},
+    conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status},
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use shunt_common::{
@@ -21,11 +21,13 @@ use shunt_common::{
 use super::{Maps, flows, maps, netlink::Netlink};
 
 const CTA_STATUS_MASK: u16 = 26;
+const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 
 struct KernelFlow {
     original: Tuple,
     backend: Peer,
     seconds_left: u32,
+    is_established_tcp: bool,
 }
 
 /// Tells the programs which flows to leave to the kernel, and the socket hooks which to leave to the packet path.
@@ -35,7 +37,7 @@ struct KernelFlow {
 pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
     let now = maps::now();
     let mut wanted = HashMap::new();
-    for KernelFlow { original, backend, seconds_left } in destination_nat_flows()? {
+    for KernelFlow { original, backend, seconds_left, .. } in destination_nat_flows()? {
         let expires_at = now.wrapping_add(time::seconds(seconds_left.min(1 << 20)));
         let flow = Inherited { backend: backend.addr, backend_port: backend.port, _pad: 0, expires_at };
         wanted.insert(original, flow);
@@ -83,6 +85,11 @@ pub fn remove_stale(maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Ve
     Ok(stale)
 }
 
+/// The open TCP connections whose destination the kernel translates, as their clients address them.
+pub fn established_tcp() -> Result<Vec<Tuple>> {
+    Ok(destination_nat_flows()?.into_iter().filter(|flow| flow.is_established_tcp).map(|flow| flow.original).collect())
+}
+
 fn destination_nat_flows() -> Result<Vec<KernelFlow>> {
     let mask = DefaultNla::new(CTA_STATUS_MASK, Status::DstNat.bits().to_be_bytes().into());
     let filter = vec![ConntrackAttribute::CtaStatus(Status::DstNat), ConntrackAttribute::Other(mask)];
@@ -110,16 +117,22 @@ fn message(family: NetfilterProtoFamily, request: ConntrackMessage) -> Netfilter
 
 fn flow(attributes: &[ConntrackAttribute]) -> Option<KernelFlow> {
     let (mut original, mut reply, mut seconds_left) = (None, None, 0);
+    let mut is_established_tcp = false;
     for attribute in attributes {
         match attribute {
             ConntrackAttribute::CtaTupleOrig(parts) => original = tuple(parts),
             ConntrackAttribute::CtaTupleReply(parts) => reply = tuple(parts),
             ConntrackAttribute::CtaTimeout(seconds) => seconds_left = *seconds,
+            ConntrackAttribute::CtaProtoInfo(parts) => {
+                let state = ProtoInfoTCP::State(TCP_CONNTRACK_ESTABLISHED);
+                is_established_tcp =
+                    parts.iter().any(|part| matches!(part, ProtoInfo::TCP(tcp) if tcp.contains(&state)));
+            }
             _ => {}
         }
     }
     let (original, backend) = (original?, reply?.source());
-    (backend != original.destination()).then_some(KernelFlow { original, backend, seconds_left })
+    (backend != original.destination()).then_some(KernelFlow { original, backend, seconds_left, is_established_tcp })
 }
 
 fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {

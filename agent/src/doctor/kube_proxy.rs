@@ -1,18 +1,12 @@
 //! Whether kube-proxy is where the agent's mode expects it, and what it has left behind.
 
-use std::collections::BTreeSet;
-
 use shunt_common::node::control;
 
-use super::{Finding, Findings, Node, firewall::Backend, or_else_ok};
+use super::{Finding, Findings, Node, or_else_ok};
 use crate::{
     datapath::{ExternalPath, Mode},
-    kube_proxy::Answer,
+    kube_proxy::{Answer, rules},
 };
-
-fn is_running(node: &Node) -> bool {
-    matches!(node.kube_proxy, Answer::Healthy | Answer::Unhealthy)
-}
 
 pub fn presence(node: &Node) -> Findings {
     let at = node.args.kube_proxy_address;
@@ -36,9 +30,10 @@ pub fn presence(node: &Node) -> Findings {
                 "start kube-proxy, or drop --external-path"
             },
         ),
-        (Answer::Unhealthy, _) => {
-            Finding::warning(format!("kube-proxy is unhealthy at {at}"), "read its log, or remove it")
-        }
+        (Answer::Unhealthy, _) => Finding::warning(
+            format!("kube-proxy is unhealthy at {at}, or has not finished its first sync"),
+            "read its log, or remove it",
+        ),
         (Answer::Nobody, Some(Mode::Coexist)) if !is_named => Finding::warning(
             format!("nobody answers at {at}: in coexist mode, load balancers' health checks are kube-proxy's job"),
             "start kube-proxy, or run shunt with --mode replace",
@@ -50,24 +45,15 @@ pub fn presence(node: &Node) -> Findings {
 }
 
 pub fn leftovers(node: &Node) -> Findings {
-    // kubelet has KUBE- chains too, but not this one.
-    let chains = node.ruleset()?.chains.iter();
-    let chains = chains.filter(|chain| chain.table.name == "kube-proxy" || chain.name == "KUBE-SERVICES");
-    let mut places: BTreeSet<_> = chains
-        .map(|chain| match chain.table.backend {
-            Backend::Legacy => "iptables-legacy",
-            Backend::Nftables if chain.table.name == "kube-proxy" => "nftables",
-            Backend::Nftables => "iptables-nft",
-        })
-        .collect();
-    places.extend(node.network.links.values().any(|link| link.name == "kube-ipvs0").then_some("IPVS"));
+    let places = rules::places(node.ruleset()?);
     let describe = |place| {
-        if is_running(node) {
+        if node.kube_proxy.is_kube_proxy() {
             return Finding::ok(format!("the running kube-proxy has rules in {place}"));
         }
         Finding::warning(
             format!("kube-proxy does not answer, but has rules in {place}: stale ones misroute or reject traffic"),
-            "once kube-proxy is stopped and its connections have ended, run the real `kube-proxy --cleanup`",
+            "set the chart's removeKubeProxy.image, which runs the real `kube-proxy --cleanup` on every node; see \
+             docs/migration.md",
         )
     };
     or_else_ok(places.into_iter().map(describe).collect(), "none in nftables, iptables or IPVS")

@@ -3,7 +3,7 @@
 mod api;
 mod devices;
 mod dsr;
-mod firewall;
+pub mod firewall;
 mod kube_proxy;
 mod offloads;
 mod platform;

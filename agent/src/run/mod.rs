@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use peer_watch::PeerWatch;
-use shunt_common::node::control;
 use shunt_services::{Delta, Service, ServiceName, Watcher};
 pub use start::run;
 use tokio::time::{self, MissedTickBehavior};
@@ -103,7 +102,7 @@ impl Agent {
 
     /// `shunt drain` asks for this, so that kube-proxy can start.
     fn yield_ports_if_asked(&mut self) -> Result<()> {
-        let is_asked = self.datapath.maps().read_control(control::YIELD_PORTS)? != 0;
+        let is_asked = crate::kube_proxy::ports::are_yielded(self.datapath.maps())?;
         if std::mem::replace(&mut self.is_yielding_ports, is_asked) != is_asked {
             self.health.serve_kube_proxy_ports(!is_asked);
         }

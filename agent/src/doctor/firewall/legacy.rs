@@ -5,7 +5,7 @@ use std::{collections::HashMap, fs, io, os::fd::AsRawFd};
 
 use socket2::{Domain, Socket, Type};
 
-use super::ruleset::{Backend, Chain, Hook, Rule, Table, Verdict, c_text};
+use super::ruleset::{Backend, Chain, Hook, NAT_TARGETS, Rule, Table, Verdict, c_text};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -138,6 +138,7 @@ impl Layout {
                     Some(DROP) => Verdict::Drop,
                     Some(offset @ 0..) => Verdict::Jump(offset.to_string()),
                     _ if target == "REJECT" => Verdict::Drop,
+                    _ if NAT_TARGETS.contains(&target.as_str()) => Verdict::Nat,
                     _ => Verdict::Other,
                 };
                 chains.last_mut()?.rules.push(Rule { verdict, ..self.tests(head)? });

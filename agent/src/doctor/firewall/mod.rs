@@ -13,8 +13,8 @@ use std::{
 };
 
 use anyhow::Result;
-pub use ruleset::{Backend, Ruleset};
-use ruleset::{Chain, Hook, Rule, Verdict};
+pub use ruleset::{Backend, Chain, Ruleset, Verdict};
+use ruleset::{Hook, Rule};
 use shunt_common::{node::PortRange, service::FrontendKind};
 
 use super::{Finding, Findings, Node, or_else_ok};
@@ -26,7 +26,7 @@ pub const NODE_PORTS: PortRange = PortRange { first: 30_000, last: 32_767 };
 /// Where outside clients send to. An unspecified address stands for any of its family.
 type Target = (IpAddr, PortRange);
 
-pub fn bypassed(node: &Node) -> Findings {
+pub(super) fn bypassed(node: &Node) -> Findings {
     if node.report().is_some_and(|report| report.external_path == ExternalPath::Kernel) {
         return Ok(vec![Finding::ok("outside traffic is left to kube-proxy and the firewall")]);
     }
@@ -82,7 +82,7 @@ fn dropping_chains(ruleset: &Ruleset, hook: Hook, targets: &[Target]) -> BTreeSe
             match &rule.verdict {
                 Verdict::Jump(name) => waiting.extend(by_name.get(&(&chain.table, name))),
                 Verdict::Drop => drops |= is_access_control(rule, hook),
-                Verdict::Other => {}
+                Verdict::Nat | Verdict::Other => {}
             }
         }
         dropping.extend(drops.then(|| chain.to_string()));

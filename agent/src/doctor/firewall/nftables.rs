@@ -13,7 +13,7 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::ruleset::{ANY_PORT, Backend, Chain, Hook, Rule, Table, Verdict, c_text};
+use super::ruleset::{ANY_PORT, Backend, Chain, Hook, NAT_TARGETS, Rule, Table, Verdict, c_text};
 use crate::datapath::netlink::Netlink;
 
 const DROP: u32 = libc::NF_DROP as u32;
@@ -219,6 +219,8 @@ impl Reader {
         match kind {
             "reject" => self.rule.verdict = Verdict::Drop,
             "target" if name() == "REJECT" => self.rule.verdict = Verdict::Drop,
+            "nat" | "masq" | "redir" => self.rule.verdict = Verdict::Nat,
+            "target" if NAT_TARGETS.contains(&name().as_str()) => self.rule.verdict = Verdict::Nat,
             "match" => self.rule.add_match(&name(), &value(3).unwrap_or_default()),
             "range" if value(2) == Some(vec![0; 4]) => {
                 for (operator, number) in [(Operator::GreatherThanEqual, 3), (Operator::LessThanEqual, 4)] {

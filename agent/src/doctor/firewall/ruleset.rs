@@ -59,10 +59,13 @@ pub enum Verdict {
     /// Or reject.
     Drop,
     Jump(String),
+    /// SNAT, DNAT, masquerade or redirect.
+    Nat,
     #[default]
     Other,
 }
 
+pub const NAT_TARGETS: [&str; 4] = ["SNAT", "DNAT", "MASQUERADE", "REDIRECT"];
 pub const ANY_PORT: RangeInclusive<u16> = 0..=u16::MAX;
 
 impl Ruleset {

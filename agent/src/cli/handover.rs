@@ -1,0 +1,139 @@
+//! The first half of `shunt drain`: waits until kube-proxy can take the node's new connections.
+
+use std::{
+    net::SocketAddr,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail};
+
+use super::say;
+use crate::{
+    datapath::Maps,
+    kube_proxy::{self, Answer, BIND_TIME, ports, rules},
+};
+
+const POLL: Duration = Duration::from_millis(250);
+/// How long the ports are offered at a time. Load balancers' health checks fail while nobody has them.
+const OFFER: Duration = Duration::from_secs(10);
+const BETWEEN_OFFERS: Duration = Duration::from_secs(20);
+/// The limits without `--timeout`: for kube-proxy to show itself, and for its first sync.
+const START_LIMIT: Duration = Duration::from_secs(30);
+const SYNC_LIMIT: Duration = Duration::from_secs(300);
+
+pub struct Handover<'a> {
+    maps: &'a Maps,
+    health: SocketAddr,
+    metrics: SocketAddr,
+    /// When the latest offer of the ports began.
+    offered: Option<Instant>,
+    is_offering: bool,
+    metrics_last_heard: Instant,
+}
+
+/// Why kube-proxy cannot take over yet.
+#[derive(PartialEq)]
+enum Obstacle {
+    Absent,
+    Unhealthy,
+    Unsynced,
+    /// It may be about to open its metrics port.
+    NoMetricsYet,
+    NoRules,
+    UnreadableRules(String),
+}
+
+impl<'a> Handover<'a> {
+    pub fn new(maps: &'a Maps, health: SocketAddr, metrics: SocketAddr) -> Self {
+        Self { maps, health, metrics, offered: None, is_offering: false, metrics_last_heard: Instant::now() }
+    }
+
+    /// Whether shunt had kube-proxy's ports, and has them closed at this moment.
+    pub fn is_offering(&self) -> bool {
+        self.is_offering
+    }
+
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
+        let (began, mut last_said) = (Instant::now(), None);
+        loop {
+            let (health, metrics) = (kube_proxy::health(self.health), kube_proxy::metrics(self.metrics));
+            let Some(obstacle) = self.obstacle(health, metrics) else { return Ok(()) };
+            self.offer_ports(health, metrics)?;
+
+            // A kube-proxy that is ready, and waits only for its ports, passes with the shortest timeout too.
+            let is_settling = self.is_offering || obstacle == Obstacle::NoMetricsYet;
+            let limit = timeout.unwrap_or(if obstacle == Obstacle::Absent { START_LIMIT } else { SYNC_LIMIT });
+            let reason = self.describe(&obstacle);
+            if began.elapsed() >= if is_settling { limit.max(OFFER) } else { limit } {
+                ports::withdraw(self.maps)?;
+                bail!(
+                    "refusing to drain after {} s, because {reason}. shunt still serves this node. Start kube-proxy or \
+                     read its log, then try again; --force drains with nothing to take new connections",
+                    began.elapsed().as_secs()
+                );
+            }
+            if !is_settling && last_said.as_ref() != Some(&obstacle) {
+                say(&format!("Waiting, because {reason}."));
+                last_said = Some(obstacle);
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    fn obstacle(&mut self, health: Answer, metrics: Answer) -> Option<Obstacle> {
+        if metrics != Answer::Nobody {
+            self.metrics_last_heard = Instant::now();
+        }
+        match (health, metrics) {
+            (Answer::Nobody | Answer::Shunt, _) => return Some(Obstacle::Absent),
+            (_, Answer::Unhealthy) => return Some(Obstacle::Unsynced),
+            (Answer::Unhealthy, _) => return Some(Obstacle::Unhealthy),
+            (_, Answer::Healthy) => {}
+            _ if self.metrics_last_heard.elapsed() < BIND_TIME => return Some(Obstacle::NoMetricsYet),
+            _ => {}
+        }
+        match rules::read() {
+            Err(error) => return Some(Obstacle::UnreadableRules(format!("{error:#}"))),
+            Ok(places) if places.is_empty() => return Some(Obstacle::NoRules),
+            Ok(_) => {}
+        }
+        if metrics == Answer::Nobody {
+            say(&format!(
+                "Warning: kube-proxy has no metrics at {} (see --kube-proxy-metrics-address), so its rules on this \
+                 node are the only sign that it has synced.",
+                self.metrics
+            ));
+        }
+        None
+    }
+
+    /// Offers the ports at the start, and again only once kube-proxy's rules suggest that it has come since.
+    fn offer_ports(&mut self, health: Answer, metrics: Answer) -> Result<()> {
+        let is_due = |last: Instant| {
+            last.elapsed() >= OFFER + BETWEEN_OFFERS && rules::read().is_ok_and(|places| !places.is_empty())
+        };
+        if [health, metrics].contains(&Answer::Shunt) && self.offered.is_none_or(is_due) {
+            say("Giving up kube-proxy's health and metrics ports for a few seconds, so that kube-proxy can open them.");
+            (self.offered, self.is_offering) = (Some(Instant::now()), true);
+        }
+        if !self.is_offering {
+            return Ok(());
+        }
+        // Until kube-proxy has synced, it is shunt that should answer on the healthCheckNodePorts.
+        let is_taken = health.is_kube_proxy() && metrics.is_kube_proxy();
+        self.is_offering = !is_taken && self.offered.is_some_and(|began| began.elapsed() < OFFER);
+        Ok(if self.is_offering { ports::request(self.maps) } else { ports::withdraw(self.maps) }?)
+    }
+
+    fn describe(&self, obstacle: &Obstacle) -> String {
+        match obstacle {
+            Obstacle::Absent => format!("kube-proxy does not answer at {}", self.health),
+            Obstacle::Unhealthy => format!("kube-proxy reports at {} that it is not healthy", self.health),
+            Obstacle::Unsynced => "kube-proxy has not finished its first sync".into(),
+            Obstacle::NoMetricsYet => format!("kube-proxy has no metrics at {} to show its first sync", self.metrics),
+            Obstacle::NoRules => "kube-proxy has no rules on this node".into(),
+            Obstacle::UnreadableRules(error) => format!("kube-proxy's rules cannot be checked: {error}"),
+        }
+    }
+}

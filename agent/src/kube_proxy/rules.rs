@@ -1,0 +1,45 @@
+//! kube-proxy's rules in the kernel, which stay when it stops.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use crate::doctor::firewall::{Backend, Chain, Ruleset, Verdict};
+
+const MASQUERADE_CHAIN: &str = "KUBE-MARK-MASQ";
+
+/// The places that hold kube-proxy's rules: `nftables`, `iptables-nft`, `iptables-legacy` or `IPVS`.
+pub type Places = BTreeSet<&'static str>;
+
+pub fn read() -> Result<Places> {
+    Ok(places(&Ruleset::read()?))
+}
+
+pub fn places(ruleset: &Ruleset) -> Places {
+    // kubelet has KUBE- chains too, but not this one.
+    let chains =
+        ruleset.chains.iter().filter(|chain| chain.table.name == "kube-proxy" || chain.name == "KUBE-SERVICES");
+    let place = |chain: &Chain| match chain.table.backend {
+        Backend::Legacy => "iptables-legacy",
+        Backend::Nftables if chain.table.name == "kube-proxy" => "nftables",
+        Backend::Nftables => "iptables-nft",
+    };
+    let has_ipvs = nix::net::if_::if_nametoindex("kube-ipvs0").is_ok();
+    chains.map(place).chain(has_ipvs.then_some("IPVS")).collect()
+}
+
+/// A chain of other software that has kube-proxy's rules masquerade its packets.
+pub fn dependent_chain(ruleset: &Ruleset) -> Option<&Chain> {
+    let jumps = |verdict: &Verdict| matches!(verdict, Verdict::Jump(chain) if chain == MASQUERADE_CHAIN);
+    foreign_chains(ruleset).find(|chain| chain.rules.iter().any(|rule| jumps(&rule.verdict)))
+}
+
+/// Whether a NAT rule of this family, `ip` or `ip6`, will be left once kube-proxy's are gone.
+pub fn nat_outlasts_them(ruleset: &Ruleset, family: &str) -> bool {
+    let mut chains = foreign_chains(ruleset).filter(|chain| [family, "inet"].contains(&chain.table.family));
+    chains.any(|chain| chain.rules.iter().any(|rule| rule.verdict == Verdict::Nat))
+}
+
+fn foreign_chains(ruleset: &Ruleset) -> impl Iterator<Item = &Chain> {
+    ruleset.chains.iter().filter(|chain| !chain.is_kubernetes())
+}
