@@ -88,6 +88,10 @@ spec:
             - --sysctl-root=/host/sysctl
             - --master=https://API_SERVER
             - --mode=replace
+            # kube-proxy's defaults for the kernel's conntrack table, which the CNI still uses.
+            - --conntrack-max-per-core=32768
+            - --conntrack-tcp-timeout-established=24h
+            - --conntrack-tcp-timeout-close-wait=1h
           image: "localhost/shunt:0.1.0"
           imagePullPolicy: IfNotPresent
           # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.

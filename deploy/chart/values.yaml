@@ -21,12 +21,20 @@ algorithm: ""
 socketLB: ""
 connectedUDP: ""
 externalPath: ""
+routing: ""
 logFormat: ""
 logLevel: ""
+# Which externalIPs of Services are served: [all], [none], or ranges such as [203.0.113.0/24]. Empty means all, unless
+# kubeProxyConfig turns the feature gate AllowServiceExternalIPs off.
+externalIPs: []
+# Where to look for a service mesh's control plane, on a kernel without BTF. Empty means istio-system, linkerd,
+# kuma-system and consul.
+meshNamespaces: []
 # Any other flags of `shunt run`, such as --exclude-devices=docker0.
 extraArgs: []
 
-# Fields of a KubeProxyConfiguration. With any of them, replace mode also sets kube-proxy's conntrack sysctls.
+# Fields of a KubeProxyConfiguration. Replace mode sets the conntrack sysctls as kube-proxy does, to its defaults unless
+# `conntrack` here says otherwise. For example, `conntrack: {maxPerCore: 0}` leaves nf_conntrack_max alone.
 kubeProxyConfig: {}
 
 # Probes and metrics. Two releases on one node need different ports.
@@ -46,6 +54,13 @@ hostPaths:
   run: /run/shunt
   # Where the container runtime mounts pods' network namespaces. Used only if connected UDP is translated at connect.
   netns: /run/netns
+
+# A second DaemonSet, which removes the rules that a stopped kube-proxy has left on each node. See docs/migration.md.
+removeKubeProxy:
+  # kube-proxy's own image, such as registry.k8s.io/kube-proxy:v1.34.3. Empty means no such DaemonSet.
+  image: ""
+  # How long each node waits for connections that need those rules, as IPVS's do. Those still open then break.
+  timeout: 10m
 
 # Run `shunt cleanup` on every node in place of the agent: the first half of uninstalling.
 cleanup: false

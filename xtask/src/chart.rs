@@ -15,27 +15,38 @@ struct Manifest {
     path: &'static str,
     purpose: &'static str,
     value: &'static str,
+    /// The one template to render, if not all.
+    template: Option<&'static str>,
 }
 
-const MANIFESTS: [Manifest; 2] = [
+const MANIFESTS: [Manifest; 3] = [
     Manifest {
         path: "deploy/shunt.yaml",
         purpose: "Replace API_SERVER with the API server's own host and port: without kube-proxy, nothing serves the\n\
                   # `kubernetes` Service until shunt has reached it.",
         value: "apiServers={https://API_SERVER}",
+        template: None,
     },
     Manifest {
         path: "deploy/uninstall.yaml",
         purpose: "Apply this over shunt.yaml to run `shunt cleanup` on every node, and delete it once it has rolled out.",
         value: "cleanup=true",
+        template: None,
+    },
+    Manifest {
+        path: "deploy/remove-kube-proxy.yaml",
+        purpose: "Removes a stopped kube-proxy's rules from every node. Replace KUBE_PROXY_IMAGE with kube-proxy's own image,\n\
+                  # apply this beside shunt.yaml, and delete it once it has rolled out. See docs/migration.md.",
+        value: "apiServers={https://API_SERVER},removeKubeProxy.image=KUBE_PROXY_IMAGE",
+        template: Some("templates/remove-kube-proxy.yaml"),
     },
 ];
 
 impl Manifest {
     fn render(&self) -> Result<String> {
         let mut helm = shell::command("helm");
-        let rendered =
-            helm.args(["template", "shunt", CHART, "--namespace=kube-system", "--set", self.value]).read()?;
+        helm.args(["template", "shunt", CHART, "--namespace=kube-system", "--set", self.value]);
+        let rendered = helm.args(self.template.map(|template| format!("--show-only={template}"))).read()?;
         // Versions of Helm differ in their blank lines.
         let lines = rendered.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("# Source:"));
         let header = format!("# Written by `cargo xtask manifests` from {CHART}.\n# {}\n", self.purpose);

@@ -21,7 +21,7 @@ true
 {{- end -}}
 {{- end -}}
 
-{{/* What the agent and `shunt cleanup` both need. */}}
+{{/* What every container of shunt's image needs. */}}
 {{- define "shunt.container" -}}
 image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -71,6 +71,44 @@ volumeMounts:
   {{- end }}
 {{- end -}}
 
+{{- define "shunt.volumes" -}}
+- name: cgroup
+  hostPath:
+    path: {{ .Values.hostPaths.cgroup }}
+    type: Directory
+- name: bpffs
+  hostPath:
+    path: {{ .Values.hostPaths.bpffs }}
+    type: Directory
+- name: run
+  hostPath:
+    path: {{ .Values.hostPaths.run }}
+    type: DirectoryOrCreate
+- name: sysctls
+  hostPath:
+    path: /proc/sys/net
+    type: Directory
+{{- if include "shunt.abortsSockets" . }}
+- name: netns
+  hostPath:
+    path: {{ .Values.hostPaths.netns }}
+    type: DirectoryOrCreate
+{{- end }}
+{{- if .Values.kubeProxyConfig }}
+- name: config
+  configMap:
+    name: {{ include "shunt.name" . }}
+{{- end }}
+{{- end -}}
+
+{{- define "shunt.placement" -}}
+{{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
+{{- with get $.Values $field }}
+{{ toYaml (dict $field .) }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
 {{- define "shunt.runArgs" -}}
 {{- if and (eq .Values.mode "replace") (not .Values.apiServers) -}}
 {{- fail "replace mode needs the API server's own address: --set 'apiServers={https://HOST:6443}'. Without kube-proxy, nothing serves the `kubernetes` Service until shunt has reached the API server." -}}
@@ -92,6 +130,9 @@ volumeMounts:
   "socket-lb" .Values.socketLB
   "connected-udp" .Values.connectedUDP
   "external-path" .Values.externalPath
+  "routing" .Values.routing
+  "external-ips" (join "," .Values.externalIPs)
+  "mesh-namespaces" (join "," .Values.meshNamespaces)
   "log-format" .Values.logFormat
   "log-level" .Values.logLevel
 }}
@@ -102,6 +143,11 @@ volumeMounts:
 {{- end }}
 {{- if .Values.kubeProxyConfig }}
 - --config=/etc/shunt/config.yaml
+{{- else if eq .Values.mode "replace" }}
+# kube-proxy's defaults for the kernel's conntrack table, which the CNI still uses.
+- --conntrack-max-per-core=32768
+- --conntrack-tcp-timeout-established=24h
+- --conntrack-tcp-timeout-close-wait=1h
 {{- end }}
 {{- range .Values.extraArgs }}
 - {{ quote . }}

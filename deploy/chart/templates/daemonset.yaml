@@ -33,11 +33,7 @@ spec:
       # Cluster DNS is a Service, which does not work until shunt does.
       dnsPolicy: Default
       enableServiceLinks: false
-      {{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
-      {{- with get $.Values $field }}
-      {{- toYaml (dict $field .) | nindent 6 }}
-      {{- end }}
-      {{- end }}
+      {{- include "shunt.placement" . | trim | nindent 6 }}
       {{- if .Values.cleanup }}
       # The pod turns ready only after this has succeeded, so a finished rollout means clean nodes.
       initContainers:
@@ -73,30 +69,4 @@ spec:
             periodSeconds: 5
       {{- end }}
       volumes:
-        - name: cgroup
-          hostPath:
-            path: {{ .Values.hostPaths.cgroup }}
-            type: Directory
-        - name: bpffs
-          hostPath:
-            path: {{ .Values.hostPaths.bpffs }}
-            type: Directory
-        - name: run
-          hostPath:
-            path: {{ .Values.hostPaths.run }}
-            type: DirectoryOrCreate
-        - name: sysctls
-          hostPath:
-            path: /proc/sys/net
-            type: Directory
-        {{- if include "shunt.abortsSockets" . }}
-        - name: netns
-          hostPath:
-            path: {{ .Values.hostPaths.netns }}
-            type: DirectoryOrCreate
-        {{- end }}
-        {{- if .Values.kubeProxyConfig }}
-        - name: config
-          configMap:
-            name: {{ include "shunt.name" . }}
-        {{- end }}
+        {{- include "shunt.volumes" . | nindent 8 }}

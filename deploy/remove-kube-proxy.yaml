@@ -1,0 +1,159 @@
+# Written by `cargo xtask manifests` from deploy/chart.
+# Removes a stopped kube-proxy's rules from every node. Replace KUBE_PROXY_IMAGE with kube-proxy's own image,
+# apply this beside shunt.yaml, and delete it once it has rolled out. See docs/migration.md.
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: shunt-remove-kube-proxy
+  labels:
+    app.kubernetes.io/instance: shunt
+    app.kubernetes.io/name: remove-kube-proxy
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: shunt
+      app.kubernetes.io/name: remove-kube-proxy
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 100%
+  # The last container exits at once if it finds a rule, so a finished rollout means that every node is clean.
+  minReadySeconds: 10
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: shunt
+        app.kubernetes.io/name: remove-kube-proxy
+    spec:
+      automountServiceAccountToken: false
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 1
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      initContainers:
+        # Fails unless shunt serves this node and kube-proxy has stopped. Then waits for IPVS's connections.
+        - name: wait
+          args: [takeover, wait, --timeout=10m]
+          image: "localhost/shunt:0.1.0"
+          imagePullPolicy: IfNotPresent
+          # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
+          env:
+            - name: SHUNT_CGROUP_ROOT
+              value: /host/cgroup
+            - name: SHUNT_BPF_ROOT
+              value: /host/bpf
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # The kernel asks for SYS_ADMIN to open programs and links by id.
+              add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+            seLinuxOptions:
+              type: spc_t
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: cgroup
+              mountPath: /host/cgroup
+              readOnly: true
+            - name: bpffs
+              mountPath: /host/bpf
+              mountPropagation: HostToContainer
+            - name: run
+              mountPath: /run/shunt
+            - name: sysctls
+              mountPath: /host/sysctl/net
+        # This must be kube-proxy's own image. In shunt's, the same command removes shunt.
+        - name: kube-proxy
+          image: "KUBE_PROXY_IMAGE"
+          imagePullPolicy: IfNotPresent
+          command: [kube-proxy, --cleanup]
+          securityContext:
+            privileged: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+            # kube-proxy skips IPVS unless modprobe finds its module.
+            - name: modules
+              mountPath: /lib/modules
+              readOnly: true
+      containers:
+        - name: verify
+          args: [takeover, verify, --stay]
+          image: "localhost/shunt:0.1.0"
+          imagePullPolicy: IfNotPresent
+          # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
+          env:
+            - name: SHUNT_CGROUP_ROOT
+              value: /host/cgroup
+            - name: SHUNT_BPF_ROOT
+              value: /host/bpf
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # The kernel asks for SYS_ADMIN to open programs and links by id.
+              add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+            seLinuxOptions:
+              type: spc_t
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: cgroup
+              mountPath: /host/cgroup
+              readOnly: true
+            - name: bpffs
+              mountPath: /host/bpf
+              mountPropagation: HostToContainer
+            - name: run
+              mountPath: /run/shunt
+            - name: sysctls
+              mountPath: /host/sysctl/net
+      volumes:
+        - name: cgroup
+          hostPath:
+            path: /sys/fs/cgroup
+            type: Directory
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: run
+          hostPath:
+            path: /run/shunt
+            type: DirectoryOrCreate
+        - name: sysctls
+          hostPath:
+            path: /proc/sys/net
+            type: Directory
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
+        - name: modules
+          hostPath:
+            path: /lib/modules
