@@ -10,6 +10,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(primary_node_ports_follow_the_nodes_address)
             .config(json!({"nodePortAddresses": ["primary"]}))
             .shunt_only(),
+        scenario!(node_ports_are_on_the_primary_address_and_in_the_ranges)
+            .config(json!({"nodePortAddresses": ["primary", "192.0.2.112/32"]}))
+            .shunt_only(),
         scenario!(new_pod_cidrs_change_who_is_a_pod).config(json!({"detectLocalMode": "NodeCIDR"})).shunt_only(),
         scenario!(a_missing_node_fails_the_start_unless_a_datapath_serves).bare(),
     ];
@@ -42,6 +45,17 @@ fn primary_node_ports_follow_the_nodes_address(lab: &Lab) {
     new.becomes("a2");
     old.becomes(Outcome::Refused);
     established.echo(100);
+}
+
+fn node_ports_are_on_the_primary_address_and_in_the_ranges(lab: &Lab) {
+    let address = |verb, last| format!("ip addr {verb} 192.0.2.{last}/24 dev eth0");
+    let _more = [111, 112].map(|last| lab.n1.temporarily(&address("add", last), &address("del", last)));
+    let web = lab.service(&[&lab.a2]).node_port().create();
+    let [primary, unlisted, listed] =
+        [11, 111, 112].map(|last| lab.outside.dial(([192, 0, 2, last], web.node_port_number()).into()));
+    listed.becomes("a2");
+    primary.reaches(&["a2"]);
+    unlisted.is_refused();
 }
 
 fn new_pod_cidrs_change_who_is_a_pod(lab: &Lab) {

@@ -1,6 +1,6 @@
 //! What a Service and its slices say, followed all the way to the traffic.
 
-use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, io::ErrorKind, net::SocketAddr, time::Duration};
 
 use shunt_lab::*;
 
@@ -17,6 +17,11 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_single_stack_service_has_one_family),
         scenario!(a_proxy_mode_address_is_not_served),
         scenario!(the_proxy_name_label_takes_a_service_away),
+        scenario!(the_headless_label_takes_a_service_away),
+        scenario!(the_gate_turns_external_ips_off)
+            .config(json!({"featureGates": {"AllowServiceExternalIPs": false}}))
+            .shunt_only(),
+        scenario!(external_ips_are_limited_to_ranges).flags("--external-ips 203.0.113.64/28").shunt_only(),
         scenario!(affinity_holds_across_frontends_until_the_backend_goes),
         scenario!(affinity_ends_after_its_timeout),
         scenario!(a_contested_address_has_one_winner_everywhere).shunt_only(),
@@ -147,6 +152,35 @@ fn the_proxy_name_label_takes_a_service_away(lab: &Lab) {
     assert_unanswered(lab.client.dial(web.cluster_ip(V4)));
     web.change(|web| web.proxy_name(None));
     from_outside.reaches(&["a2"]);
+}
+
+fn the_headless_label_takes_a_service_away(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).node_port().create();
+    let (plain, from_outside) = (web.draft(), lab.outside.dial(web.node_port(&lab.n1, V4)));
+    web.change(|web| web.label("service.kubernetes.io/headless", ""));
+    from_outside.is_refused();
+    assert_unanswered(lab.client.dial(web.cluster_ip(V4)));
+    web.change(|_| plain);
+    from_outside.reaches(&["a2"]);
+}
+
+fn the_gate_turns_external_ips_off(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).load_balancer(&lab.n1).create();
+    for client in [&lab.client, &lab.outside] {
+        client.reaches(web.load_balancer(V4), &["a2"]);
+        assert!(!client.dial(web.external_ip(V4)).impatient().outcome().is_answered());
+    }
+}
+
+fn external_ips_are_limited_to_ranges(lab: &Lab) {
+    let [allowed, denied] = [77, 88].map(|last| SocketAddr::from(([203, 0, 113, last], 80)));
+    let web = lab.service(&[&lab.a2]).spec("externalIPs", json!([allowed.ip(), denied.ip()])).create();
+    lab.client.reaches(allowed, &["a2"]);
+    assert_eq!(lab.client.dial(denied).outcome(), Outcome::Failed(ErrorKind::NetworkUnreachable));
+    let events = format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={}", web.name);
+    let event = wait_for("an Event", || lab.api().get(&events)["items"].get(0).cloned().ok_or("none"));
+    assert_eq!(event["reason"], "ExternalIPNotAllowed");
+    assert!(event["message"].as_str().unwrap().contains("203.0.113.88"), "{event}");
 }
 
 /// The one backend that all these new connections reach.

@@ -1,7 +1,5 @@
 {{- if .Values.kubeProxyConfig }}
 {{- $header := dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration" }}
-{{- /* The kubelet gives a node-critical pod this score, and a lower one would take another capability. */}}
-{{- $defaults := dict "oomScoreAdj" -997 }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -9,5 +7,5 @@ metadata:
   namespace: {{ .Release.Namespace }}
 data:
   config.yaml: |
-    {{- mergeOverwrite $defaults .Values.kubeProxyConfig $header | toYaml | nindent 4 }}
+    {{- mergeOverwrite (dict) .Values.kubeProxyConfig $header | toYaml | nindent 4 }}
 {{- end }}

@@ -67,12 +67,14 @@ impl<'a> Bundle<'a> {
             json!({"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["mode=755"]}),
             json!({"destination": "/sys", "type": "sysfs", "source": "sysfs", "options": ["ro"]}),
             json!({"destination": "/sys/fs/cgroup", "type": "cgroup", "source": "cgroup", "options": ["ro"]}),
-            json!({
+        ];
+        if pod["automountServiceAccountToken"] != false {
+            mounts.push(json!({
                 "destination": "/var/run/secrets/kubernetes.io/serviceaccount",
                 "source": service_account(lab, node, namespace, pod),
                 "options": ["rbind", "ro"],
-            }),
-        ];
+            }));
+        }
         for mount in items(&container["volumeMounts"]) {
             let volume = items(&pod["volumes"]).find(|volume| volume["name"] == mount["name"]).unwrap();
             let propagation = if mount["mountPropagation"] == "HostToContainer" { "rslave" } else { "rprivate" };

@@ -3,19 +3,24 @@
 mod container;
 mod kube_proxy_name;
 
-use std::{net::Ipv4Addr, path::Path, process::Command};
+use std::{fs, net::Ipv4Addr, path::Path, process::Command};
 
 use shunt_lab::*;
 
-use self::container::{Bundle, Container, Image};
+use self::container::{Bundle, Container, Image, scratch};
 
 const NAMESPACE: &str = "kube-system";
+const NO_SYSCTLS: &str = "--set kubeProxyConfig.conntrack.maxPerCore=0 \
+    --set kubeProxyConfig.conntrack.tcpEstablishedTimeout=0s,kubeProxyConfig.conntrack.tcpCloseWaitTimeout=0s";
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario!(the_chart_explains_bad_values),
         scenario!(the_manifests_are_valid_and_grant_little),
         scenario!(the_image_serves_as_the_daemon_set_runs_it),
+        scenario!(the_default_install_raises_the_conntrack_limit),
+        scenario!(new_values_become_flags),
+        scenario!(the_chart_removes_kube_proxys_rules),
         scenario!(a_container_without_the_hosts_mounts_is_refused),
     ];
     all.into_iter().chain(kube_proxy_name::scenarios()).map(|scenario| scenario.bare().once()).collect()
@@ -46,7 +51,12 @@ impl<'a> Release<'a> {
     }
 
     fn pod(&self) -> Value {
-        self.lab.api().get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/shunt"))["spec"]["template"]["spec"].take()
+        self.pod_of("shunt")
+    }
+
+    fn pod_of(&self, daemon_set: &str) -> Value {
+        let path = format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/{daemon_set}");
+        self.lab.api().get(&path)["spec"]["template"]["spec"].take()
     }
 
     /// The first of the pod's `containers` or `initContainers`.
@@ -84,6 +94,10 @@ fn the_chart_explains_bad_values(lab: &Lab) {
         ("mode=coexist,forwarding=nat", "forwarding"),
         ("mode=coexist,clusterCidr=10.244.0.0/16", "clusterCidr"),
         ("apiServers={https://192.0.2.1:6443},externalPath=kernel", "needs mode=coexist"),
+        ("mode=coexist,routing=fast", "routing"),
+        ("mode=coexist,externalIPs={203.0.113.1}", "externalIPs"),
+        ("mode=coexist,removeKubeProxy.image=kube-proxy", "needs mode=replace"),
+        ("apiServers={https://192.0.2.1:6443},removeKubeProxy.image=localhost/shunt:0.1.0", "kube-proxy's own image"),
     ] {
         let refusal = admin(lab, &format!("helm install shunt deploy/chart --set {values}")).failure();
         assert!(refusal.contains(reason), "{values}: {refusal}");
@@ -99,6 +113,7 @@ fn the_manifests_are_valid_and_grant_little(lab: &Lab) {
     for action in ["get secrets", "list pods", "update services", "patch nodes"] {
         assert!(!may(action), "shunt may {action}");
     }
+    admin(lab, "kubectl create --validate=strict --dry-run=server -f deploy/remove-kube-proxy.yaml").success();
     admin(lab, "kubectl apply --validate=strict --warnings-as-errors -f deploy/uninstall.yaml").success();
     admin(lab, "kubectl delete -f deploy/uninstall.yaml").success();
     wait_until("the role to go", || !may("watch endpointslices.discovery.k8s.io"));
@@ -115,7 +130,7 @@ fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
     let original_timeout = timeout();
     // The size of the conntrack table is a setting of the whole machine.
     let values = format!(
-        "--set kubeProxyConfig.conntrack.maxPerCore=0,kubeProxyConfig.oomScoreAdj=0,connectedUDP=socket,clusterCIDR={}",
+        "--set kubeProxyConfig.conntrack.maxPerCore=0,kubeProxyConfig.oomScoreAdj=null,connectedUDP=socket,clusterCIDR={}",
         POD_CIDRS.join("\\,")
     );
     let release = Release::install(lab, &values);
@@ -145,6 +160,7 @@ fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
     });
     assert!(agent.exec("shunt status").success().contains("running"));
     assert!(!agent.process.log().to_lowercase().contains("forbidden"), "{}", agent.process.log());
+    assert!(!agent.process.log().contains("oom_score_adj"), "{}", agent.process.log());
 
     let stream = lab.outside.dial(web.node_port(&lab.n1, V4)).tcp();
     assert!(agent.process.terminate().success());
@@ -163,8 +179,74 @@ fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
     assert!(idle.process.terminate().success());
 }
 
-fn a_container_without_the_hosts_mounts_is_refused(lab: &Lab) {
+fn the_default_install_raises_the_conntrack_limit(lab: &Lab) {
     let release = Release::install(lab, "");
+    // The real limit is a setting of the whole machine, so a folder stands in for /proc/sys/net.
+    let sysctls = scratch(&lab.n1, "sysctls");
+    let file = |name| sysctls.join(format!("netfilter/nf_conntrack_{name}"));
+    let names = ["max", "tcp_timeout_established", "tcp_timeout_close_wait"];
+    fs::create_dir(sysctls.join("netfilter")).unwrap();
+    names.iter().for_each(|name| fs::write(file(name), "60").unwrap());
+    let mut bundle = release.bundle("containers");
+    let mount =
+        bundle.spec["mounts"].as_array_mut().unwrap().iter_mut().find(|mount| mount["source"] == "/proc/sys/net");
+    mount.unwrap()["source"] = json!(sysctls);
+
+    let _cleanup = lab.n1.temporarily("", &cleanup_line(lab));
+    let _agent = bundle.start();
+    let cores: u32 = lab.n1.run("getconf _NPROCESSORS_ONLN").trim().parse().unwrap();
+    let expected = [131_072.max(32_768 * cores), 86_400, 3600].map(|value| value.to_string());
+    wait_eq("kube-proxy's defaults", expected, || names.each_ref().map(|name| fs::read_to_string(file(name)).unwrap()));
+}
+
+/// Removes what a container of the chart has put on n1.
+fn cleanup_line(lab: &Lab) -> String {
+    let [shunt, bpffs, run] =
+        [shunt_binary(), lab.n1.bpf_root(), lab.n1.run_dir()].map(|path| path.display().to_string());
+    format!("{shunt} cleanup --bpf-root {bpffs} --run-dir {run}")
+}
+
+fn new_values_become_flags(lab: &Lab) {
+    let values = "--set routing=stack,externalIPs={203.0.113.0/24,fd00::/8},meshNamespaces={mesh-a,mesh-b}";
+    let release = Release::install(lab, &format!("{values} {NO_SYSCTLS}"));
+    let _cleanup = lab.n1.temporarily("", &cleanup_line(lab));
+    let _agent = release.start_agent();
+    let page = lab.n1.get((Ipv4Addr::LOCALHOST, 10249), "/configz").unwrap().body;
+    let settings = &serde_json::from_str::<Value>(&page).unwrap()["shunt.dev"];
+    assert_eq!(settings["routing"], "stack");
+    assert_eq!(settings["externalIPs"], json!(["203.0.113.0/24", "fd00::/8"]));
+    assert_eq!(settings["meshNamespaces"], json!(["mesh-a", "mesh-b"]));
+}
+
+fn the_chart_removes_kube_proxys_rules(lab: &Lab) {
+    let web = lab.service(&[&lab.a1]).node_port().submit();
+    let dial = lab.outside.dial(web.node_port(&lab.n1, V4));
+    let theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("iptables"));
+    let old = dial.tcp();
+    let release = Release::install(lab, &format!("--set removeKubeProxy.image=kube-proxy:1 {NO_SYSCTLS}"));
+    let _cleanup = lab.n1.temporarily("", &cleanup_line(lab));
+    let _agent = release.start_agent();
+    let pod = release.pod_of("shunt-remove-kube-proxy");
+    let ([wait, remove], verify) = ([0, 1].map(|index| &pod["initContainers"][index]), &pod["containers"][0]);
+    let start = |container| Bundle::new(lab, &lab.n1, &release.image, NAMESPACE, &pod, container).start();
+
+    assert!(!start(wait).process.wait().success(), "kube-proxy is still running");
+    theirs.kill();
+    assert!(start(wait).process.wait().success());
+    assert!(!start(verify).process.wait().success(), "the rules are still there");
+    // The lab has kube-proxy's binary, but not its image.
+    assert_eq!(remove["image"], "kube-proxy:1");
+    let command: Vec<_> = remove["command"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect();
+    lab.n1.run(&command.join(" "));
+    let idle = start(verify);
+    wait_until("the pod to idle", || idle.process.log().contains("waiting to be stopped"));
+    assert!(!lab.n1.run("iptables-save").contains("KUBE-SERVICES"));
+    old.echo(100);
+    dial.reaches(&["a1"]);
+}
+
+fn a_container_without_the_hosts_mounts_is_refused(lab: &Lab) {
+    let release = Release::install(lab, NO_SYSCTLS);
     for (path, kind, named) in [("/host/bpf", "bpf", "--bpf-root"), ("/host/cgroup", "cgroup2", "--cgroup-root")] {
         let mut bundle = release.bundle("containers");
         let mount = bundle.spec["mounts"].as_array_mut().unwrap().iter_mut().find(|mount| mount["destination"] == path);

@@ -1,5 +1,8 @@
 //! Putting shunt on a live node, and taking it off again.
 
+mod drain;
+mod takeover;
+
 use shunt_lab::*;
 
 use crate::{
@@ -14,7 +17,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(drain_needs_kube_proxy_and_can_be_undone).once(),
         scenario!(cleanup_restores_the_node_exactly),
     ];
-    all.map(Scenario::bare).into()
+    let more = drain::scenarios().into_iter().chain(takeover::scenarios()).map(Scenario::once);
+    all.into_iter().chain(more).map(Scenario::bare).collect()
 }
 
 fn there_and_back(lab: &Lab, mode: &'static str) {

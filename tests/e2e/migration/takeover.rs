@@ -1,0 +1,101 @@
+//! The checks around the removal of kube-proxy's rules.
+
+use std::env;
+
+use shunt_lab::*;
+
+use crate::coexistence::coexisting;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let mut all = vec![
+        scenario!(the_rules_stay_until_shunt_can_serve_alone),
+        scenario!(connections_are_awaited_only_if_no_other_nat_rule_keeps_them),
+    ];
+    // The guests' kernels are sure to have IPVS.
+    all.extend(env::var_os("LAB_VM").map(|_| scenario!(ipvs_connections_are_awaited).also_in_the_vm()));
+    all
+}
+
+fn the_rules_stay_until_shunt_can_serve_alone(lab: &Lab) {
+    let theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("iptables"));
+    let ours = lab.prepare(&lab.n1, &coexisting());
+    let is_refused = |reason: &str| {
+        let refusal = ours.cli("takeover wait").failure();
+        assert!(refusal.contains(reason), "{refusal}");
+    };
+    is_refused("no shunt agent is serving");
+    ours.restart();
+    is_refused("coexist mode");
+    ours.restart_as(&ProxySpec::shunt());
+    is_refused("kube-proxy still answers");
+    ours.cli("drain --no-wait").success();
+    theirs.kill();
+    is_refused("draining");
+    ours.cli("drain --undo").success();
+    let host_port = lab.n1.temporarily(
+        "iptables -t nat -N CNI-DN-1 && iptables -t nat -A CNI-DN-1 -j KUBE-MARK-MASQ",
+        "iptables -t nat -F CNI-DN-1 && iptables -t nat -X CNI-DN-1",
+    );
+    is_refused("chain CNI-DN-1 of table ip nat jumps to kube-proxy's KUBE-MARK-MASQ");
+    drop(host_port);
+    ours.kill();
+    is_refused("no shunt agent is serving");
+
+    ours.restart();
+    ours.cli("takeover wait").success();
+    assert!(ours.cli("takeover verify").failure().contains("kube-proxy still has rules in iptables"));
+    theirs.remove();
+    ours.cli("takeover verify").success();
+}
+
+/// Starts `takeover wait`, and sees that it waits for this one connection and no longer.
+fn is_awaited(ours: &Proxy, stream: Stream) {
+    let impatient = ours.cli("takeover wait --timeout 0").success();
+    assert!(impatient.contains("will break 1 connection."), "{impatient}");
+    let wait = Daemon::start("n1-takeover", &mut ours.command("takeover wait"));
+    wait_until("the wait to begin", || wait.log().contains("Waiting for 1 connection"));
+    stream.echo(100);
+    wait.assert_running();
+    stream.close();
+    assert!(wait.wait().success() && wait.log().contains("No connection needs"), "{}", wait.log());
+}
+
+fn connections_are_awaited_only_if_no_other_nat_rule_keeps_them(lab: &Lab) {
+    let web = lab.service(&[&lab.a1]).node_port().submit();
+    let theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
+    // Earlier scenarios may have abandoned connections.
+    lab.n1.run("conntrack -F");
+    let old = lab.outside.dial(web.node_port(&lab.n1, V4)).tcp();
+    let ours = lab.start(&lab.n1, &ProxySpec::shunt());
+    theirs.kill();
+    assert!(ours.cli("takeover wait --timeout 0").success().contains("No connection needs"));
+
+    let masquerade = lab.n1.run("nft list chain inet cni leaving");
+    let _no_nat = lab.n1.temporarily("nft flush chain inet cni leaving", &format!("nft -f - <<END\n{masquerade}END"));
+    is_awaited(&ours, old);
+}
+
+fn ipvs_connections_are_awaited(lab: &Lab) {
+    let web = lab.service(&[&lab.a1]).only(V4).submit();
+    let (frontend, backend) = (web.cluster_ip(V4), lab.a1.address(V4));
+    let ipvs = lab.n1.temporarily(
+        &format!(
+            "ip link add kube-ipvs0 type dummy && ip address add {} dev kube-ipvs0
+             ipvsadm -A -t {frontend} -s rr && ipvsadm -a -t {frontend} -r {backend} -m
+             echo 1 > /proc/sys/net/ipv4/vs/conntrack",
+            frontend.ip()
+        ),
+        "ipvsadm --clear && ip link delete kube-ipvs0",
+    );
+    let dial = lab.vm.dial(frontend);
+    let old = dial.tcp();
+    let ours = lab.start(&lab.n1, &ProxySpec::shunt());
+    let new = dial.tcp();
+    is_awaited(&ours, old);
+
+    assert!(ours.cli("takeover verify").failure().contains("IPVS"));
+    drop(ipvs);
+    ours.cli("takeover verify").success();
+    new.echo(100);
+    dial.reaches(&["a1"]);
+}
