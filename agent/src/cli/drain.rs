@@ -110,7 +110,7 @@ fn start_draining(args: &DrainArgs, state: &State, maps: &Maps) -> Result<()> {
         handover.wait(args.timeout)?;
     }
     maps.control.put(&control::DRAINING, &1)?;
-    // An agent of release 0.1.0 goes by this alone.
+    // An older agent that is still running goes by this alone.
     ports::request(maps)?;
     if state.read_report().is_some_and(|report| report.mode == Mode::Replace) {
         // The caller may have kube-proxy sync next, and the ports must be free by then.

@@ -39,7 +39,7 @@ mod tests {
     fn a_lease_lapses_for_good() {
         assert!(is_current(1000 + LEASE, 1000) && is_current(5, u32::MAX));
         assert!(!is_current(1000, 1001) && !is_current(0, u32::MAX));
-        // Release 0.1.0 stores 1, with no deadline. The node may have been up for any time.
+        // An older `drain` stores 1, with no deadline. The node may have been up for any time.
         assert!(!is_current(1, 1000) && !is_current(1, 3 << 30));
     }
 }

@@ -17,6 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario!(the_chart_explains_bad_values),
         scenario!(the_manifests_are_valid_and_grant_little),
+        scenario!(the_guides_kubectl_commands_install_and_uninstall),
         scenario!(the_image_serves_as_the_daemon_set_runs_it),
         scenario!(the_default_install_raises_the_conntrack_limit),
         scenario!(new_values_become_flags),
@@ -123,6 +124,31 @@ fn the_manifests_are_valid_and_grant_little(lab: &Lab) {
         monitored.contains("kind: PodMonitor") && monitored.contains("--status-bind-address=0.0.0.0:"),
         "{monitored}"
     );
+}
+
+/// Runs the first shell block under a heading of docs/install.md. With no kubelet, no rollout would end.
+fn follow_the_guide(lab: &Lab, heading: &str) {
+    let top = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let page = fs::read_to_string(top.join("docs/install.md")).unwrap();
+    let (_, section) = page.split_once(&format!("## {heading}\n")).unwrap();
+    let block = section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0;
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", &block.replace("rollout status", "get")]).current_dir(top);
+    shell.env("KUBECONFIG", lab.api().kubeconfig(ApiServer::ADMIN_TOKEN)).env("HOME", lab_dir());
+    shell.env("IMAGE_REPOSITORY", "registry.example/shunt").env("API_SERVER", &lab.api().urls[0]);
+    Ran::of(shell.env("CLUSTER_CIDR", POD_CIDRS.join(","))).success();
+}
+
+fn the_guides_kubectl_commands_install_and_uninstall(lab: &Lab) {
+    follow_the_guide(lab, "Install with kubectl");
+    let installed = admin(lab, "kubectl get daemonset shunt -o json").json();
+    let agent = &installed["spec"]["template"]["spec"]["containers"][0];
+    assert!(agent["image"].as_str().unwrap().starts_with("registry.example/shunt:"), "{agent}");
+    for flag in [format!("--master={}", lab.api().urls[0]), format!("--cluster-cidr={}", POD_CIDRS.join(","))] {
+        assert!(agent["args"].as_array().unwrap().contains(&json!(flag)), "{agent}");
+    }
+    follow_the_guide(lab, "Uninstall with kubectl");
+    assert!(admin(lab, "kubectl get daemonset shunt").failure().contains("not found"));
 }
 
 fn the_image_serves_as_the_daemon_set_runs_it(lab: &Lab) {
@@ -243,6 +269,9 @@ fn the_chart_removes_kube_proxys_rules(lab: &Lab) {
     assert!(!lab.n1.run("iptables-save").contains("KUBE-SERVICES"));
     old.echo(100);
     dial.reaches(&["a1"]);
+
+    admin(lab, "helm upgrade shunt deploy/chart --reuse-values --set removeKubeProxy.image=").success();
+    assert!(admin(lab, "kubectl get daemonset shunt-remove-kube-proxy").failure().contains("not found"));
 }
 
 fn a_container_without_the_hosts_mounts_is_refused(lab: &Lab) {
