@@ -5,6 +5,8 @@ on:
     branches: [main]
     tags: ["v*"]
   pull_request:
+  # A run that is started by hand has the long matrix too.
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -16,8 +18,8 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
-    # Debian has the LLVM that bpf-linker needs and the kernel that the VM test boots.
+    timeout-minutes: ${{ github.event_name == 'workflow_dispatch' && 300 || 90 }}
+    # Debian has the LLVM that bpf-linker needs and the kernels that the guests boot.
     container:
       image: rust:1.95-bookworm
       options: --privileged --init --volume /lib/modules:/lib/modules:ro
@@ -32,8 +34,8 @@ jobs:
             /usr/local/cargo/registry
             target
       - name: Load the kernel modules of the lab's networks
-        run: apt-get update && apt-get install --yes kmod && modprobe --all br_netfilter nf_conntrack vxlan
-      - run: cargo xtask test
+        run: apt-get update && apt-get install --yes kmod && modprobe --all br_netfilter nf_conntrack tun vxlan
+      - run: cargo xtask test ${{ github.event_name == 'workflow_dispatch' && '--all' || '' }}
       - run: cargo xtask dist
       - uses: actions/upload-artifact@v4
         with:

@@ -46,30 +46,44 @@ pub fn run(options: Options) -> Result<()> {
 
 /// Returns the path of an archive that containerd, podman, skopeo and `docker load` all read.
 pub fn write(arch: Arch, binary: &Path, name: &str) -> Result<PathBuf> {
+    let config = json!({
+        "Env": ["PATH=/usr/local/bin"],
+        "Entrypoint": ["/usr/local/bin/shunt"],
+        "Cmd": ["run"],
+        "Labels": {
+            "org.opencontainers.image.title": "shunt",
+            "org.opencontainers.image.version": env!("CARGO_PKG_VERSION"),
+            "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
+        },
+    });
+    let image = pack(arch, name, config, &layer(arch, binary)?, Layer::Gzip)?;
+    dist::save(&format!("{}.oci.tar", dist::stem(arch)), &image)
+}
+
+/// How an image holds its layer.
+pub enum Layer {
+    Plain,
+    Gzip,
+}
+
+/// An image whose only layer is the tar archive `files`. `config` says how a container starts.
+pub fn pack(arch: Arch, name: &str, config: Value, files: &[u8], form: Layer) -> Result<Vec<u8>> {
     let tag = name.rsplit_once(':').map(|(_, tag)| tag).filter(|tag| !tag.is_empty() && !tag.contains('/'));
     let tag = tag.with_context(|| format!("the image's name needs a tag, as in {DEFAULT_NAME}"))?;
-    let files = layer(arch, binary)?;
     let config = json!({
         "architecture": arch.go_name(),
         "os": "linux",
-        "config": {
-            "Env": ["PATH=/usr/local/bin"],
-            "Entrypoint": ["/usr/local/bin/shunt"],
-            "Cmd": ["run"],
-            "Labels": {
-                "org.opencontainers.image.title": "shunt",
-                "org.opencontainers.image.version": env!("CARGO_PKG_VERSION"),
-                "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
-            },
-        },
-        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", archive::sha256(&files))] },
+        "config": config,
+        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", archive::sha256(files))] },
     });
 
     let mut image = Tar::new();
     image.folder("blobs")?;
     image.folder("blobs/sha256")?;
-    let (layer, layer_path) =
-        add_blob(&mut image, "application/vnd.oci.image.layer.v1.tar+gzip", &archive::gzip(&files)?)?;
+    let (layer, layer_path) = match form {
+        Layer::Plain => add_blob(&mut image, "application/vnd.oci.image.layer.v1.tar", files)?,
+        Layer::Gzip => add_blob(&mut image, "application/vnd.oci.image.layer.v1.tar+gzip", &archive::gzip(files)?)?,
+    };
     let (config, config_path) = add_blob(&mut image, "application/vnd.oci.image.config.v1+json", &bytes(&config))?;
     let manifest = json!({ "schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": [layer] });
     let (mut manifest, _) = add_blob(&mut image, MANIFEST_TYPE, &bytes(&manifest))?;
@@ -82,8 +96,7 @@ pub fn write(arch: Arch, binary: &Path, name: &str) -> Result<PathBuf> {
         "manifest.json",
         &bytes(&json!([{ "Config": config_path, "RepoTags": [name], "Layers": [layer_path] }])),
     )?;
-
-    dist::save(&format!("{}.oci.tar", dist::stem(arch)), &image.finish()?)
+    image.finish()
 }
 
 /// Returns the blob's descriptor, and its path.

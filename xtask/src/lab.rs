@@ -15,6 +15,8 @@ use crate::{
     shell::{self, Run},
 };
 
+pub const PACKAGE: &str = "shunt-lab";
+
 #[derive(Args)]
 pub struct Demo {
     /// Open a shell on one of the nodes at the end
@@ -35,7 +37,7 @@ pub struct Soak {
 pub fn demo(options: Demo) -> Result<()> {
     setup::ensure(&[Need::NETWORK])?;
     let agent = agent(|| build::agent(false))?;
-    let demo = executable("--bin", "demo")?;
+    let demo = executable(PACKAGE, "--bin", "demo")?;
     shell::root_command(demo).env("SHUNT_BIN", agent).args(options.shell.then_some("--shell")).run()
 }
 
@@ -59,17 +61,17 @@ pub fn agent(build: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
 
 /// Builds the end-to-end tests, and returns their executable.
 fn scenarios() -> Result<PathBuf> {
-    executable("--test", "e2e")
+    executable(PACKAGE, "--test", "e2e")
 }
 
-pub fn executable(kind: &str, name: &str) -> Result<PathBuf> {
+pub fn executable(package: &str, kind: &str, name: &str) -> Result<PathBuf> {
     shell::step("Building the lab");
-    build::executable(shell::cargo().args(["build", kind, name, "--package", "shunt-lab"]).args(build::REPORT), name)
+    build::executable(shell::cargo().args(["build", kind, name, "--package", package]).args(build::REPORT), name)
 }
 
 /// The same for a guest, whose libraries are not this machine's.
-pub fn static_executable(arch: Arch, kind: &str, name: &str) -> Result<PathBuf> {
-    let mut cargo = build::static_cargo(arch, &[kind, name, "--package", "shunt-lab"])?;
+pub fn static_executable(arch: Arch, package: &str, kind: &str, name: &str) -> Result<PathBuf> {
+    let mut cargo = build::static_cargo(arch, &[kind, name, "--package", package])?;
     shell::step(format!("Building the lab for a guest on {}", arch.go_name()));
-    build::executable(&mut cargo, name)
+    build::executable(cargo.arg("-Cstrip=symbols"), name)
 }

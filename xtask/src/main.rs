@@ -4,6 +4,7 @@ mod archive;
 mod bench;
 mod build;
 mod chart;
+mod cluster_test;
 mod dist;
 mod guest;
 mod image;
@@ -35,17 +36,13 @@ enum Task {
     Demo(lab::Demo),
     /// Check formatting, clippy, documentation, licences and the chart
     Lint,
-    /// Install what is missing, then lint and run every test
+    /// Install what is missing, then lint and run the tests
     #[command(after_help = "Example:\n  cargo xtask test e2e -- packaging")]
-    Test {
-        /// Run only these stages
-        stages: Vec<test::Stage>,
-        /// Arguments for the test harness, such as a part of the names to run
-        #[arg(last = true)]
-        harness_args: Vec<String>,
-    },
+    Test(test::Options),
     /// Load every program and pass traffic on another kernel or architecture, under QEMU
     VmTest(vm_test::Options),
+    /// Install the chart on nodes with real kubelets, under QEMU, and test it there
+    ClusterTest(cluster_test::Options),
     /// Run the fault test for as long as asked
     Soak(lab::Soak),
     /// Measure shunt beside kube-proxy, and write tables and a plot to target/bench
@@ -68,8 +65,9 @@ fn run(task: Task) -> Result<()> {
         Task::Build { release } => build::agent(release).map(|binary| println!("{}", binary.display())),
         Task::Demo(options) => lab::demo(options),
         Task::Lint => lint::run(),
-        Task::Test { stages, harness_args } => test::run(&stages, &harness_args),
+        Task::Test(options) => test::run(&options),
         Task::VmTest(options) => vm_test::run(options),
+        Task::ClusterTest(options) => cluster_test::run(options),
         Task::Soak(options) => lab::soak(options),
         Task::Bench(options) => bench::run(&options),
         Task::Image(options) => image::run(options),

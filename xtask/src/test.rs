@@ -3,13 +3,16 @@
 use std::process::Command;
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
 
 use crate::{
     build::{self, Arch},
+    cluster_test,
+    guest::Kernel,
     image, lint,
     setup::{self, Need},
     shell::{self, Run},
+    vm_test,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -20,14 +23,27 @@ pub enum Stage {
     Unit,
     /// The release binary and its image, against a real API server
     E2e,
-    /// The oldest supported kernel, under QEMU
+    /// Other kernels, under QEMU
     Vm,
+    /// The chart under a real kubelet, in QEMU
+    Cluster,
     /// `cargo package` of the library
     Package,
 }
 
-/// No stages means all.
-pub fn run(stages: &[Stage], harness_args: &[String]) -> Result<()> {
+#[derive(Args)]
+pub struct Options {
+    /// Run only these stages
+    stages: Vec<Stage>,
+    /// Run the long matrix too: every guest scenario on both kernels, arm64, and the whole cluster suite
+    #[arg(long)]
+    all: bool,
+    /// Arguments for the harness of the unit and e2e stages, such as a part of the names to run
+    #[arg(last = true)]
+    harness_args: Vec<String>,
+}
+
+pub fn run(Options { stages, all, harness_args }: &Options) -> Result<()> {
     if stages.is_empty() {
         setup::ensure(Need::ALL)?;
     }
@@ -36,7 +52,10 @@ pub fn run(stages: &[Stage], harness_args: &[String]) -> Result<()> {
             Stage::Lint => lint::run()?,
             Stage::Unit => unit(harness_args)?,
             Stage::E2e => end_to_end(harness_args)?,
-            Stage::Vm => crate::vm_test::run(Default::default())?,
+            Stage::Vm if *all => every_guest()?,
+            Stage::Vm => vm_test::run(Default::default())?,
+            Stage::Cluster if *all => cluster_test::run(Default::default())?,
+            Stage::Cluster => one_kubelet()?,
             Stage::Package => package()?,
         }
     }
@@ -44,10 +63,25 @@ pub fn run(stages: &[Stage], harness_args: &[String]) -> Result<()> {
     Ok(())
 }
 
+fn every_guest() -> Result<()> {
+    for &kernel in Kernel::value_variants() {
+        vm_test::run(vm_test::Options { kernel, all: true, ..Default::default() })?;
+    }
+    let other = if Arch::host()? == Arch::Amd64 { Arch::Arm64 } else { Arch::Amd64 };
+    vm_test::run(vm_test::Options { arch: Some(other), ..Default::default() })
+}
+
+fn one_kubelet() -> Result<()> {
+    cluster_test::run(cluster_test::Options { kernel: Some(Kernel::Linux6_12), filters: vec!["services::".into()] })
+}
+
 fn unit(harness_args: &[String]) -> Result<()> {
     setup::ensure(&[Need::NETWORK, Need::BpfToolchain, Need::ControlPlane])?;
     shell::step("Running the unit tests");
-    cargo_test()?.args(["--workspace", "--exclude", "shunt-lab", "--"]).args(harness_args).run()
+    cargo_test()?
+        .args(["--workspace", "--exclude", "shunt-lab", "--exclude", "shunt-cluster", "--"])
+        .args(harness_args)
+        .run()
 }
 
 fn end_to_end(harness_args: &[String]) -> Result<()> {

@@ -31,7 +31,7 @@ pub fn run(options: Options) -> Result<()> {
     let (kernel, arch) = (options.kernel, options.arch.map_or_else(Arch::host, Ok)?);
     let payload = Payload::new(include_str!("../scripts/vm-test.sh"))?;
     payload.copy("shunt", &lab::agent(|| build::static_agent(arch))?)?;
-    payload.copy("e2e", &lab::static_executable(arch, "--test", "e2e")?)?;
+    payload.copy("e2e", &lab::static_executable(arch, lab::PACKAGE, "--test", "e2e")?)?;
     payload.script("shunt-without-btf", include_str!("../scripts/shunt-without-btf.sh"))?;
     payload.write("filters", options.filters.iter().map(|filter| format!("{filter}\n")).collect::<String>())?;
     let (agent, btf) =

@@ -17,8 +17,12 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub use self::{kernel::Kernel, qemu::Guest};
-use crate::{archive, setup::Need, shell};
+pub use self::{kernel::Kernel, qemu::Guest, root::unpack_root};
+use crate::{
+    archive,
+    setup::{self, Need},
+    shell,
+};
 
 /// What makes the disks.
 const TOOLS: Need = Need::Programs(&[
@@ -58,12 +62,13 @@ fn write_script(path: &Path, text: &str) -> Result<()> {
 }
 
 /// A folder in the cache, made once for each `recipe`. `make` is given a scratch folder, and the folder to fill.
-fn cached(name: &str, recipe: &str, make: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
+pub fn cached(name: &str, recipe: &str, make: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
     let guests = shell::cache_dir().join("guests");
     let kept = guests.join(format!("{name}-{}", &archive::sha256(recipe.as_bytes())[..8]));
     if kept.exists() {
         return Ok(kept);
     }
+    setup::ensure(&[TOOLS])?;
     shell::step(format!("Making {} from Debian's packages", kept.display()));
     fs::create_dir_all(&guests)?;
     let scratch = tempfile::tempdir_in(&guests)?;

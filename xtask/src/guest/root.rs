@@ -38,18 +38,23 @@ const FILES: [(&str, &str); 4] = [
 
 /// A folder with `root.ext4`, and a `busybox` for the initramfs.
 pub fn files(arch: Arch, packages: &[&str]) -> Result<PathBuf> {
-    let packages = [&BASE, packages].concat();
-    let recipe = format!("{packages:?} {FOLDERS:?} {LINKS:?} {FILES:?}");
+    let recipe = format!("{:?} {FOLDERS:?} {LINKS:?} {FILES:?}", [&BASE, packages].concat());
     cached(&format!("root-{}", arch.go_name()), &recipe, |scratch, made| {
-        let root = scratch.join("root");
-        merge_usr(&root)?;
-        Apt::new(scratch, arch)?.unpack_with_dependencies(&packages, &root)?;
-        FOLDERS.iter().try_for_each(|folder| fs::create_dir_all(root.join(folder)))?;
-        LINKS.iter().try_for_each(|(link, target)| symlink(target, root.join(link)))?;
-        FILES.iter().try_for_each(|(path, text)| fs::write(root.join(path), text))?;
+        let root = unpack_root(scratch, arch, packages)?;
         fs::copy(root.join("bin/busybox"), made.join("busybox"))?;
         disk::ext4(&root, &made.join("root.ext4"))
     })
+}
+
+/// Returns a folder in `scratch` that has these packages, a shell and the usual network tools.
+pub fn unpack_root(scratch: &Path, arch: Arch, packages: &[&str]) -> Result<PathBuf> {
+    let root = scratch.join("root");
+    merge_usr(&root)?;
+    Apt::new(scratch, arch)?.unpack_with_dependencies(&[&BASE, packages].concat(), &root)?;
+    FOLDERS.iter().try_for_each(|folder| fs::create_dir_all(root.join(folder)))?;
+    LINKS.iter().try_for_each(|(link, target)| symlink(target, root.join(link)))?;
+    FILES.iter().try_for_each(|(path, text)| fs::write(root.join(path), text))?;
+    Ok(root)
 }
 
 /// Packages put their files on either side of these links.

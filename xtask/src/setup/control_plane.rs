@@ -19,11 +19,13 @@ const KUBERNETES_VERSION: &str = "1.34.3";
 /// The first with node hints switched on.
 const OLDEST_KUBERNETES: (u32, u32) = (1, 34);
 const ETCD_RELEASE: &str = "v3.6.5";
+const COREDNS_VERSION: &str = "1.12.1";
 const HELM_RELEASE: &str = "v3.19.0";
 
 #[derive(Clone, Copy)]
 pub struct Tool {
     name: &'static str,
+    /// Empty for a program that runs only in a guest. Its version is unknown, so PATH's copy is never used.
     version_args: &'static [&'static str],
     oldest: (u32, u32),
     project: Project,
@@ -34,6 +36,7 @@ enum Project {
     Kubernetes { conda_package: &'static str },
     Etcd,
     Helm,
+    CoreDns,
 }
 
 pub const HELM: Tool =
@@ -47,15 +50,21 @@ pub const ALL: &[Tool] = &[
     HELM,
 ];
 
+pub const CLUSTER: &[Tool] = &[
+    Tool::kubernetes("kube-controller-manager", &["--version"], "kubernetes-server"),
+    Tool::kubernetes("kube-scheduler", &["--version"], "kubernetes-server"),
+    Tool::kubernetes("kubeadm", &["version", "--output=short"], "kubernetes-node"),
+    Tool::kubernetes("kubelet", &[], "kubernetes-node"),
+    Tool { name: "coredns", version_args: &[], oldest: (1, 8), project: Project::CoreDns },
+];
+
 pub fn ensure(tools: &[Tool]) -> Result<()> {
     for tool in tools {
         if let Err(lack) = tool.check() {
             shell::step(lack);
             tool.install().and_then(|()| tool.check()).with_context(|| {
-                format!(
-                    "cannot install {}: put version {}.{} or later on PATH",
-                    tool.name, tool.oldest.0, tool.oldest.1
-                )
+                let ((major, minor), folder) = (tool.oldest, shell::tools_dir());
+                format!("cannot install {}: put version {major}.{minor} or later in {}", tool.name, folder.display())
             })?;
         }
     }
@@ -72,6 +81,10 @@ impl Tool {
     }
 
     fn check(&self) -> Result<()> {
+        if self.version_args.is_empty() {
+            ensure!(shell::tools_dir().join(self.name).exists(), "{} is missing", self.name);
+            return Ok(());
+        }
         let path = shell::which(self.name).with_context(|| format!("{} is missing", self.name))?;
         let said = shell::command(&path).args(self.version_args).read()?;
         let (major, minor) =
@@ -98,6 +111,7 @@ impl Tool {
             Project::Kubernetes { conda_package } => format!("{conda_package}={KUBERNETES_VERSION}"),
             Project::Etcd => "etcd".to_owned(),
             Project::Helm => "kubernetes-helm".to_owned(),
+            Project::CoreDns => "coredns".to_owned(),
         };
         Ok(conda::install(&package, &[])?.join("bin").join(self.name))
     }
@@ -117,12 +131,17 @@ impl Tool {
                 let url = format!("https://get.helm.sh/helm-{HELM_RELEASE}-linux-{arch}.tar.gz");
                 (url.clone(), format!("{url}.sha256sum"))
             }
+            Project::CoreDns => {
+                let release = format!("https://github.com/coredns/coredns/releases/download/v{COREDNS_VERSION}");
+                let url = format!("{release}/coredns_{COREDNS_VERSION}_linux_{arch}.tgz");
+                (url.clone(), format!("{url}.sha256"))
+            }
         };
         let folder = shell::cache_dir().join("releases");
         fs::create_dir_all(&folder)?;
         let program = folder.join(name);
         download::verified(&url, &checksums, &program)?;
-        if url.ends_with(".tar.gz") {
+        if url.ends_with("gz") {
             fs::write(&program, archive::extract(&fs::read(&program)?, name)?)?;
         }
         fs::set_permissions(&program, fs::Permissions::from_mode(0o755))?;

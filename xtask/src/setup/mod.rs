@@ -18,6 +18,8 @@ pub enum Need {
     RustLinters,
     /// etcd, kube-apiserver, kube-proxy, kubectl and helm.
     ControlPlane,
+    /// What a cluster with kubelets needs beyond that.
+    Cluster,
     Helm,
     /// Programs, each with the Debian package that has it. An absolute path stands for any file.
     Programs(&'static [(&'static str, &'static str)]),
@@ -38,9 +40,16 @@ impl Need {
 
     pub const SHELLCHECK: Need = Need::Programs(&[("shellcheck", "shellcheck")]);
 
-    /// For `cargo xtask test`. The VM test asks for its emulator itself.
-    pub const ALL: &[Need] =
-        &[Need::NETWORK, Need::TEST_TOOLS, Need::SHELLCHECK, Need::BpfToolchain, Need::RustLinters, Need::ControlPlane];
+    /// For `cargo xtask test`. A guest asks for its emulator itself.
+    pub const ALL: &[Need] = &[
+        Need::NETWORK,
+        Need::TEST_TOOLS,
+        Need::SHELLCHECK,
+        Need::BpfToolchain,
+        Need::RustLinters,
+        Need::ControlPlane,
+        Need::Cluster,
+    ];
 }
 
 pub fn ensure(needs: &[Need]) -> Result<()> {
@@ -50,6 +59,7 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
         Need::BpfToolchain => rust::ensure_sources().and_then(|()| rust::ensure_bpf_linker()),
         Need::RustLinters => rust::ensure_linters(),
         Need::ControlPlane => control_plane::ensure(control_plane::ALL),
+        Need::Cluster => control_plane::ensure(control_plane::CLUSTER),
         Need::Helm => control_plane::ensure(&[control_plane::HELM]),
         Need::Programs(_) => Ok(()),
     })

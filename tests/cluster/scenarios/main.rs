@@ -1,0 +1,21 @@
+//! shunt's image under real kubelets. `cargo xtask cluster-test` runs this.
+//!
+//! Each topic is a module with a `scenarios` function, and one line below.
+
+use std::process::ExitCode;
+
+mod install;
+mod lifecycle;
+mod migration;
+mod plugins;
+mod services;
+
+fn main() -> ExitCode {
+    let mut all = Vec::new();
+    all.extend(services::scenarios());
+    all.extend(plugins::scenarios());
+    all.extend(lifecycle::scenarios());
+    all.extend(install::scenarios());
+    all.extend(migration::scenarios());
+    shunt_cluster::run_scenarios(all)
+}

@@ -1,0 +1,30 @@
+//! A cluster whose nodes are QEMU guests, each with a real kubelet, containerd and the CNI plugins.
+//!
+//! ```text
+//! outside ── router ──┬── n1 (bridge) ── shunt, client, web, coredns
+//!     (control plane) └── n2 (ptp) ───── shunt, client, web
+//! ```
+//!
+//! The router is the test's own network namespace, and has no route out. `cargo xtask cluster-test` makes the guests.
+
+mod client;
+mod cluster;
+mod control_plane;
+pub mod docs;
+mod harness;
+mod network;
+mod node;
+mod pod;
+pub mod protocol;
+mod service;
+mod wait;
+
+pub use client::{Client, Connection, Transport};
+pub use cluster::Cluster;
+pub use control_plane::ControlPlane;
+pub use harness::{Scenario, run_scenarios};
+pub use network::{POD_CIDR, ROUTER};
+pub use node::Node;
+pub use pod::{AGENTS, Pod, names};
+pub use service::Service;
+pub use wait::{eventually, under_traffic};

@@ -1,0 +1,112 @@
+//! A QEMU guest on the router's bridge.
+
+use std::{io, net::Ipv4Addr, ops::Deref, process::Command, sync::Mutex};
+
+use serde::Deserialize;
+use shunt_lab::{Daemon, json};
+
+use crate::{Client, ControlPlane, eventually, network::on_router, protocol::Request};
+
+/// As `cargo xtask cluster-test` describes it.
+#[derive(Deserialize)]
+pub(crate) struct Guest {
+    kernel: String,
+    command: Vec<String>,
+}
+
+pub struct Node {
+    client: Client,
+    /// Such as `6.1`.
+    pub kernel: String,
+    pod_cidr: String,
+    boot_id: Mutex<String>,
+    qemu: Daemon,
+}
+
+impl Deref for Node {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Node {
+    /// The guest takes its name and addresses from `number`, which it reads off its network card.
+    pub(crate) fn power_on(number: u8, guest: Guest) -> Self {
+        let (name, ip) = (format!("n{number}"), Ipv4Addr::new(192, 0, 2, 10 + number));
+        let pod_cidr = format!("10.244.{number}.0/24");
+        on_router(&format!(
+            "ip tuntap add to-{name} mode tap; ip link set to-{name} master fabric up; ip route add {pod_cidr} via {ip}"
+        ));
+        let mut qemu = Command::new(&guest.command[0]);
+        qemu.args(&guest.command[1..]).args(["-smp", "1", "-m", "2G"]);
+        qemu.args(["-netdev", &format!("tap,id=uplink,ifname=to-{name},script=no,downscript=no")]);
+        qemu.args(["-device", &format!("virtio-net-pci,netdev=uplink,romfile=,mac=02:00:00:00:00:0{number}")]);
+        let qemu = Daemon::start(&format!("{name}-console"), &mut qemu);
+        Self { client: Client { name, ip }, kernel: guest.kernel, pod_cidr, boot_id: Mutex::default(), qemu }
+    }
+
+    /// Gives the node its images, and its kubelet the credentials that it waits for.
+    pub(crate) fn join(&self, admin: &ControlPlane) {
+        self.await_new_boot();
+        assert!(self.run("uname -r").starts_with(&format!("{}.", self.kernel)));
+        let spec = json!({"podCIDR": self.pod_cidr, "podCIDRs": [self.pod_cidr]});
+        admin.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name}, "spec": spec}));
+        eventually("containerd", || self.try_run("test -S /run/containerd/containerd.sock"));
+        for image in ["pause", "workload", "shunt"] {
+            self.import(image);
+        }
+        for (path, text) in admin.credentials(&self.name) {
+            self.run(&format!("cat > {path}.new <<'END'\n{text}\nEND\nmv {path}.new {path}"));
+        }
+    }
+
+    /// Imports one of the images that every guest brings along.
+    #[track_caller]
+    pub fn import(&self, image: &str) {
+        self.run(&format!("ctr --connect-timeout 5m -n k8s.io images import /payload/{image}.tar"));
+    }
+
+    /// Runs shell commands in the guest, and returns what they print. All must succeed.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> String {
+        self.try_run(script).unwrap()
+    }
+
+    pub fn try_run(&self, script: &str) -> io::Result<String> {
+        self.request(&Request::Run { script: script.into() })
+    }
+
+    /// Returns once the guest is up again. Its disk is kept.
+    pub fn reboot(&self) {
+        // After a moment, so that the answer gets out.
+        self.run("reboot -d 1 > /dev/null 2>&1 &");
+        self.await_new_boot();
+    }
+
+    fn await_new_boot(&self) {
+        let old = self.boot_id.lock().unwrap().clone();
+        // A session that the reboot cuts off would hang, so first the console must show the new boot.
+        let new = eventually(&format!("{} to boot", self.name), || {
+            self.qemu.assert_running();
+            let console = self.console();
+            let latest = console.lines().rev().find_map(|line| line.trim().strip_prefix("Boot "));
+            latest.filter(|id| *id != old).map(String::from).ok_or(console.clone())
+        });
+        *self.boot_id.lock().unwrap() = new;
+        eventually(&format!("{} to answer", self.name), || self.try_run("true"));
+    }
+
+    /// A kernel that panics reboots, and one that warns is tainted.
+    #[track_caller]
+    pub(crate) fn assert_kernel_is_well(&self) {
+        let now = self.run("cat /proc/sys/kernel/random/boot_id");
+        assert_eq!(now.trim(), self.boot_id.lock().unwrap().clone(), "{} has rebooted", self.name);
+        assert_eq!(self.run("cat /proc/sys/kernel/tainted").trim(), "0", "{}", self.run("dmesg | tail -n 80"));
+    }
+
+    pub fn console(&self) -> String {
+        self.qemu.log()
+    }
+}
