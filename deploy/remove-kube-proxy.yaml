@@ -59,7 +59,8 @@ spec:
             capabilities:
               drop: [ALL]
               # The kernel asks for SYS_ADMIN to open programs and links by id.
-              add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+              # Before Linux 6.6, NET_RAW lets the agent see a new pod's first packet, which shows that the CNI is done.
+              add: [BPF, NET_ADMIN, NET_RAW, PERFMON, SYS_ADMIN]
             seLinuxOptions:
               type: spc_t
           resources:
@@ -114,7 +115,8 @@ spec:
             capabilities:
               drop: [ALL]
               # The kernel asks for SYS_ADMIN to open programs and links by id.
-              add: [BPF, NET_ADMIN, PERFMON, SYS_ADMIN]
+              # Before Linux 6.6, NET_RAW lets the agent see a new pod's first packet, which shows that the CNI is done.
+              add: [BPF, NET_ADMIN, NET_RAW, PERFMON, SYS_ADMIN]
             seLinuxOptions:
               type: spc_t
           resources:

@@ -9,5 +9,7 @@ pub mod health;
 pub mod inspect;
 pub mod kube_proxy;
 pub mod logging;
+pub mod netlink;
+pub mod node;
 pub mod run;
 pub mod text;

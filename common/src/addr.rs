@@ -19,6 +19,13 @@ pub struct Addr {
 
 impl Addr {
     pub const ZERO: Self = Self { head: 0, tail: 0 };
+    pub const LOCALHOST: Self = Self::v4(u32::from_ne_bytes([127, 0, 0, 1]));
+
+    /// A source that no host has, and that the default route covers: 192.0.0.8 (RFC 7600), or 100::1 (RFC 6666).
+    #[inline(always)]
+    pub const fn dummy(v6: bool) -> Self {
+        if v6 { Self { head: 1, tail: 1 << 56 } } else { Self::v4(u32::from_ne_bytes([192, 0, 0, 8])) }
+    }
 
     #[inline(always)]
     pub const fn v4(raw: u32) -> Self {
@@ -100,6 +107,12 @@ impl Port {
     #[inline(always)]
     pub const fn new(number: u16) -> Self {
         Self(number.to_be())
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn xor(self, bits: Self) -> Self {
+        Self(self.0 ^ bits.0)
     }
 
     #[inline(always)]

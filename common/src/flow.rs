@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Addr, Peer, Port, codes, flags, hash,
+    routing::FLIPPED_PORT_BIT,
     tcp::{Half, Marks},
     time::{self, Ticks, seconds},
     wire::Proto,
@@ -101,6 +102,8 @@ codes! {
         INJECT = 4, "inject";
         /// Wrap it, untranslated, for the node in `to.src`.
         WRAP = 5, "wrap";
+        /// Translate, and make it arrive at the device that leads to its new source.
+        REENTER = 6, "reenter";
     }
 }
 
@@ -145,6 +148,12 @@ flags! {
         const NODE_PORT = 1 << 4;
         /// Its timer sleeps for long, so it must be woken when the flow closes.
         const LONG_LIVED = 1 << 5;
+        /// The translated port has [`FLIPPED_PORT_BIT`] flipped, for netfilter to flip back.
+        const PORT_FLIPPED = 1 << 6;
+        /// It skipped the stack until the node's routing changed, and keeps the source port that it had.
+        const REROUTED = 1 << 7;
+        /// It goes from the node straight to one of its pods, so no mark or IPsec policy can concern it.
+        const STAYS_ON_NODE = 1 << 8;
     }
 }
 
@@ -159,6 +168,23 @@ pub struct Rule {
     pub action: Action,
     pub path: Path,
     pub flags: FlowFlags,
+}
+
+impl Rule {
+    /// A client's packet as it leaves the stack.
+    #[inline(always)]
+    pub const fn delivered(&self) -> Tuple {
+        let mut to = self.to;
+        to.dst_port = self.backend().port;
+        to
+    }
+
+    /// Where a client's packets end up.
+    #[inline(always)]
+    pub const fn backend(&self) -> Peer {
+        let is_flipped = self.flags.contains(FlowFlags::PORT_FLIPPED);
+        Peer::new(self.to.dst, if is_flipped { self.to.dst_port.xor(FLIPPED_PORT_BIT) } else { self.to.dst_port })
+    }
 }
 
 #[repr(C)]

@@ -11,6 +11,7 @@ pub mod flow;
 pub mod hash;
 pub mod node;
 pub mod report;
+pub mod routing;
 pub mod service;
 pub mod tcp;
 pub mod time;

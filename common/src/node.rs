@@ -25,6 +25,8 @@ flags! {
         const ADOPTS_FLOWS = 1 << 8;
         const WATCHING_PEERS = 1 << 9;
         const COUNT_BY_SERVICE = 1 << 10;
+        /// A pod that has netfilter output hooks, as for a sidecar, takes the packet path.
+        const SKIP_PODS_WITH_HOOKS = 1 << 11;
     }
 }
 
@@ -137,7 +139,7 @@ impl Config {
 pub mod control {
     /// Non-zero: new flows are left to the kernel.
     pub const DRAINING: u32 = 0;
-    /// Non-zero: the agent is asked to let kube-proxy have its ports.
+    /// The tick until which the agent is asked to let kube-proxy have its ports.
     pub const YIELD_PORTS: u32 = 1;
     /// Events are reported until this tick.
     pub const MONITOR_UNTIL: u32 = 2;
@@ -150,6 +152,8 @@ flags! {
     /// The value for each address of the node.
     AddressFlags: u32 {
         const NODE_PORTS = 1;
+        /// On 127.0.0.1: all of 127.0.0.0/8 serves NodePorts.
+        const LOOPBACK_RANGE = 1 << 1;
     }
 }
 
@@ -166,8 +170,18 @@ flags! {
         const RECEIVE_ONLY = 1 << 4;
         /// Its packets have no Ethernet header.
         const L3 = 1 << 5;
-        /// Frames for this node may bear another MAC than its own: that of its bridge, or of a macvlan on it.
+        /// Frames for this node may bear another MAC than its own: that of its bridge.
         const RECEIVES_FOR_OTHERS = 1 << 6;
+        /// A VPN or an overlay.
+        const TUNNEL = 1 << 7;
+        /// A macvlan or an ipvlan: what it sends crosses its parent's hooks too.
+        const STACKED = 1 << 8;
+        /// It hands a packet for an ipvlan's address to that ipvlan, before the stack sees it.
+        const IPVLAN_PARENT = 1 << 9;
+        /// Someone else's BPF program is on it, and may enforce a policy.
+        const FILTERED = 1 << 10;
+        /// It gets its programs once the CNI is done with it.
+        const WAITING = 1 << 11;
     }
 }
 

@@ -24,7 +24,7 @@ codes! {
         TTL_EXPIRED = 7, "ttl-expired";
         /// Passed on untouched: its headers are cut short or contradict each other.
         MALFORMED = 8, "malformed";
-        /// The ports of a fragmented SCTP packet cannot be translated.
+        /// A fragmented SCTP packet's first fragment does not show its length, which its checksum depends on.
         SCTP_FRAGMENT = 9, "sctp-fragment";
         /// An ICMP redirect about a translated flow, which would mislead its client.
         ICMP_REDIRECT = 10, "icmp-redirect";
@@ -43,6 +43,8 @@ codes! {
         KERNEL_REFUSED = 17, "kernel-refused";
         /// A pod sent it, with the addresses and ports of a flow from outside.
         FORGED_SOURCE = 18, "forged-source";
+        /// An IPsec policy covers the translated packet, which has passed the point where the node encrypts.
+        IPSEC_POLICY = 19, "ipsec-policy";
     }
 }
 

@@ -30,6 +30,9 @@ externalIPs: []
 # Where to look for a service mesh's control plane, on a kernel without BTF. Empty means istio-system, linkerd,
 # kuma-system and consul.
 meshNamespaces: []
+# Before Linux 6.6, how long an idle new pod's device is left free for the CNI bandwidth plugin. Empty means 2m. Set it
+# to 0s if no pod has bandwidth annotations.
+podDeviceWait: ""
 # Any other flags of `shunt run`, such as --exclude-devices=docker0.
 extraArgs: []
 

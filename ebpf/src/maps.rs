@@ -14,6 +14,7 @@ use shunt_common::{
     flow::{Flow, FragmentKey, FragmentPorts, Hints, TimedFlow, Tuple},
     node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
     report::{Counters, Event},
+    routing::{Routing, RoutingFlags, Selectors},
     service::{
         Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, Page, PortId, PortInfo, RangeKey,
         SlotKey, Translation, Translations,
@@ -44,6 +45,8 @@ maps! {
     "devices" DEVICES: Slots<Sparse<u32, Device>>;
     "nodes" NODES: Slots<Sparse<NodeId, AddrPair>>;
     "inherited" INHERITED: Slots<Sparse<Tuple, Inherited>>;
+    "routing" ROUTING: Array<Routing, 1>;
+    "ipsec" IPSEC: LpmTrie<[u32; 7], Selectors, { 1 << 20 }>;
 
     "flows" FLOWS: Slots<Sparse<Tuple, TimedFlow>, 2>;
     "new_flows" NEW_FLOWS: Slots<Lru<Tuple, Flow>, 2>;
@@ -122,9 +125,9 @@ impl<V: 'static> Table for PerCpuArray<V, 1> {
     type Value = V;
 }
 
-impl<const N: usize> Table for LpmTrie<[u32; 7], u32, N> {
+impl<V: 'static, const N: usize> Table for LpmTrie<[u32; 7], V, N> {
     type Key = RangeKey;
-    type Value = u32;
+    type Value = V;
 }
 
 /// Looks `key` up in the map in the first slot.
@@ -136,6 +139,16 @@ pub fn find<M: Table, const N: usize>(slots: &Slots<M, N>, key: &M::Key) -> Opti
 #[inline(always)]
 pub fn config() -> Option<&'static Config> {
     CONFIG.get(0)
+}
+
+#[inline(always)]
+pub fn routing() -> Routing {
+    ROUTING.get(0).copied().unwrap_or_default()
+}
+
+#[inline(always)]
+pub fn routing_has(flags: RoutingFlags) -> bool {
+    routing().flags.contains(flags)
 }
 
 #[inline(always)]

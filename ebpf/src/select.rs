@@ -44,7 +44,7 @@ impl Choice {
             return !(self.key.addr.is_unspecified() || is_cluster_ip && maps::is_node_address(&self.key.addr));
         }
         maps::config().is_some_and(|config| config.node_ports.contains(self.key.port))
-            && maps::find(&ADDRESSES, &self.key.addr).is_some_and(|flags| flags.contains(AddressFlags::NODE_PORTS))
+            && serves_node_ports(&self.key.addr)
             && self.find_node_port()
     }
 
@@ -164,6 +164,13 @@ impl Choice {
             affinity.put(&AffinityKey { id: self.frontend.id, client: self.client }, &last);
         }
     }
+}
+
+#[inline(always)]
+fn serves_node_ports(addr: &Addr) -> bool {
+    let has = |addr: &Addr, wanted| maps::find(&ADDRESSES, addr).is_some_and(|flags| flags.contains(wanted));
+    has(addr, AddressFlags::NODE_PORTS)
+        || addr.is_v4() && addr.is_loopback() && has(&Addr::LOCALHOST, AddressFlags::LOOPBACK_RANGE)
 }
 
 #[inline(always)]

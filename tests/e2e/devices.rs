@@ -1,12 +1,6 @@
 //! Devices and addresses that come and go, and other people's programs on them.
 
-use std::{
-    fs::File,
-    io::{Read, Write},
-    net::SocketAddr,
-    os::fd::AsRawFd,
-    thread,
-};
+use std::net::SocketAddr;
 
 use shunt_lab::*;
 
@@ -151,37 +145,10 @@ fn a_packet_that_crosses_stacked_devices_is_translated_once(lab: &Lab) {
     }
 }
 
-/// Makes a TUN device, which has no Ethernet header, as WireGuard's have none.
-fn tun(host: &Host, addresses: Addresses) -> File {
-    let device = host.enter(|| File::options().read(true).write(true).open("/dev/net/tun").expect("/dev/net/tun"));
-    let mut request = [0u8; size_of::<libc::ifreq>()];
-    request[..4].copy_from_slice(b"tun0");
-    request[libc::IFNAMSIZ..][..2].copy_from_slice(&((libc::IFF_TUN | libc::IFF_NO_PI) as u16).to_ne_bytes());
-    // SAFETY: the request is as large as the `ifreq` that this ioctl reads and writes.
-    let status = unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
-    assert_eq!(status, 0, "TUNSETIFF: {}", std::io::Error::last_os_error());
-    host.run(&format!(
-        "ip link set tun0 mtu 1420 up; ip addr add {}/24 dev tun0; ip addr add {}/64 dev tun0",
-        addresses.v4, addresses.v6
-    ));
-    device
-}
-
 fn clients_and_backends_may_be_behind_a_tunnel(lab: &Lab) {
     let near = Addresses::new("172.16.2.1", "fd00:16:2::1");
     let far = Host::new("far", near.plus(1), None);
-    let ends = [tun(&lab.n1, near), tun(&far, far.addresses)];
-    // Deleting a device fails its reader, which ends that thread.
-    let _devices = [&lab.n1, &far].map(|host| host.temporarily("", "ip link del tun0"));
-    for direction in [[0, 1], [1, 0]] {
-        let [mut from, mut to] = direction.map(|end| ends[end].try_clone().unwrap());
-        thread::spawn(move || {
-            let mut packet = [0; 2000];
-            while let Ok(length) = from.read(&mut packet) {
-                let _ = to.write(&packet[..length]);
-            }
-        });
-    }
+    let _devices = tun::join([(&lab.n1, near), (&far, far.addresses)]);
     let far = far.serving();
 
     let backends = [&lab.a1, &lab.a2, &lab.n1];
@@ -204,6 +171,7 @@ fn clients_and_backends_may_be_behind_a_tunnel(lab: &Lab) {
 
 fn other_tc_programs_keep_running(lab: &Lab) {
     let web = lab.service(&[&lab.a1]).node_port().create();
+    let served_by_vm = lab.service(&[&lab.vm]).create();
     let hooks =
         [("eth0", "ingress"), ("eth0", "egress"), (&*lab.vm.peer_device, "ingress"), (&*lab.vm.peer_device, "egress")];
     let programs = hooks.map(|(device, direction)| ForeignProgram::on_device(&lab.n1, device, direction));
@@ -211,9 +179,10 @@ fn other_tc_programs_keep_running(lab: &Lab) {
         for program in &programs {
             program.assert_sees(100, || (0..100).for_each(|_| drop(lab.vm.dial(lab.a2.address(V4)).udp().ask())));
         }
-        // A CNI's policy on a pod's device must see Service traffic too.
-        for program in &programs[2..] {
-            program.assert_sees(100, || (0..100).for_each(|_| drop(lab.vm.dial(web.cluster_ip(V6)).udp().ask())));
+        // A CNI's policy on a pod's device must see each Service request, from the pod and to it.
+        for (program, (client, service)) in programs[2..].iter().zip([(&lab.vm, &web), (&lab.a1, &served_by_vm)]) {
+            let ask = || client.dial(service.cluster_ip(V6)).connected_udp().ask();
+            program.assert_sees(100, || (0..100).for_each(|_| drop(ask())));
         }
         packet_paths(lab, &web).iter().for_each(|path| path.reaches(&["a1"]));
         lab.proxy(&lab.n1).remove();

@@ -24,7 +24,10 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(other_ports_of_a_cluster_ip_are_left_alone).once().shunt_only(),
         scenario!(connected_udp_follows_a_replaced_backend),
         scenario!(connected_udp_can_be_translated_at_connect).flags("--connected-udp socket").once().shunt_only(),
-        scenario!(a_service_mesh_moves_pods_to_the_packet_path).flags("--mesh-namespaces default").once().shunt_only(),
+        scenario!(a_pod_with_output_rules_takes_the_packet_path).flags("--mesh-namespaces default").once().shunt_only(),
+        scenario!(without_btf_a_control_plane_moves_every_pod).bare().once(),
+        scenario!(a_bound_socket_keeps_its_way_out).once(),
+        scenario!(all_of_localhost_has_node_ports).once().shunt_only(),
         scenario!(socket_lb_all_ignores_a_mesh).flags("--socket-lb all --mesh-namespaces default").once().shunt_only(),
         scenario!(socket_lb_host_leaves_pods_to_their_sidecars).flags("--socket-lb host").once().shunt_only(),
         scenario!(socket_lb_off_serves_everyone_by_packet).flags("--socket-lb off").also_offloaded().shunt_only(),
@@ -168,7 +171,7 @@ fn connected_udp_can_be_translated_at_connect(lab: &Lab) {
     let bystander = lab.service(&[&lab.a2]).create();
     for family in FAMILIES {
         dns.set_backends(&[&lab.a2]);
-        let untranslated = lab.client.count("output", &addressed_to(dns.cluster_ip(family).ip()));
+        let untranslated = lab.client.count("postrouting", &addressed_to(dns.cluster_ip(family).ip()));
         let flows = [&lab.client, &lab.n1].map(|client| client.dial(dns.cluster_ip(family)).connected_udp());
         let innocent =
             [bystander.cluster_ip(family), lab.a2.address(family)].map(|to| lab.client.dial(to).connected_udp());
@@ -191,7 +194,7 @@ fn connected_udp_can_be_translated_at_connect(lab: &Lab) {
 
 /// Whether a connection leaves the client's stack still addressed to the Service.
 fn takes_the_packet_path(client: &Host, frontend: SocketAddr) -> bool {
-    let untranslated = client.count("output", &addressed_to(frontend.ip()));
+    let untranslated = client.count("postrouting", &addressed_to(frontend.ip()));
     client.dial(frontend).tcp();
     untranslated.packets() > 0
 }
@@ -200,25 +203,79 @@ fn istio(lab: &Lab) -> Service<'_> {
     lab.service(&[&lab.a3]).name("istiod").label("app", "istiod").label("istio", "pilot").create()
 }
 
-fn a_service_mesh_moves_pods_to_the_packet_path(lab: &Lab) {
+fn a_pod_with_output_rules_takes_the_packet_path(lab: &Lab) {
+    let (web, _control_plane) = (lab.service(&[&lab.a2]).create(), istio(lab));
+    for hook in ["nat hook output priority -100", "route hook output priority mangle"] {
+        let meshed = lab.n1.pod("meshed");
+        FAMILIES.into_iter().for_each(|family| meshed.dial(web.cluster_ip(family)).becomes("a2"));
+        assert!(!takes_the_packet_path(&meshed, web.cluster_ip(V4)), "it has no rule yet");
+        let _sidecar = meshed.firewall(hook, &["tcp dport 9 counter"]);
+        for frontend in FAMILIES.map(|family| web.cluster_ip(family)) {
+            assert!(takes_the_packet_path(&meshed, frontend), "with a chain of type {hook}");
+            assert!(!takes_the_packet_path(&lab.client, frontend), "its neighbour has no sidecar");
+        }
+    }
+    // A cluster inside a pod may use the outer cluster's addresses for Services of its own.
+    let (nested, frontend) = (lab.n1.pod("nested"), web.cluster_ip(V4));
+    let inner = format!("ip daddr {} meta l4proto {{ tcp, udp }} dnat ip to {}", frontend.ip(), nested.address(V4));
+    let _inner = nested.firewall("nat hook output priority -100", &[&inner]);
+    nested.reaches(frontend, &["nested"]);
+}
+
+fn a_bound_socket_keeps_its_way_out(lab: &Lab) {
+    // The pod's second network leads to the router, which sends the load balancer's address to n2.
+    let (web, pod) = (lab.service(&[&lab.a2]).load_balancer(&lab.n2).create(), lab.n1.pod("multihomed"));
+    let _second = lab.router.temporarily(
+        "ip link add to-net1 master fabric up type veth peer name net1 netns multihomed",
+        "ip link del to-net1",
+    );
+    pod.run(
+        "ip link set net1 up; ip addr add 192.0.2.50/32 dev net1
+         ip route add default via 192.0.2.1 dev net1 onlink table 7; ip rule add from 192.0.2.50 table 7",
+    );
+    let bound = pod.dial(web.load_balancer(V4)).from(SocketAddr::from(([192, 0, 2, 50], 0)));
+    bound.becomes("a2");
+    assert_masqueraded(bound, &lab.n2);
+}
+
+fn all_of_localhost_has_node_ports(lab: &Lab) {
+    for backend in [&lab.a1, &lab.a2, &lab.n1] {
+        let port = lab.service(&[backend]).node_port().create().node_port_number();
+        let dial = lab.n1.dial(([127, 0, 1, 1], port).into());
+        dial.reaches(&[&backend.name]);
+        assert_eq!(dial.connected_udp().ask().backend, backend.name);
+        lab.client.dial(([127, 0, 1, 1], port).into()).is_refused();
+    }
+}
+
+fn without_btf_a_control_plane_moves_every_pod(lab: &Lab) {
     fn linkerd(lab: &Lab) -> Service<'_> {
         let draft = lab.service(&[&lab.a3]).name("linkerd-dst").label("linkerd.io/control-plane-ns", "linkerd");
         draft.label("linkerd.io/control-plane-component", "destination").create()
     }
+    // Each of the lab's processes has a /sys of its own.
+    let hiding = lab.n1.dir().join("shunt-without-btf");
+    let script =
+        format!("#!/bin/sh -e\nmount -t tmpfs none /sys/kernel/btf\nexec {} \"$@\"\n", shunt_binary().display());
+    lab.n1.run(&format!("cat > {0} <<'END'\n{script}END\nchmod +x {0}", hiding.display()));
+    let agent = lab
+        .start(&lab.n1, &ProxySpec { binary: Some(hiding), ..ProxySpec::shunt().flags("--mesh-namespaces default") });
     let frontend = lab.service(&[&lab.a2]).create().cluster_ip(V4);
     for install in [istio, linkerd] {
+        lab.settle_for([&agent]);
         assert!(!takes_the_packet_path(&lab.client, frontend));
         let mesh = install(lab);
+        lab.settle_for([&agent]);
         assert!(takes_the_packet_path(&lab.client, frontend), "with {}", mesh.name);
         assert!(!takes_the_packet_path(&lab.n1, frontend), "the node has no sidecar");
         mesh.delete();
-        lab.settle();
     }
+    lab.settle_for([&agent]);
     assert!(!takes_the_packet_path(&lab.client, frontend));
 }
 
 fn socket_lb_all_ignores_a_mesh(lab: &Lab) {
-    let mesh = istio(lab);
+    let (mesh, _sidecar) = (istio(lab), lab.client.firewall("nat hook output priority -100", &["tcp dport 9 counter"]));
     assert!(!takes_the_packet_path(&lab.client, mesh.cluster_ip(V6)));
 }
 

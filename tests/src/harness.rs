@@ -23,7 +23,18 @@ pub struct Scenario {
     proxy: Option<ProxySpec>,
     wirings: Vec<Wiring>,
     shunt_only: bool,
-    in_vm: bool,
+    place: Place,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    ThisMachine,
+    /// And among a guest's usual few.
+    Everywhere,
+    /// And in a guest's long list.
+    BothKernels,
+    /// Only in a guest's long list.
+    Guest,
 }
 
 /// A [`Scenario`] named after its function.
@@ -38,7 +49,7 @@ impl Scenario {
     pub fn new(path: &'static str, story: fn(&Lab)) -> Self {
         let name = path.split_once("::").map_or(path, |(_crate, name)| name);
         let wirings = vec![Wiring::ROUTED, Wiring::OVERLAY];
-        Self { name, story, proxy: Some(ProxySpec::shunt()), wirings, shunt_only: false, in_vm: false }
+        Self { name, story, proxy: Some(ProxySpec::shunt()), wirings, shunt_only: false, place: Place::ThisMachine }
     }
 
     /// Flags for the agents, separated by spaces.
@@ -72,7 +83,17 @@ impl Scenario {
 
     /// Runs on the oldest kernel too, where there is no API server and everything is slow.
     pub fn also_in_the_vm(self) -> Self {
-        Self { in_vm: true, ..self }
+        Self { place: Place::Everywhere, ..self }
+    }
+
+    /// The same, but only with `vm-test --all`.
+    pub fn also_in_the_long_vm_run(self) -> Self {
+        Self { place: Place::BothKernels, ..self }
+    }
+
+    /// Needs drivers that only a guest's kernel is sure to have. It runs with `vm-test --all`.
+    pub fn only_in_the_vm(self) -> Self {
+        Self { place: Place::Guest, ..self }
     }
 
     /// Runs with offloads on as well.
@@ -104,8 +125,14 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
     arguments.test_threads = Some(1);
     let program = env::var("LAB_KUBE_PROXY").map_or(Program::Shunt, |mode| Program::KubeProxy(mode.leak()));
 
+    let is_long_run = env::var_os("LAB_VM").is_some_and(|list| list == "all");
+    let belongs_here = |scenario: &Scenario| match scenario.place {
+        place if !in_vm => place != Place::Guest,
+        _ if !filters.is_empty() => true,
+        place => place == Place::Everywhere || is_long_run && place != Place::ThisMachine,
+    };
     let mut runs = Vec::new();
-    for mut scenario in scenarios.into_iter().filter(|scenario| scenario.in_vm || !in_vm || !filters.is_empty()) {
+    for mut scenario in scenarios.into_iter().filter(belongs_here) {
         scenario.proxy = scenario.proxy.map(|proxy| ProxySpec { program, ..proxy });
         runs.extend(scenario.wirings.iter().map(|&wiring| (wiring, scenario.clone())));
     }

@@ -173,6 +173,10 @@ impl Proxy {
         }
         if spec.program == Program::Shunt {
             command.args(&spec.flags);
+            // The lab has no bandwidth plugin to wait for, unless a story brings one.
+            if env::var_os("LAB_VM").is_some() && spec.flag("--pod-device-wait").is_none() {
+                command.args(["--pod-device-wait", "0s"]);
+            }
             if from_files && spec.flag("--manifests").is_none() {
                 command.arg("--manifests").arg(&self.manifests);
             }

@@ -1,4 +1,4 @@
-//! Warnings about Services, each given once in a while however often it is found.
+//! Warnings about Services and the node, each given once in a while however often it is found.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -14,11 +14,15 @@ use crate::ServiceName;
 /// As long as the API server keeps an Event by default.
 const QUIET: Duration = Duration::from_secs(3600);
 
+pub enum Subject {
+    Service { name: ServiceName, uid: String },
+    Node(String),
+}
+
 pub struct Warning {
     /// The same on every node that finds the same fault.
     pub id: u64,
-    pub service: ServiceName,
-    pub uid: String,
+    pub subject: Subject,
     pub reason: String,
     pub message: String,
 }
@@ -34,17 +38,31 @@ impl Warnings {
     }
 
     pub fn give(&self, service: &ServiceName, uid: Option<&str>, reason: &str, message: &str) {
-        let mut hasher = DefaultHasher::new();
-        (service, uid, reason, message).hash(&mut hasher);
-        let id = hasher.finish();
-        if !self.recent.lock().unwrap_or_else(PoisonError::into_inner).admit(id, Instant::now()) {
-            return;
-        }
+        let Some(id) = self.fresh_id((service, uid, reason, message)) else { return };
         tracing::warn!(service = service.as_str(), reason, "{message}");
-        if let (Some(events), Some(uid)) = (&self.events, uid) {
-            let (service, uid, reason, message) = (service.clone(), uid.into(), reason.into(), message.into());
+        if let Some(uid) = uid {
+            self.post(id, Subject::Service { name: service.clone(), uid: uid.into() }, reason, message);
+        }
+    }
+
+    pub fn give_about_node(&self, node: &str, reason: &str, message: &str) {
+        let Some(id) = self.fresh_id((node, reason, message)) else { return };
+        tracing::warn!(reason, "{message}");
+        self.post(id, Subject::Node(node.into()), reason, message);
+    }
+
+    /// `None` if the same warning was given lately.
+    fn fresh_id(&self, warning: impl Hash) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        warning.hash(&mut hasher);
+        let id = hasher.finish();
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner).admit(id, Instant::now()).then_some(id)
+    }
+
+    fn post(&self, id: u64, subject: Subject, reason: &str, message: &str) {
+        if let Some(events) = &self.events {
             // With the queue full, the log line has to do.
-            _ = events.try_send(Warning { id, service, uid, reason, message });
+            _ = events.try_send(Warning { id, subject, reason: reason.into(), message: message.into() });
         }
     }
 }

@@ -143,6 +143,11 @@ impl Watcher {
         self.warnings.give(service, self.view.read().uid(service), reason, message.as_ref());
     }
 
+    /// As [`Self::warn`], about this node: the Event is on its Node.
+    pub fn warn_about_node(&self, reason: &str, message: impl AsRef<str>) {
+        self.warnings.give_about_node(&self.view.read().node().name, reason, message.as_ref());
+    }
+
     fn start_or_stop_peers(&mut self) {
         let Some(api) = &mut self.api else { return };
         if self.peers_wanted && api.peers.is_none() {

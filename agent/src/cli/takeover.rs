@@ -14,9 +14,9 @@ use super::{say, wait_for_termination};
 use crate::{
     config::parse,
     datapath::{Mode, Places, State},
-    doctor::firewall::Ruleset,
     inspect::output::plural,
     kube_proxy::{self, connections, rules},
+    node::firewall::{Ruleset, Summary},
 };
 
 pub const EXAMPLES: &str = "\
@@ -95,7 +95,7 @@ fn check(state: &State, kube_proxy_address: SocketAddr, ruleset: &Ruleset) -> Re
         !kube_proxy::health(kube_proxy_address).is_kube_proxy(),
         "kube-proxy still answers at {kube_proxy_address}; stop it first"
     );
-    if let Some(chain) = rules::dependent_chain(ruleset) {
+    if let Some(chain) = Summary::of(ruleset).needs_kube_proxy {
         bail!(
             "{chain} jumps to kube-proxy's KUBE-MARK-MASQ, so its packets would no longer be masqueraded; have the \
              program that wrote it use a masquerade rule of its own"

@@ -148,6 +148,9 @@ struct DatapathArgs {
     /// Never attach to these devices
     #[arg(long, value_name = "NAME,...")]
     exclude_devices: Vec<String>,
+    /// Before Linux 6.6, how long an idle new pod's device is left free for the CNI bandwidth plugin; 0s if it is not used
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "2m")]
+    pod_device_wait: Duration,
     /// How often maps and attachments are checked and mended [default: kube-proxy's sync period, 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse::period)]
     check_interval: Option<Duration>,
@@ -225,6 +228,7 @@ impl RunArgs {
             routing: args.routing,
             devices: names(&args.devices),
             exclude_devices: names(&args.exclude_devices),
+            pod_device_wait: args.pod_device_wait,
             forwarding: args.forwarding,
             algorithm: traffic.algorithm(args.algorithm, notes),
             dsr_port: args.dsr_port,

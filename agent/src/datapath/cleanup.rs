@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use super::{
     Places, State,
     attach::{cgroup, link, tc::Tc},
+    nftables::Table,
     state::names_in,
 };
 
@@ -32,6 +33,7 @@ pub fn remove(state: &State) -> Result<()> {
     tc.devices()?.into_iter().try_for_each(|ifindex| tc.detach(ifindex))?;
     // Links that another release added.
     names_in(&links)?.iter().for_each(|name| drop(link::remove(&links.join(name))));
+    Table::new(&state.scope).remove().context("cannot remove shunt's nftables table")?;
     crate::config::host::restore(&state.run_dir)?;
     remove_tree(&state.pins)?;
     remove_tree(&state.run_dir)?;

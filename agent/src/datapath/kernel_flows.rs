@@ -18,7 +18,8 @@ use shunt_common::{
     wire::Proto,
 };
 
-use super::{Maps, flows, maps, netlink::Netlink};
+use super::{Maps, flows, maps};
+use crate::netlink::Netlink;
 
 const CTA_STATUS_MASK: u16 = 26;
 const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
@@ -44,7 +45,7 @@ pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
         wanted.extend(as_a_socket_hook_sees_it(&original).map(|key| (key, flow)));
     }
     for flows::Tracked { key, client, .. } in flows::read_udp(maps)? {
-        let (to, expires_at) = (client.rule.to, now.wrapping_add(client.timeout(&client.half)));
+        let (to, expires_at) = (client.rule.delivered(), now.wrapping_add(client.timeout(&client.half)));
         let flow = Inherited { backend: to.dst, backend_port: to.dst_port, _pad: 0, expires_at };
         if matches!(client.rule.path, Path::STACK | Path::HAIRPIN | Path::NODE) {
             wanted.extend(as_a_socket_hook_sees_it(&key).map(|key| (key, flow)));

@@ -14,6 +14,7 @@ use shunt_common::{
     flow::{Flow, TCP_TABLE, TimedFlow, Tuple, UDP_TABLE},
     node::{AddrPair, AddressFlags, Config, Device, Inherited},
     report::Counters,
+    routing::Routing,
     service::{
         Affinity, AffinityKey, Backend, BackendFlags, Frontend, FrontendKey, FrontendKind, MemberKey, NodeId, Page,
         PortId, PortInfo, RangeKey, SlotKey,
@@ -134,6 +135,12 @@ impl Maps {
         Ok(self.control.get(&index)?.unwrap_or(0))
     }
 
+    /// The first release's datapath has no such map, and acts as if it were empty.
+    pub fn read_routing(&self) -> Result<Routing> {
+        let pin = self.folder.join("routing");
+        Ok(if pin.exists() { Map::<u32, Routing>::open(&pin)?.get(&0)? } else { None }.unwrap_or_default())
+    }
+
     /// The totals over all CPUs.
     pub fn read_counters(&self) -> io::Result<Counters> {
         let mut total = Counters::default();
@@ -156,7 +163,11 @@ impl Maps {
 
     /// The frontend that the programs find for a destination, with its key.
     pub fn find_frontend(&self, to: Peer, proto: Proto) -> io::Result<Option<(FrontendKey, Frontend)>> {
-        let on_node = self.devices.addresses.get(&to.addr)?;
+        let mut on_node = self.devices.addresses.get(&to.addr)?;
+        if on_node.is_none() && to.addr.is_v4() && to.addr.is_loopback() {
+            let localhost = self.devices.addresses.get(&Addr::LOCALHOST)?;
+            on_node = localhost.filter(|flags| flags.contains(AddressFlags::LOOPBACK_RANGE));
+        }
         let key = FrontendKey::new(to.addr, to.port, proto);
         if let Some(frontend) = self.services.frontends.get(&key)? {
             let is_left_alone =

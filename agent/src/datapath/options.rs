@@ -180,6 +180,8 @@ pub struct Options {
     /// Device names, where a final `*` or `+` matches any ending. Empty means all.
     pub devices: Vec<String>,
     pub exclude_devices: Vec<String>,
+    /// The longest that a new pod's device waits for its programs, before Linux 6.6.
+    pub pod_device_wait: Duration,
     pub forwarding: Forwarding,
     pub algorithm: Algorithm,
     pub dsr_port: u16,

@@ -29,16 +29,17 @@ impl Options {
     }
 
     /// The flags that do not depend on the Services.
-    pub(super) fn flags(&self, view: &NodeView) -> ConfigFlags {
+    pub(super) fn flags(&self, view: &NodeView, sees_pod_hooks: bool) -> ConfigFlags {
         let by_device =
             matches!(self.pod_detector, PodDetector::BridgeInterface(_) | PodDetector::InterfaceNamePrefix(_));
         let detects = |v6: bool| by_device || self.pod_ranges(view).iter().any(|range| range.addr().is_ipv6() == v6);
         // Only the packet path can masquerade, or show a sidecar the Service's address.
-        let pods_need_packets = view.mesh_detected() || self.masquerade_all;
+        let pods_need_packets = view.mesh_detected() && !sees_pod_hooks || self.masquerade_all;
         let balances_pods = self.socket_lb == SocketLb::All || self.socket_lb == SocketLb::Auto && !pods_need_packets;
         let flags = [
             (ConfigFlags::BALANCE_HOST_SOCKETS, self.socket_lb != SocketLb::Off),
             (ConfigFlags::BALANCE_POD_SOCKETS, balances_pods),
+            (ConfigFlags::SKIP_PODS_WITH_HOOKS, sees_pod_hooks),
             (ConfigFlags::TRANSLATE_CONNECTED_UDP, self.translates_connected_udp()),
             (ConfigFlags::SERVE_OUTSIDE, self.external_path == ExternalPath::Bpf),
             (ConfigFlags::MASQUERADE_ALL, self.masquerade_all),

@@ -19,7 +19,8 @@ use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use nix::sched::{CloneFlags, setns};
 use shunt_common::{Peer, service::Translation, wire::Proto};
 
-use super::{Maps, bpf::Map, netlink::Netlink};
+use super::{Maps, bpf::Map};
+use crate::netlink::Netlink;
 
 /// By the socket's cookie.
 type Stale = HashMap<u64, Translation>;

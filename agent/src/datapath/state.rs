@@ -20,7 +20,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use shunt_common::{LAYOUT_VERSION, node::ConfigFlags};
 
-use super::{Algorithm, ExternalPath, Forwarding, Maps, Mode, Places, Sizes, scope};
+use super::{Algorithm, ExternalPath, Forwarding, Maps, Mode, Places, Sizes, hazards, scope};
 
 #[derive(Clone, Debug)]
 pub struct State {
@@ -46,6 +46,8 @@ pub struct Report {
     pub sizes: Sizes,
     /// Services that did not fit, each with the flag to raise.
     pub failed_services: BTreeMap<String, String>,
+    #[serde(default)]
+    pub host: hazards::Context,
 }
 
 impl State {

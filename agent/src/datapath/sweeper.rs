@@ -29,13 +29,13 @@ pub struct Sweeper {
 }
 
 impl Sweeper {
-    pub fn start(maps: PathBuf, aborts_sockets: bool) -> Result<Self> {
+    pub fn start(maps: PathBuf) -> Result<Self> {
         let ((requests, inbox), (outbox, results)) = (mpsc::channel::<Vec<_>>(), unbounded_channel());
         thread::Builder::new().name("sweeper".into()).spawn(move || {
             while let Ok(mut removed) = inbox.recv() {
                 removed.extend(inbox.try_iter().flatten());
                 let began = Instant::now();
-                match sweep(&maps, &removed, aborts_sockets) {
+                match sweep(&maps, &removed) {
                     Ok(ended) => {
                         let count = |family| {
                             (family, ended.iter().filter(|to| Family::of(to.addr.into()) == family).count() as u64)
@@ -57,9 +57,9 @@ impl Sweeper {
     }
 }
 
-fn sweep(maps: &Path, removed: &[FrontendKey], aborts_sockets: bool) -> Result<Vec<Peer>> {
+fn sweep(maps: &Path, removed: &[FrontendKey]) -> Result<Vec<Peer>> {
     let maps = Maps::open(maps)?;
-    let mut ended = if aborts_sockets { stale_sockets::abort(&maps)? } else { Vec::new() };
+    let mut ended = stale_sockets::abort(&maps)?;
     ended.extend(kernel_flows::remove_stale(&maps, removed)?);
     Ok(ended)
 }

@@ -15,6 +15,7 @@ use super::{
     Loaded, Maps, Mode, Options, Report, State, Stats,
     attach::cgroup,
     devices::Addresses,
+    host::Assessment,
     kernel_flows, peers,
     plan::{Balancing, Plan, Planner, Summary},
     settings,
@@ -34,6 +35,7 @@ pub trait Observer {
 pub enum Happening {
     NodePortAddresses(Vec<IpAddr>),
     Swept(Swept),
+    Assessed(Assessment),
 }
 
 pub struct Datapath {
@@ -46,6 +48,7 @@ pub struct Datapath {
     config: Config,
     ephemeral_ports: PortRange,
     addresses: watch::Receiver<Addresses>,
+    assessments: watch::Receiver<Assessment>,
     sweeper: Sweeper,
     report: Option<Report>,
 }
@@ -54,13 +57,16 @@ impl Datapath {
     pub fn new(options: Options, state: State, loaded: Loaded) -> Result<Self> {
         let mut addresses = loaded.devices.addresses();
         addresses.mark_changed();
+        let mut assessments = loaded.host.assessments();
+        assessments.mark_changed();
         Ok(Self {
             config: loaded.maps.read_config()?,
-            sweeper: Sweeper::start(state.maps_dir(), options.translates_connected_udp())?,
+            sweeper: Sweeper::start(state.maps_dir())?,
             planner: None,
             ephemeral_ports: settings::ephemeral_ports(),
             report: None,
             addresses,
+            assessments,
             options,
             state,
             loaded,
@@ -88,6 +94,14 @@ impl Datapath {
     pub async fn happening(&mut self) -> Result<Happening> {
         tokio::select! {
             Some(swept) = self.sweeper.results.recv() => Ok(Happening::Swept(swept)),
+            changed = self.assessments.changed() => {
+                changed?;
+                let assessment = self.assessments.borrow_and_update().clone();
+                if let Some(report) = self.report.clone().filter(|report| report.host != assessment.context) {
+                    self.write_report(Report { host: assessment.context.clone(), ..report });
+                }
+                Ok(Happening::Assessed(assessment))
+            }
             changed = self.addresses.changed() => {
                 changed?;
                 let Addresses { node_ports, node, .. } = self.addresses.borrow_and_update().clone();
@@ -189,7 +203,10 @@ impl Datapath {
         self.loaded.devices.set_node_ips(&view.node().ips)?;
         let changed = peers::set_list(self.maps(), RangeKey::PODS, self.options.pod_ranges(view))?;
         let kept = ConfigFlags::PROGRAMMED | ConfigFlags::ADOPTS_FLOWS | ConfigFlags::WATCHING_PEERS;
-        let (flags, node) = (self.config.flags & kept | self.options.flags(view), self.addresses.borrow().node);
+        let (flags, node) = (
+            self.config.flags & kept | self.options.flags(view, self.loaded.sees_pod_hooks),
+            self.addresses.borrow().node,
+        );
         let sockets = ConfigFlags::BALANCE_HOST_SOCKETS | ConfigFlags::BALANCE_POD_SOCKETS;
         if flags.contains(ConfigFlags::PROGRAMMED) && (flags - self.config.flags).intersects(sockets) {
             // The hooks would give a new backend to sockets that have been using the packet path.
@@ -290,7 +307,8 @@ impl Datapath {
             return;
         }
         let &Options { mode, external_path, forwarding, algorithm, .. } = &self.options;
-        let report = self.report.insert(Report {
+        let host = self.assessments.borrow().context.clone();
+        self.write_report(Report {
             version: env!("CARGO_PKG_VERSION").into(),
             node: view.node().name.clone(),
             mode,
@@ -300,7 +318,12 @@ impl Datapath {
             cgroup_root: self.loaded.cgroup_root.clone(),
             sizes: self.loaded.sizes,
             failed_services,
+            host,
         });
+    }
+
+    fn write_report(&mut self, report: Report) {
+        let report = self.report.insert(report);
         if let Err(error) = self.state.write_report(report) {
             tracing::warn!("cannot write to {}: {error:#}", self.state.run_dir.display());
         }

@@ -2,18 +2,13 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_route::link::{InfoKind, LinkFlags};
-use shunt_common::{
-    flow::Side,
-    node::{DeviceFlags, LOOPBACK_IFINDEX},
-    service::FrontendKind,
-};
+use shunt_common::{flow::Side, node::DeviceFlags, service::FrontendKind};
 
 use super::{Finding, Findings, Node, or_else_ok};
 use crate::{
-    datapath::{attach::clsact::Clsact, devices::links::Link},
-    inspect::output::{plural, some_of},
+    node::links::{self, Link},
+    text::{plural, some_of},
 };
 
 pub fn coverage(node: &Node) -> Findings {
@@ -32,8 +27,10 @@ pub fn coverage(node: &Node) -> Findings {
     for (index, link) in network.links.iter().filter(|(_, link)| is_up(link)) {
         let is_uplink = link.addresses.iter().any(|address| node_ips.contains(&address.net.addr()));
         let is_veth = matches!(link.kind, Some(InfoKind::Veth | InfoKind::Netkit)) && link.leads_to_other_netns;
-        let is_watched = maps.devices.devices.get(index)?.is_some_and(|one| one.flags.contains(DeviceFlags::WATCHED));
-        if (is_uplink && link.kind != Some(InfoKind::Dummy) || is_veth) && !is_watched {
+        let flags = maps.devices.devices.get(index)?.unwrap_or_default().flags;
+        let is_served = flags.intersects(DeviceFlags::WATCHED | DeviceFlags::WAITING)
+            || links::is_port_served_above(&network.links, link);
+        if (is_uplink && link.kind != Some(InfoKind::Dummy) || is_veth) && !is_served {
             bare.push(&link.name);
         }
     }
@@ -64,50 +61,24 @@ fn is_up(link: &&Link) -> bool {
     link.flags.contains(LinkFlags::Up)
 }
 
+/// Those that run before shunt's are hazards.
 pub fn foreign_programs(node: &Node) -> Findings {
-    let clsact = Clsact::new(&node.state)?;
-    // By whether it runs before shunt, and by name: a CNI puts the same program on every pod's device.
-    let mut foreign = BTreeMap::<(bool, String), Vec<String>>::new();
-    for (&index, link) in &node.network.links {
-        for (side, hook) in [(Side::INGRESS, TcAttachType::Ingress), (Side::EGRESS, TcAttachType::Egress)] {
-            if (index, side) == (LOOPBACK_IFINDEX, Side::INGRESS) {
-                continue;
-            }
-            // In the order in which they run. A kernel before 6.6 has no TCX to ask about.
-            let tcx = SchedClassifier::query_tcx(&link.name, hook).map(|(_, programs)| programs).unwrap_or_default();
-            let mut names: Vec<_> =
-                tcx.iter().map(|program| String::from_utf8_lossy(program.name()).into_owned()).collect();
-            for filter in clsact.filters(index, side)? {
-                match filter.program {
-                    Some((name, _)) => names.push(name),
-                    // The kernel lists each priority of a classifier before its filters.
-                    None if filter.kind == "bpf" => {}
-                    None => names.push(format!("a {} filter", filter.kind)),
-                }
-            }
-            names.dedup();
-            let is_ours = |name: &str| name.starts_with("shunt_") || name.starts_with("shunt:");
-            let ours = names.iter().position(|name| is_ours(name));
-            for (place, name) in names.into_iter().enumerate().filter(|(_, name)| !is_ours(name)) {
-                let name = if name.is_empty() { "a program with no name".into() } else { name };
-                let hooks = foreign.entry((ours.is_some_and(|ours| place < ours), name)).or_default();
-                hooks.push(format!("{} {}", link.name, side.label()));
+    let facts = node.facts()?;
+    // By name: a CNI puts the same program on every pod's device.
+    let mut after = BTreeMap::<String, Vec<String>>::new();
+    for (link, hooks) in facts.links.values().zip(facts.hooks.values()) {
+        for &side in Side::ALL {
+            for (name, _) in hooks.side(side).foreign().into_iter().filter(|(_, is_ahead)| !is_ahead) {
+                after.entry(name).or_default().push(format!("{} {}", link.name, side.label()));
             }
         }
     }
-    let describe = |((is_first, name), hooks): ((bool, String), Vec<String>)| {
+    let describe = |(name, hooks)| {
         let hooks = some_of(hooks, 3);
-        if is_first {
-            Finding::warning(
-                format!("{name} runs before shunt on {hooks}: a packet that it accepts or redirects is not translated"),
-                "have it return TC_ACT_UNSPEC, or attach it after shunt's program",
-            )
-        } else {
-            Finding::warning(
-                format!("{name} is on {hooks}: after shunt it sees translated packets, and none that shunt redirects"),
-                "if it enforces policy or balances Services itself, leave the device to it with --exclude-devices",
-            )
-        }
+        Finding::warning(
+            format!("{name} is on {hooks}: after shunt it sees translated packets, and none that shunt redirects"),
+            "if it balances Services itself, or must see their addresses, leave the device to it with --exclude-devices",
+        )
     };
-    or_else_ok(foreign.into_iter().map(describe).collect(), "no other TC program or filter")
+    or_else_ok(after.into_iter().map(describe).collect(), "no other TC program or filter")
 }

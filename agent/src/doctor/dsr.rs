@@ -16,7 +16,6 @@ use shunt_common::{
 use super::{Finding, Findings, Node, offloads, or_else_ok};
 use crate::{
     datapath::{
-        devices::links::Link,
         flows::{self, Tracked},
         maps,
     },
@@ -24,6 +23,7 @@ use crate::{
         flows::frontend_key,
         output::{plural, some_of},
     },
+    node::links::Link,
 };
 
 /// Longer than a round trip, and shorter than a client waits before it repeats a SYN.

@@ -3,7 +3,7 @@
 mod api;
 mod devices;
 mod dsr;
-pub mod firewall;
+mod firewall;
 mod kube_proxy;
 mod offloads;
 mod platform;
@@ -18,13 +18,18 @@ use serde::Serialize;
 
 use crate::{
     config::parse,
-    datapath::{Places, Report, State},
+    datapath::{
+        Places, Report, State,
+        hazards::{self, Hazard},
+        routing,
+    },
     inspect::{
         Agent, exit_status,
         network::Network,
         output::{BAD, DOUBTFUL, Format, GOOD, STRONG, Table, cell, plural, styled},
         status::Status,
     },
+    node::{Facts, firewall::Ruleset},
 };
 
 pub const EXAMPLES: &str = "\
@@ -112,7 +117,8 @@ struct Node<'a> {
     installed: Option<Result<Agent>>,
     network: Network,
     kube_proxy: crate::kube_proxy::Answer,
-    ruleset: Result<firewall::Ruleset>,
+    ruleset: Result<Ruleset>,
+    facts: Result<Facts>,
 }
 
 impl Node<'_> {
@@ -124,14 +130,22 @@ impl Node<'_> {
         self.agent()?.report.as_ref()
     }
 
-    fn ruleset(&self) -> Result<&firewall::Ruleset> {
+    fn context(&self) -> hazards::Context {
+        self.report().map(|report| report.host.clone()).unwrap_or_default()
+    }
+
+    fn facts(&self) -> Result<&Facts> {
+        self.facts.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))
+    }
+
+    fn ruleset(&self) -> Result<&Ruleset> {
         self.ruleset.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))
     }
 }
 
 type Check = fn(&Node) -> Findings;
 
-const CHECKS: [(&str, Check); 13] = [
+const CHECKS: [(&str, Check); 14] = [
     ("kernel", platform::kernel),
     ("cgroup", platform::cgroup),
     ("bpffs", platform::bpffs),
@@ -141,6 +155,7 @@ const CHECKS: [(&str, Check); 13] = [
     ("br-netfilter", sysctls::bridges),
     ("devices", devices::coverage),
     ("tc-filters", devices::foreign_programs),
+    ("routing", routing),
     ("kube-proxy", kube_proxy::presence),
     ("kube-proxy-rules", kube_proxy::leftovers),
     ("firewall", firewall::bypassed),
@@ -158,14 +173,26 @@ pub fn doctor(args: &DoctorArgs, places: &Places) -> Result<ExitCode> {
         installed: state.pins.exists().then(|| Agent::of(places, state.clone())),
         network: Network::read(&state)?,
         kube_proxy: crate::kube_proxy::probe(args.kube_proxy_address),
-        ruleset: firewall::Ruleset::read(),
+        ruleset: Ruleset::read(),
+        facts: Facts::read(),
         args,
         places,
         state,
     };
+    // Also beside kube-proxy, name what will break once it has gone.
+    let context = hazards::Context { has_kube_proxy: node.state.proxy_name().is_some(), ..node.context() };
+    let hazards = node.facts().map(|facts| hazards::find(facts, &context)).unwrap_or_default();
     let run = |(check, look): (_, Check)| {
         let unable = |error| Finding::warning(format!("cannot check: {error:#}"), "run as root, or in the agent's pod");
-        let findings = look(&node).unwrap_or_else(|error| vec![unable(error)]);
+        let mut findings = look(&node).unwrap_or_else(|error| vec![unable(error)]);
+        for Hazard { is_failure, message, remedy, .. } in hazards.iter().filter(|hazard| hazard.check == check) {
+            findings.retain(|finding| finding.level != Level::Ok || check == "routing");
+            findings.push(if *is_failure {
+                Finding::failure(message, *remedy)
+            } else {
+                Finding::warning(message, *remedy)
+            });
+        }
         findings.into_iter().map(move |finding| Finding { check, ..finding })
     };
     let diagnosis = Diagnosis { findings: CHECKS.into_iter().flat_map(run).collect() };
@@ -188,6 +215,10 @@ fn agent(node: &Node) -> Findings {
         findings.push(Finding::warning("the node is draining", "finish with `shunt cleanup`, or `shunt drain --undo`"));
     }
     or_else_ok(findings, "running, and its datapath is programmed")
+}
+
+fn routing(node: &Node) -> Findings {
+    Ok(vec![Finding::ok(routing::describe(routing::reason_for_stack(node.facts()?, node.context().routing)))])
 }
 
 fn render(Diagnosis { findings }: &Diagnosis) -> String {

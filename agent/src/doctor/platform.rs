@@ -10,12 +10,18 @@ use crate::datapath::{
     bpf::{Bytecode, Program, Programs},
     mounts,
 };
-
-const OLDEST_TESTED: (u32, u32) = (6, 1);
+use crate::node::kernel::Kernel;
 
 pub fn kernel(node: &Node) -> Findings {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    let release = release.trim();
+    let kernel = Kernel::running()?;
+    let release = &kernel.release;
+    if kernel.is_realtime() {
+        let message = format!("Linux {release} is a PREEMPT_RT kernel, which shunt does not support");
+        return Ok(vec![Finding::failure(
+            message,
+            "boot a kernel without PREEMPT_RT, or keep kube-proxy on this node",
+        )]);
+    }
     let proof = if node.state.is_serving() {
         "runs the programs"
     } else if mounts::check_bpf_root(&node.places.bpf_root).is_err() {
@@ -26,16 +32,11 @@ pub fn kernel(node: &Node) -> Findings {
     } else {
         "accepts the programs"
     };
-    Ok(vec![if is_older_than_tested(release) {
+    Ok(vec![if kernel.is_old() {
         Finding::warning(format!("Linux {release} {proof}, but is older than any tested"), "upgrade to 6.1 or later")
     } else {
         Finding::ok(format!("Linux {release} {proof}"))
     }])
-}
-
-fn is_older_than_tested(release: &str) -> bool {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
-    numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_TESTED)
 }
 
 /// Has the verifier judge every program, and attaches none. The maps are pinned only until they are bound.
@@ -48,7 +49,7 @@ fn try_programs(bpf_root: &Path) -> Result<()> {
 }
 
 fn bind(folder: &Path) -> Result<Programs> {
-    let (bytecode, few) = (Bytecode::parse(false)?, 256);
+    let (bytecode, few) = (Bytecode::parse(false, None)?, 256);
     let sizes = Sizes {
         tcp_flows: few,
         udp_flows: few,
@@ -85,15 +86,4 @@ pub fn bpffs(node: &Node) -> Findings {
         Ok(()) => Finding::ok(format!("mounted at {}", root.display())),
         Err(error) => Finding::failure(format!("{error:#}"), "or name the node's own bpffs mount with --bpf-root"),
     }])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn releases_compare_by_number() {
-        let releases = ["5.15.0-91-generic", "6.0", "6.1.0-18-amd64", "6.12.1+rpt", "10.0-rc1", "custom"];
-        assert_eq!(releases.map(is_older_than_tested), [true, true, false, false, false, false]);
-    }
 }

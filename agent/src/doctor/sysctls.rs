@@ -7,7 +7,7 @@ use netlink_packet_route::link::InfoKind;
 use shunt_common::node::{Config, ConfigFlags, PortRange};
 
 use super::{Finding, Findings, Node, or_else_ok};
-use crate::{datapath::devices::links::Link, inspect::output::some_of};
+use crate::{node::links::Link, text::some_of};
 
 fn read(name: &str) -> Option<String> {
     fs::read_to_string(format!("/proc/sys/net/{name}")).ok().map(|value| value.trim().to_owned())

@@ -88,12 +88,12 @@ pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
         }
         let translated = if flow.client.has_partner() { rule.to.source() } else { key.source() };
         rows.push(Row {
-            backend: pods.name(&agent, service.as_deref(), rule.to.destination().into()),
+            backend: pods.name(&agent, service.as_deref(), rule.backend().into()),
             service: service.clone(),
             protocol: key.proto.label(),
             client: key.source().into(),
             frontend: key.destination().into(),
-            seen_as: masqueraded.get(&rule.to).copied().unwrap_or(translated).into(),
+            seen_as: masqueraded.get(&rule.delivered()).copied().unwrap_or(translated).into(),
             path: rule.path.label(),
             device: network.name(rule.ifindex),
             state: state(flow),

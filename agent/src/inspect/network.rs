@@ -10,11 +10,13 @@ use netlink_packet_route::{
 use netlink_sys::protocols::NETLINK_ROUTE;
 use shunt_common::{flow::Side, node::LOOPBACK_IFINDEX};
 
-use crate::datapath::{
-    State,
-    attach::tc::{Mechanism, Tc},
-    devices::links::{self, Links},
+use crate::{
+    datapath::{
+        State,
+        attach::tc::{Mechanism, Tc},
+    },
     netlink::Netlink,
+    node::links::{self, Links},
 };
 
 pub struct Network {

@@ -7,6 +7,7 @@ use clap::Args;
 use serde::Serialize;
 use shunt_common::{
     node::{ConfigFlags, DeviceFlags, control},
+    routing::RoutingFlags,
     service::RangeKey,
     wire::Proto,
 };
@@ -16,11 +17,16 @@ use super::{
     network::Network,
     output::{BAD, DOUBTFUL, GOOD, Table, cell, optional, plural, some_of, styled, word},
 };
-use crate::datapath::{
-    Algorithm, Forwarding, Mode, Places,
-    attach::{cgroup, tc::Mechanism},
-    bpf::Program,
-    flows,
+use crate::{
+    datapath::{
+        Algorithm, Forwarding, Mode, Places,
+        attach::{cgroup, tc::Mechanism},
+        bpf::Program,
+        flows,
+        hazards::{self, Hazard},
+        routing,
+    },
+    node::Facts,
 };
 
 pub const EXAMPLES: &str = "\
@@ -52,16 +58,23 @@ pub struct Status {
     forwarding: Option<Forwarding>,
     algorithm: Option<Algorithm>,
     serves_outside: bool,
+    /// `stack`, or `redirect` where packets may skip it.
+    routing: &'static str,
+    routing_reason: Option<&'static str>,
     /// As `--socket-lb` has it, with `auto` resolved.
     socket_lb: &'static str,
     socket_hooks: usize,
     cgroup_root: Option<PathBuf>,
     devices: Vec<Device>,
+    /// New pods' devices that get their programs once the CNI is done with them.
+    waiting_devices: Vec<String>,
     maps: BTreeMap<&'static str, Usage>,
     new_flows: BTreeMap<&'static str, u64>,
     drops: BTreeMap<&'static str, u64>,
     failed_services: BTreeMap<String, String>,
     pub problems: Vec<Problem>,
+    /// What fails only for some uses of the node. These do not change the exit status.
+    warnings: Vec<Problem>,
 }
 
 #[derive(Serialize)]
@@ -87,7 +100,8 @@ pub struct Problem {
 
 pub fn status(args: &StatusArgs, places: &Places) -> Result<ExitCode> {
     let agent = Agent::open(places, args.common.service_proxy_name.as_deref())?;
-    let status = Status::read(&agent, &Network::read(&agent.state)?)?;
+    let mut status = Status::read(&agent, &Network::read(&agent.state)?)?;
+    status.add_node(&Facts::read()?, &agent.report.map(|report| report.host).unwrap_or_default());
     args.common.output.print(&status, Status::render)?;
     Ok(exit_status(status.problems.is_empty()))
 }
@@ -107,6 +121,8 @@ impl Status {
             forwarding: report.map(|report| report.forwarding),
             algorithm: report.map(|report| report.algorithm),
             serves_outside: flags.contains(ConfigFlags::SERVE_OUTSIDE),
+            routing: if maps.read_routing()?.flags.contains(RoutingFlags::STACK) { "stack" } else { "redirect" },
+            routing_reason: None,
             socket_lb: match flags {
                 _ if flags.contains(ConfigFlags::BALANCE_POD_SOCKETS) => "all",
                 _ if flags.contains(ConfigFlags::BALANCE_HOST_SOCKETS) => "host",
@@ -115,14 +131,32 @@ impl Status {
             socket_hooks: cgroup::attached(&agent.state.links_dir()),
             cgroup_root: report.and_then(|report| report.cgroup_root.clone()),
             devices: devices(agent, network)?,
+            waiting_devices: waiting_devices(agent, network)?,
             maps: usage(agent)?,
             new_flows: counts::new_flows(&counters).collect(),
             drops: counts::drops(&counters).collect(),
             failed_services: report.map(|report| report.failed_services.clone()).unwrap_or_default(),
             problems: Vec::new(),
+            warnings: Vec::new(),
         };
         status.problems = status.find_problems(agent);
         Ok(status)
+    }
+
+    fn add_node(&mut self, facts: &Facts, context: &hazards::Context) {
+        let reason = routing::reason_for_stack(facts, context.routing);
+        match (self.routing == "stack", reason) {
+            (true, reason) => self.routing_reason = reason.or(Some("the node needed it when the agent last looked")),
+            (false, Some(reason)) => self.problems.push(Problem {
+                message: format!("packets skip the node's network stack, although {reason}"),
+                mend: "start the agent, which follows the node's routing".into(),
+            }),
+            (false, None) => {}
+        }
+        for Hazard { is_failure, message, remedy, .. } in hazards::find(facts, context) {
+            let list = if is_failure { &mut self.problems } else { &mut self.warnings };
+            list.push(Problem { message, mend: remedy.into() });
+        }
     }
 
     fn find_problems(&self, agent: &Agent) -> Vec<Problem> {
@@ -177,6 +211,7 @@ impl Status {
         let root = self.cgroup_root.as_ref().map(|root| format!(" on {}", root.display())).unwrap_or_default();
         facts.fact("Sockets", cell(format!("{} ({}{root})", self.socket_lb, plural(self.socket_hooks, "hook"))));
         facts.fact("Devices", cell(self.describe_devices()));
+        facts.fact("Routing", cell(routing::describe(self.routing_reason)));
         if let Some((forwarding, algorithm)) = self.forwarding.zip(self.algorithm) {
             let outside =
                 if self.serves_outside { word(forwarding) } else { "outside clients left to the kernel".into() };
@@ -188,6 +223,9 @@ impl Status {
         }
         for Problem { message, mend } in &self.problems {
             facts.fact("Problem", styled(format!("{message}; {mend}"), BAD));
+        }
+        for Problem { message, mend } in &self.warnings {
+            facts.fact("Warning", styled(format!("{message}; {mend}"), DOUBTFUL));
         }
         let mut maps = Table::new(&["MAP", "ENTRIES", "CAPACITY", "USED"]);
         for (name, usage) in &self.maps {
@@ -202,7 +240,11 @@ impl Status {
         let Some(mechanism) = attached().find_map(|device| device.attachment) else { return "none".into() };
         let names = attached().filter(|device| !device.pod_side).map(|device| device.name.clone());
         let pods = plural(attached().filter(|device| device.pod_side).count(), "pod device");
-        format!("{} ({mechanism})", some_of(names.chain([pods]), 10))
+        let waiting = match self.waiting_devices.len() {
+            0 => String::new(),
+            count => format!("; {} not yet, until the pod sends a packet", plural(count, "new pod device")),
+        };
+        format!("{} ({mechanism}){waiting}", some_of(names.chain([pods]), 10))
     }
 }
 
@@ -225,6 +267,14 @@ fn devices(agent: &Agent, network: &Network) -> Result<Vec<Device>> {
         });
     }
     Ok(devices)
+}
+
+fn waiting_devices(agent: &Agent, network: &Network) -> Result<Vec<String>> {
+    let devices = agent.maps.devices.devices.entries()?.into_iter();
+    Ok(devices
+        .filter(|(_, device)| device.flags.contains(DeviceFlags::WAITING))
+        .map(|(index, _)| network.name(index))
+        .collect())
 }
 
 fn usage(agent: &Agent) -> Result<BTreeMap<&'static str, Usage>> {

@@ -5,7 +5,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::rules;
-use crate::{datapath::kernel_flows, doctor::firewall::Ruleset};
+use crate::{datapath::kernel_flows, node::firewall::Ruleset};
 
 const IPVS_TABLE: &str = "/proc/net/ip_vs_conn";
 

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use crate::doctor::firewall::{Backend, Chain, Ruleset, Verdict};
-
-const MASQUERADE_CHAIN: &str = "KUBE-MARK-MASQ";
+use crate::node::firewall::{Backend, Chain, Ruleset, Verdict};
 
 /// The places that hold kube-proxy's rules: `nftables`, `iptables-nft`, `iptables-legacy` or `IPVS`.
 pub type Places = BTreeSet<&'static str>;
@@ -26,12 +24,6 @@ pub fn places(ruleset: &Ruleset) -> Places {
     };
     let has_ipvs = nix::net::if_::if_nametoindex("kube-ipvs0").is_ok();
     chains.map(place).chain(has_ipvs.then_some("IPVS")).collect()
-}
-
-/// A chain of other software that has kube-proxy's rules masquerade its packets.
-pub fn dependent_chain(ruleset: &Ruleset) -> Option<&Chain> {
-    let jumps = |verdict: &Verdict| matches!(verdict, Verdict::Jump(chain) if chain == MASQUERADE_CHAIN);
-    foreign_chains(ruleset).find(|chain| chain.rules.iter().any(|rule| jumps(&rule.verdict)))
 }
 
 /// Whether a NAT rule of this family, `ip` or `ip6`, will be left once kube-proxy's are gone.

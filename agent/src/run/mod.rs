@@ -14,7 +14,7 @@ use tokio::time::{self, MissedTickBehavior};
 
 use crate::{
     api,
-    datapath::{Datapath, Happening, Observer},
+    datapath::{Datapath, Happening, Observer, host::Assessment, routing},
     health::Health,
 };
 
@@ -32,6 +32,8 @@ struct Agent {
     check_interval: Duration,
     next_check: Instant,
     is_yielding_ports: bool,
+    /// As last announced.
+    assessment: Option<Assessment>,
 }
 
 struct Listeners<'a> {
@@ -87,12 +89,26 @@ impl Agent {
     fn notice(&mut self, happening: Happening) {
         match happening {
             Happening::NodePortAddresses(addresses) => self.health.set_node_port_addresses(addresses),
+            Happening::Assessed(assessment) => {
+                if self.assessment.as_ref().is_none_or(|last| last.reason_for_stack != assessment.reason_for_stack) {
+                    tracing::info!("{}", routing::describe(assessment.reason_for_stack));
+                }
+                self.assessment = Some(assessment);
+                self.announce_hazards();
+            }
             Happening::Swept(swept) => {
                 swept
                     .flows
                     .into_iter()
                     .for_each(|(family, flows)| self.health.stale_udp_flows_removed(family, flows, swept.took));
             }
+        }
+    }
+
+    /// The watcher repeats each only once its last Event has expired.
+    fn announce_hazards(&self) {
+        for hazard in self.assessment.iter().flat_map(|assessment| &assessment.hazards) {
+            self.watcher.warn_about_node(hazard.reason, format!("{}; {}", hazard.message, hazard.remedy));
         }
     }
 
@@ -121,6 +137,7 @@ impl Agent {
                 .datapath
                 .check(&shared.read(), &mut Listeners { watcher: &self.watcher, health: &mut self.health });
             self.schedule_check(began);
+            self.announce_hazards();
             checked?;
         }
         self.follow_peers(None)

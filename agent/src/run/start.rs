@@ -89,6 +89,7 @@ async fn start(
         check_interval,
         next_check: Instant::now(),
         is_yielding_ports: false,
+        assessment: None,
     };
     agent.yield_ports_if_asked()?;
     if is_adopting {

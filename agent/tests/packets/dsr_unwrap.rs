@@ -41,7 +41,8 @@ fn serve_and_open(node: &mut Node, protocol: Protocol) -> Connection {
 
 #[test]
 fn the_backend_sees_the_client_and_the_reply_comes_from_the_frontend() {
-    for frontend in [(LOAD_BALANCER, SERVICE_PORT), (OTHER_NODE, NODE_PORT)] {
+    // The last is a NodePort at an address that its Node does not list.
+    for frontend in [(LOAD_BALANCER, SERVICE_PORT), (OTHER_NODE, NODE_PORT), (STRANGER, NODE_PORT)] {
         each_protocol(|node, protocol| {
             // This node's own default is SNAT.
             node.serve(&node.service(protocol, &[LOCAL_POD, REMOTE_POD]));
@@ -194,7 +195,7 @@ fn a_wrapper_must_name_a_local_backend_of_an_external_frontend() {
             wrap((LOAD_BALANCER, SERVICE_PORT), NODE),
             wrap((CLUSTER_IP, SERVICE_PORT), LOCAL_POD),
             wrap((LOCAL_POD, BACKEND_PORT), LOCAL_POD),
-            wrap((STRANGER, NODE_PORT), LOCAL_POD),
+            wrap((STRANGER, NODE_PORT + 1), LOCAL_POD),
         ];
         for packet in refused {
             node.run(Hook::In(UPLINK), &packet.bytes()).assert_untouched(&[Reason::DSR_NO_SUCH_BACKEND]);

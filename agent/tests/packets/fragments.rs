@@ -110,12 +110,26 @@ fn a_first_fragment_must_hold_the_whole_tcp_header() {
 }
 
 #[test]
-fn fragmented_sctp_is_carried_only_if_its_ports_stay() {
+fn fragmented_sctp_is_carried_if_its_first_fragment_shows_its_length() {
+    let chunk = |len: usize| {
+        let mut bytes = [&[0, 3][..], &(len as u16).to_be_bytes(), &vec![7; len - 4]].concat();
+        bytes.resize(len.next_multiple_of(4), 0);
+        bytes
+    };
     each_family(|node| {
         let connection = node.connect(FROM_POD, Protocol::Sctp);
-        let first = &connection.request().carrying(200).fragments(PIECE)[0];
+        let with_chunks = |lengths: &[usize]| Packet {
+            payload: lengths.iter().flat_map(|&len| chunk(len)).collect(),
+            ..connection.request()
+        };
+        for lengths in [&[200][..], &[201], &[16, 150]] {
+            carry_in_pieces(node, &connection, &with_chunks(lengths), PIECE);
+        }
+        // The first chunk ends with the fragment, so nothing says how much follows.
+        let first = &with_chunks(&[PIECE - 12, 100]).fragments(PIECE)[0];
         node.cross(FROM_POD.there.hooks, first).assert_dropped(Reason::SCTP_FRAGMENT);
 
+        // With the same ports, the checksum stays as it is.
         let way = Way { frontend: (CLUSTER_IP, BACKEND_PORT), ..FROM_POD };
         let mut service = node.service_for(way, Protocol::Sctp);
         service.ports[0].frontends[0].address.set_port(BACKEND_PORT);

@@ -1,10 +1,11 @@
 //! Decides what a packet with no flow starts: which backend it gets, and by which way.
 
 use shunt_common::{
-    Addr, Peer,
+    Addr, Peer, Port,
     flow::{Action, FlowFlags, Path, Rule, Side},
-    node::{AGENT_SOCKET_PRIORITY, Config, ConfigFlags, DeviceFlags},
+    node::{AGENT_SOCKET_PRIORITY, Config, ConfigFlags, Device, DeviceFlags},
     report::Reason,
+    routing::{FLIPPED_PORT_BIT, RoutingFlags},
     service::{BackendFlags, FrontendFlags, FrontendKey, FrontendKind, RangeKey},
     tcp::{Half, TcpFlags},
     time,
@@ -12,22 +13,27 @@ use shunt_common::{
 };
 
 use super::{
-    Stage, Verdict, conntrack, deliver, dsr, open,
+    Stage, Verdict, conntrack,
+    deliver::{self, Exit},
+    dsr, open,
     skb::{PACKET_HOST, Skb},
     state::{Marks, State},
     tables,
 };
 use crate::{
     kernel,
-    maps::{self, DEVICES, FRONTENDS, INHERITED, NODES},
+    maps::{self, FRONTENDS, INHERITED, NODES},
 };
 
 /// The cheap test that lets other people's packets go.
 #[inline(always)]
 pub fn may_concern_us<const INGRESS: bool>(s: &mut State, config: &Config) -> bool {
     if !s.has(Marks::OPENS) {
-        let may_be_adopted = config.flags.contains(ConfigFlags::ADOPTS_FLOWS) || s.has(Marks::WRAPPED);
-        if !(INGRESS && may_be_adopted) {
+        if !INGRESS {
+            // A rerouted flow gets its SNAT stage in mid-stream.
+            return s.has(Marks::HINTED) && !s.has(Marks::PASSENGER) && maps::routing_has(RoutingFlags::STACK);
+        }
+        if !(config.flags.contains(ConfigFlags::ADOPTS_FLOWS) || s.has(Marks::WRAPPED)) {
             return false;
         }
     } else if !INGRESS && could_clash_with_snat(s, config) {
@@ -53,7 +59,6 @@ fn could_clash_with_snat(s: &State, config: &Config) -> bool {
 #[inline(never)]
 pub fn new_flow<const INGRESS: bool>(skb: Skb, s: &mut State) -> Stage {
     s.now = kernel::now();
-    s.device = *maps::find(&DEVICES, &skb.ifindex()).ok_or(Verdict::NEXT)?;
     // Read before the backend is, so that a change meanwhile is noticed by the next packet.
     s.entry.flow.epoch = maps::config().ok_or(Verdict::NEXT)?.epoch;
     s.rule =
@@ -67,14 +72,26 @@ pub fn new_flow<const INGRESS: bool>(skb: Skb, s: &mut State) -> Stage {
         dsr::accept(skb, s)?;
         to_backend(s);
         (s.rule.path, s.reply.rule.action) = (Path::DSR_BACKEND, Action::PASS);
-    } else if !INGRESS && is_second_stage(s)? {
-        s.rule.path = Path::MASQUERADE;
-        masquerade(s, s.device.source.of(s.is_v6()));
-    } else if s.choice.find_frontend() && is_ours::<INGRESS>(skb, s) {
+    } else if !INGRESS && !s.has(Marks::REROUTES) && is_second_stage(s)? {
+        (s.rule.path, s.rule.to.src) = (Path::MASQUERADE, s.device.source.of(s.is_v6()));
+    } else if s.choice.find_frontend() && (is_ours::<INGRESS>(skb, s) || s.has(Marks::REROUTES)) {
         choose_backend(skb, s)?;
-        if INGRESS { plan_arrival(skb, s) } else { plan_departure(skb, s)? }
+        if INGRESS {
+            plan_arrival(skb, s)
+        } else {
+            plan_departure(skb, s)?
+        }
+        if s.has(Marks::REROUTES) {
+            s.rule.to.src_port = s.kept_port;
+            s.rule.flags |= FlowFlags::REROUTED;
+            s.unmark(Marks::MOVE_PORT);
+        }
     } else {
         step_aside(s)?;
+    }
+    if maps::routing_has(RoutingFlags::NETFILTER_DNAT) && meets_firewall::<INGRESS>(s) {
+        s.rule.to.dst_port = s.rule.to.dst_port.xor(FLIPPED_PORT_BIT);
+        s.rule.flags |= FlowFlags::PORT_FLIPPED;
     }
     if s.has(Marks::PASSENGER) {
         // An ICMP error follows the flow's hash, but is no reason to remember it.
@@ -85,26 +102,36 @@ pub fn new_flow<const INGRESS: bool>(skb: Skb, s: &mut State) -> Stage {
     open::flow(skb, s)
 }
 
+/// The translated packet enters the stack as if from another machine.
+#[inline(always)]
+fn meets_firewall<const INGRESS: bool>(s: &State) -> bool {
+    s.rule.path.is_to_frontend()
+        && match s.rule.action {
+            Action::PASS => INGRESS && !s.is_at(DeviceFlags::POD_SIDE),
+            Action::TURN => !INGRESS && !s.is_at(DeviceFlags::LOOPBACK),
+            action => action == Action::REENTER,
+        }
+}
+
 /// Whether this hook should serve a packet to the frontend in `s.choice`.
 #[inline(always)]
 fn is_ours<const INGRESS: bool>(skb: Skb, s: &mut State) -> bool {
     let Some(config) = maps::config() else { return false };
-    let is_pod_side = s.device.flags.contains(DeviceFlags::POD_SIDE);
-    if s.device.flags.contains(DeviceFlags::DETECTED) && INGRESS || maps::in_ranges(RangeKey::PODS, &s.key.src) {
+    let is_pod_side = s.is_at(DeviceFlags::POD_SIDE);
+    if s.is_at(DeviceFlags::DETECTED) && INGRESS || maps::in_ranges(RangeKey::PODS, &s.key.src) {
         s.mark(Marks::FROM_POD);
     }
     s.choice.inside = !INGRESS || s.has(Marks::FROM_POD);
     let is_cluster_ip = s.choice.frontend.kind == FrontendKind::CLUSTER_IP;
     let is_wanted = if INGRESS {
-        let is_for_this_node =
-            skb.pkt_type() == PACKET_HOST || s.device.flags.contains(DeviceFlags::RECEIVES_FOR_OTHERS);
+        let is_for_this_node = skb.pkt_type() == PACKET_HOST || s.is_at(DeviceFlags::RECEIVES_FOR_OTHERS);
         is_for_this_node
             && (is_pod_side || config.flags.contains(ConfigFlags::SERVE_OUTSIDE))
             && !s.key.dst.is_loopback()
             && (s.has(Marks::OPENS) || can_adopt(s))
     } else {
         let is_local_client = s.has(Marks::FROM_POD) || maps::is_node_address(&s.key.src) || s.key.src.is_loopback();
-        is_cluster_ip || is_local_client && skb.priority() != AGENT_SOCKET_PRIORITY
+        s.has(Marks::OPENS) && (is_cluster_ip || is_local_client && skb.priority() != AGENT_SOCKET_PRIORITY)
     };
     is_wanted && s.key.src.is_unicast() && !maps::is_draining() && !(INGRESS && is_inherited(s))
 }
@@ -132,6 +159,14 @@ fn is_inherited(s: &mut State) -> bool {
 #[inline(always)]
 fn choose_backend(skb: Skb, s: &mut State) -> Stage {
     s.mark(Marks::HAS_FRONTEND);
+    if s.has(Marks::REROUTES) {
+        // It stays, whether or not it is still an endpoint.
+        let named = s.named;
+        s.choice.backend.flags = s.choice.read_member(&named);
+        (s.choice.backend.addr, s.choice.backend.port) = (named.addr, named.port);
+        to_backend(s);
+        return Ok(());
+    }
     if !s.choice.admits_client() {
         return Err(s.drop(skb, Reason::SOURCE_RANGE));
     }
@@ -164,34 +199,43 @@ fn masquerade(s: &mut State, source: Addr) {
 /// A client whose packet has just arrived at the node.
 #[inline(never)]
 fn plan_arrival(skb: Skb, s: &mut State) {
-    let is_pod_side = s.device.flags.contains(DeviceFlags::POD_SIDE);
+    let is_pod_side = s.is_at(DeviceFlags::POD_SIDE);
     let is_host = maps::is_node_address(&s.rule.to.dst);
     let is_local = is_host || s.choice.backend.flags.contains(BackendFlags::LOCAL);
     s.rule.path = Path::STACK;
     if !is_pod_side {
         s.reply.rule.action = Action::RETURN;
     }
-    if s.rule.to.dst == s.key.src && (is_pod_side || is_local) {
+    let is_hairpin = s.rule.to.dst == s.key.src && (is_pod_side || is_local);
+    // An ipvlan's parent cannot send a packet back to the pod that it came from.
+    if is_hairpin && !s.is_at(DeviceFlags::IPVLAN_PARENT) {
         (s.rule.path, s.rule.action, s.reply.rule.action) = (Path::HAIRPIN, Action::TURN, Action::TURN);
         s.rule.to.side = Side::INGRESS;
         return masquerade(s, s.key.dst);
     }
-    if s.choice.frontend.flags.contains(FrontendFlags::DSR) && dsr::suits_client(s) {
+    if s.choice.frontend.flags.contains(FrontendFlags::DSR) && !s.has(Marks::REROUTES) && dsr::suits_client(s) {
         if is_local {
             s.rule.path = Path::DSR_BACKEND;
             return;
         }
-        let node = maps::find(&NODES, &s.choice.backend.node).map_or(Addr::ZERO, |node| node.of(s.is_v6()));
-        if node != Addr::ZERO {
-            (s.rule.path, s.rule.action, s.rule.to.src) = (Path::DSR_ENTRY, Action::WRAP, node);
+        s.rule.to.src = maps::find(&NODES, &s.choice.backend.node).map_or(Addr::ZERO, |node| node.of(s.is_v6()));
+        if s.rule.to.src != Addr::ZERO && !dsr::meets_ipsec(skb, s) {
+            (s.rule.path, s.rule.action) = (Path::DSR_ENTRY, Action::WRAP);
             return;
         }
+        s.rule.to.src = s.key.src;
     }
-    if is_host || !needs_masquerade(s) {
+    if is_host || !(needs_masquerade(s) || is_hairpin || s.has(Marks::REROUTES)) {
         return;
     }
-    // A pod's traffic, in or out, goes through the stack so that NetworkPolicy sees it.
-    if !is_local && !is_pod_side && masquerade_by_route(skb, s, can_need_fragments(s)) {
+    // A pod's traffic, in or out, goes through the stack so that NetworkPolicy sees it. So does an overlay's, whose
+    // replies may need a route's `encap`.
+    let is_from_overlay = s.is_at(DeviceFlags::TUNNEL) && !s.is_at(DeviceFlags::L3);
+    if !(is_local || is_pod_side || is_from_overlay)
+        && let Exit::Watched(exit) = deliver::exit_towards_backend(skb, s)
+        && (!can_need_fragments(s) || exit.mtu == s.device.mtu)
+        && masquerade_by_route(s, exit)
+    {
         (s.rule.path, s.rule.to.side, s.reply.rule.action) = (Path::SNAT, Side::INGRESS, Action::RETURN);
     } else {
         s.rule.flags |= FlowFlags::MASQUERADE;
@@ -211,17 +255,16 @@ fn needs_masquerade(s: &State) -> bool {
     })
 }
 
-/// IPv4 datagrams may count on a router to cut them up, which the stack does and a redirect does not.
+/// IPv4 datagrams and SCTP may count on a router to cut them up, which the stack does and a redirect does not.
 #[inline(always)]
 fn can_need_fragments(s: &State) -> bool {
-    s.key.proto == Proto::UDP && !s.is_v6()
+    s.key.proto != Proto::TCP && !s.is_v6()
 }
 
-/// Sends the flow straight to the device that leads to the backend, if its replies will be seen there.
+/// Sends the flow straight to the device that leads to the backend, if that has an address.
 #[inline(always)]
-fn masquerade_by_route(skb: Skb, s: &mut State, needs_same_mtu: bool) -> bool {
-    let exit = deliver::device_towards_backend(skb, s).filter(|exit| !needs_same_mtu || exit.mtu == s.device.mtu);
-    let source = exit.map_or(Addr::ZERO, |exit| exit.source.of(s.is_v6()));
+fn masquerade_by_route(s: &mut State, exit: &Device) -> bool {
+    let source = exit.source.of(s.is_v6());
     if source != Addr::ZERO {
         s.rule.action = Action::ROUTE;
         masquerade(s, source);
@@ -234,42 +277,59 @@ fn masquerade_by_route(skb: Skb, s: &mut State, needs_same_mtu: bool) -> bool {
 fn plan_departure(skb: Skb, s: &mut State) -> Stage {
     (s.rule.path, s.reply.rule.action) = (Path::NODE, Action::INJECT);
     let is_host = maps::is_node_address(&s.rule.to.dst);
-    if !is_host && masquerade_by_route(skb, s, false) {
-        return Ok(());
+    if !is_host {
+        s.rule.flags.set(FlowFlags::STAYS_ON_NODE, s.choice.backend.flags.contains(BackendFlags::LOCAL));
+        match deliver::exit_towards_backend(skb, s) {
+            Exit::Watched(exit) if masquerade_by_route(s, exit) => return Ok(()),
+            Exit::Stack => {}
+            _ if s.rule.flags.contains(FlowFlags::STAYS_ON_NODE) => {}
+            _ => return Err(s.drop(skb, Reason::NO_ROUTE)),
+        }
+        s.rule.flags |= FlowFlags::MASQUERADE;
     }
-    let is_loopback = s.device.flags.contains(DeviceFlags::LOOPBACK);
-    if !is_host && (is_loopback || !s.choice.backend.flags.contains(BackendFlags::LOCAL)) {
-        return Err(s.drop(skb, Reason::NO_ROUTE));
-    }
-    // With the frontend as its source, the packet can arrive here, and the reply is routed back out this way.
-    (s.rule.action, s.rule.to.side) = (Action::TURN, Side::EGRESS);
-    masquerade(s, s.key.dst);
+    // The packet enters the stack again, from a source whose replies are routed out to these programs. The frontend is
+    // such a source, unless it is the node's own address.
+    let needs_other_source = !is_host && s.is_at(DeviceFlags::LOOPBACK);
+    s.rule.action = if needs_other_source { Action::REENTER } else { Action::TURN };
+    s.rule.to.side = Side::EGRESS;
+    masquerade(s, if needs_other_source { Addr::dummy(s.is_v6()) } else { s.key.dst });
     Ok(())
 }
 
-/// The reply entry of a live flow that would take this packet's replies. Removes one that is over.
+/// The reply entry of a live flow that would take this packet's replies, if they came from `port`. Removes one that
+/// is over.
 #[inline(always)]
-fn claimant(s: &mut State, side: Side) -> Option<FlowFlags> {
+fn claimant(s: &mut State, side: Side, port: Port) -> Option<FlowFlags> {
     s.other = s.key.reversed();
-    s.other.side = side;
+    (s.other.side, s.other.src_port) = (side, port);
     let flags = if s.has(Marks::HINTED) { open::occupant(s) } else { FlowFlags::empty() };
     flags.contains(FlowFlags::REPLY).then_some(flags)
 }
 
 /// Whether the packet was translated as it arrived, and is yet to be masqueraded.
-#[inline(always)]
+#[inline(never)]
 fn is_second_stage(s: &mut State) -> Result<bool, Verdict> {
-    match claimant(s, Side::EGRESS) {
-        None => Ok(false),
-        Some(flags) if flags.contains(FlowFlags::MASQUERADE) && s.device.source.of(s.is_v6()) != Addr::ZERO => Ok(true),
-        Some(_) => Err(Verdict::NEXT),
+    let first_stage = claimant(s, Side::EGRESS, s.key.dst_port).or_else(|| {
+        let flags = claimant(s, Side::EGRESS, s.key.dst_port.xor(FLIPPED_PORT_BIT))?;
+        flags.contains(FlowFlags::PORT_FLIPPED).then_some(flags)
+    });
+    let Some(flags) = first_stage else { return Ok(false) };
+    let is_rerouted = flags.contains(FlowFlags::REROUTED);
+    let is_due = flags.contains(FlowFlags::MASQUERADE) && (is_rerouted || s.has(Marks::OPENS));
+    if !is_due || s.device.source.of(s.is_v6()) == Addr::ZERO {
+        return Err(Verdict::NEXT);
     }
+    s.rule.flags.set(FlowFlags::ADOPTED, !s.has(Marks::OPENS));
+    if !is_rerouted {
+        s.mark(Marks::MOVE_PORT);
+    }
+    Ok(true)
 }
 
 /// Someone else's new flow gets another port if a translated flow would take its replies.
 #[inline(always)]
 fn step_aside(s: &mut State) -> Stage {
-    if !s.has(Marks::OPENS) || claimant(s, s.rule.to.side).is_none() {
+    if !s.has(Marks::OPENS) || claimant(s, s.rule.to.side, s.key.dst_port).is_none() {
         return Err(Verdict::NEXT);
     }
     s.mark(Marks::MOVE_PORT);

@@ -6,6 +6,7 @@ use shunt_common::{
     flow::{Action, Flow, FlowFlags, Path, RESET_LIFETIME},
     node::DeviceFlags,
     report::Reason,
+    routing::RoutingFlags,
     service::{BackendFlags, FrontendKey},
     tcp::{self, Half, TcpFlags},
     wire::Proto,
@@ -13,7 +14,7 @@ use shunt_common::{
 
 use super::{
     Stage, Verdict, expiry,
-    skb::Skb,
+    skb::{PACKET_OTHERHOST, Skb},
     state::{Marks, State},
     tables,
 };
@@ -29,10 +30,21 @@ const EEXIST: i32 = 17;
 #[inline(always)]
 pub fn find(skb: Skb, s: &mut State) -> bool {
     let Some(now) = tables::hinted_now(&s.key) else { return false };
+    if s.is_ingress() && is_for_another_device(skb) {
+        return false;
+    }
     s.now = now;
     let Some(flow) = tables::established(&s.key) else { return follow_recent(skb, s) };
     follow_established(skb, s, flow);
     true
+}
+
+/// A macvlan's frames arrive at its parent first.
+#[inline(always)]
+pub fn is_for_another_device(skb: Skb) -> bool {
+    skb.pkt_type() == PACKET_OTHERHOST
+        && maps::find(&DEVICES, &skb.ifindex())
+            .is_some_and(|device| !device.flags.contains(DeviceFlags::RECEIVES_FOR_OTHERS))
 }
 
 #[inline(always)]
@@ -266,7 +278,30 @@ fn follow_contested(s: &mut State, flow: &Flow) -> bool {
 pub fn review(skb: Skb, s: &mut State) -> Stage {
     const NEEDS: Marks = Marks::NEEDS_SERVING.or(Marks::NEEDS_SELECTED).or(Marks::NEEDS_PRESENT);
     const DOUBTS: Marks = NEEDS.or(Marks::RESTARTS).or(Marks::WRAPPED).or(Marks::FORGED);
-    if s.has(Marks::HAS_RULE) && s.has(DOUBTS) { settle_doubts(skb, s) } else { Ok(()) }
+    if s.has(Marks::HAS_RULE) && s.has(DOUBTS) {
+        settle_doubts(skb, s)?;
+    }
+    let skips_stack = s.has(Marks::HAS_RULE) && s.rule.action == Action::ROUTE && !s.has(Marks::PASSENGER);
+    if skips_stack && !s.rule.flags.contains(FlowFlags::STAYS_ON_NODE) && maps::routing_has(RoutingFlags::STACK) {
+        reroute(s);
+    }
+    Ok(())
+}
+
+/// Has a flow that was opened to skip the stack opened again, with the backend and source port that it has.
+#[inline(never)]
+fn reroute(s: &mut State) {
+    (s.named, s.kept_port) = (s.rule.backend(), s.rule.to.src_port);
+    if maps::routing_has(RoutingFlags::NETFILTER_SNAT) {
+        tables::forget(&s.key);
+    } else {
+        // The reply's entry serves until the new SNAT stage takes its place. If that never happens, a timer removes it.
+        tables::forget_entry(&s.key);
+        s.other = s.rule.to.reversed();
+        expiry::arm(&s.other, RESET_LIFETIME);
+    }
+    s.unmark(Marks::HAS_RULE);
+    s.mark(Marks::HINTED.or(Marks::REROUTES));
 }
 
 #[inline(never)]
@@ -281,7 +316,7 @@ fn settle_doubts(skb: Skb, s: &mut State) -> Stage {
             return Err(Verdict::NEXT);
         }
         let is_local = s.rule.action == Action::PASS;
-        if !is_local || s.rule.to.destination() != s.named && !s.has(Marks::PASSENGER) {
+        if !is_local || s.rule.backend() != s.named && !s.has(Marks::PASSENGER) {
             // In mid-stream, this node's memory beats the entry node's guess.
             s.mark(if is_local && !s.has(Marks::OPENS) { Marks::NEEDS_PRESENT } else { Marks::RESTARTS });
         }
@@ -308,7 +343,7 @@ fn is_backend_fit(s: &mut State) -> bool {
     };
     s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
     let is_node_port = s.rule.flags.contains(FlowFlags::NODE_PORT);
-    let backend: Peer = s.rule.to.destination();
+    let backend: Peer = s.rule.backend();
     (if is_node_port { s.choice.find_node_port() } else { s.choice.find_frontend() })
         && s.choice.read_member(&backend).intersects(wanted)
 }

@@ -11,14 +11,15 @@ use shunt_common::{
     hash,
     node::{ConfigFlags, DeviceFlags, control},
     report::Reason,
+    routing::{DNAT_PRIORITY, FLIPPED_PORT_BIT, RoutingFlags},
     service::{BackendFlags, FrontendKey, FrontendKind, RangeKey},
     time,
     wire::{DsrHeader, Proto, TCP_LEN, UDP_LEN, ip_header_len},
 };
 
 use super::{
-    Stage, Verdict, nat, parse, refuse,
-    skb::{Done, Refused, Skb},
+    Stage, Verdict, conntrack, ipsec, nat, parse, refuse,
+    skb::{Done, Refused, Skb, Tag},
     state::{Marks, State},
 };
 use crate::{
@@ -54,8 +55,44 @@ pub fn outer_tuple(s: &mut State) {
     s.spare = Tuple::new(from, to, Proto::UDP, s.key.side);
 }
 
+/// Whether the node would encrypt the encapsulated packet, or what it sends to that backend. Overwrites `s.spare`.
+///
+/// The other node could not decapsulate the first, and the second would cross the network in clear.
+#[inline(never)]
+pub fn meets_ipsec(skb: Skb, s: &mut State) -> bool {
+    outer_tuple(s);
+    ipsec::protects(skb, &s.spare) || {
+        s.spare = Tuple::new(s.spare.source(), s.rule.backend(), s.key.proto, s.key.side);
+        ipsec::protects(skb, &s.spare)
+    }
+}
+
+/// Readies the outer tuple for the stack, which takes no packet from outside that has the node's own source.
+#[inline(always)]
+fn address_for_stack(skb: Skb, s: &mut State) {
+    s.spare.src = s.ip.src;
+    skb.set_tag(Tag::ENCAPSULATED);
+    if maps::routing_has(RoutingFlags::NETFILTER_DNAT) {
+        s.spare.dst_port = s.spare.dst_port.xor(FLIPPED_PORT_BIT);
+        skb.set_priority(DNAT_PRIORITY);
+    }
+}
+
+/// Gives a packet that was encapsulated for the stack this node's source, as it leaves.
+#[inline(never)]
+pub fn set_outer_source(skb: Skb, s: &mut State) -> Stage {
+    let Some(config) = maps::config().filter(|_| s.has(Marks::ENCAPSULATED_HERE) && !s.has(Marks::PASSENGER)) else {
+        return Ok(());
+    };
+    s.spare.src = config.node.of(s.is_v6());
+    Err(nat::write_addresses(skb, s, &s.spare.src, &s.ip.dst, None).map_or(Verdict::DROP, |_| Verdict::NEXT))
+}
+
 #[inline(never)]
 pub fn wrap(skb: Skb, s: &mut State) -> Done {
+    if s.has(Marks::ENCAPSULATES_FOR_STACK) {
+        address_for_stack(skb, s);
+    }
     // Only the TTL changes.
     nat::write_addresses(skb, s, &s.ip.src, &s.ip.dst, None)?;
     let v6 = s.is_v6();
@@ -88,6 +125,9 @@ pub fn inspect(skb: Skb, s: &mut State) -> Stage {
         Some(header) if header.is_ours() && !s.has(Marks::PASSENGER) => header,
         _ => return Ok(()),
     };
+    if conntrack::is_for_another_device(skb) {
+        return Err(Verdict::NEXT);
+    }
     // Masqueraded on its way out, a pod's packet would pass for this node's.
     if maps::find(&DEVICES, &skb.ifindex()).is_none_or(|device| device.flags.contains(DeviceFlags::POD_SIDE)) {
         return Err(s.drop(skb, Reason::DSR_STRANGER));
@@ -138,8 +178,8 @@ fn wake_agent() {
 pub fn accept(skb: Skb, s: &mut State) -> Stage {
     let is_frontend = s.choice.find_frontend() || {
         s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
-        // Another node's NodePort. Its address is unknown here if that is not in its Node object.
-        maps::in_ranges(RangeKey::NODES, &s.key.dst) && s.choice.find_node_port()
+        // Another node's NodePort, at an address that its Node object need not list.
+        s.choice.find_node_port()
     };
     let named = s.named;
     if !is_frontend
@@ -162,6 +202,17 @@ pub fn unwrap(skb: Skb, s: &mut State) -> Done {
     Ok(())
 }
 
+/// The largest encapsulated packet that fits wherever a mark may route it.
+#[inline(always)]
+pub fn marked_mtu(s: &State) -> u32 {
+    match maps::routing().marked_mtu {
+        0 => u32::MAX,
+        // No IPv6 client can go below the minimum.
+        mtu if s.is_v6() => mtu.max(refuse::V6_MIN_MTU + DsrHeader::overhead(true)),
+        mtu => mtu,
+    }
+}
+
 /// Lowers the MSS in a SYN-ACK, so that the client's full-size segments still fit once they are wrapped.
 #[inline(never)]
 pub fn lower_mss(skb: Skb, s: &mut State) -> Done {
@@ -170,7 +221,7 @@ pub fn lower_mss(skb: Skb, s: &mut State) -> Done {
     const MSS: u8 = 2;
     const MAX_OPTIONS: u32 = 10;
 
-    let mtu = maps::find(&DEVICES, &s.rule.ifindex).ok_or(Refused)?.mtu;
+    let mtu = maps::find(&DEVICES, &s.rule.ifindex).ok_or(Refused)?.mtu.min(marked_mtu(s));
     s.mtu = mtu.saturating_sub(DsrHeader::overhead(s.is_v6()) + ip_header_len(s.is_v6()) + TCP_LEN).min(0xffff);
     // The offset lives in the state, where the verifier does not follow each value that it can take.
     s.option_at = TCP_LEN;

@@ -9,16 +9,18 @@ mod dsr;
 mod expiry;
 mod fragments;
 mod icmp;
+mod ipsec;
 mod nat;
 mod open;
 mod parse;
 mod refuse;
+mod sctp;
 mod skb;
 mod state;
 mod tables;
 
 use aya_ebpf::{
-    bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
+    bindings::{TC_ACT_OK, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
     macros::classifier,
     programs::TcContext,
 };
@@ -29,10 +31,13 @@ use shunt_common::{
     report::Reason,
     wire::{ETHERNET_LEN, Proto},
 };
-use skb::Skb;
+use skb::{Skb, Tag};
 use state::{Marks, State};
 
-use crate::{maps, report};
+use crate::{
+    maps::{self, DEVICES},
+    report,
+};
 
 /// How a stage ends the packet's way through this program.
 #[repr(transparent)]
@@ -46,6 +51,13 @@ impl Verdict {
     const REDIRECT: Self = Self::new(TC_ACT_REDIRECT);
     /// Not the kernel's: the packet is to be turned into a refusal, for the reason in the state.
     const REFUSE: Self = Self::new(100);
+    /// Stands for `TC_ACT_OK`, which is zero: on to the stack, past the device's other programs.
+    const ACCEPT: Self = Self::new(101);
+
+    #[inline(always)]
+    fn code(self) -> i32 {
+        if self == Self::ACCEPT { TC_ACT_OK } else { self.0.get() }
+    }
 
     #[expect(clippy::expect_used, reason = "it runs only at compile time")]
     const fn new(code: i32) -> Self {
@@ -60,7 +72,7 @@ macro_rules! programs {
     ($($name:ident: $ingress:literal, $link_header:expr;)*) => {
         $(#[classifier]
         fn $name(ctx: TcContext) -> i32 {
-            run::<$ingress>(Skb::new(ctx), $link_header).0.get()
+            run::<$ingress>(Skb::new(ctx), $link_header).code()
         })*
     };
 }
@@ -84,19 +96,21 @@ fn shunt_arm(ctx: TcContext) -> i32 {
 #[inline(always)]
 fn run<const INGRESS: bool>(skb: Skb, link_header: u32) -> Verdict {
     let (Some(s), Some(config)) = (State::get(), maps::config()) else { return Verdict::NEXT };
-    // A VLAN's packets are seen again, untagged, on its own device.
-    if skb.take_tag(config.redirect_tag) || skb.has_vlan() {
-        return Verdict::NEXT;
-    }
     let side = if INGRESS { Side::INGRESS } else { Side::EGRESS };
     s.begin(side, link_header);
+    match skb.take_tag(config.redirect_tag) {
+        Some(Tag::ENCAPSULATED) if !INGRESS => s.mark(Marks::ENCAPSULATED_HERE),
+        Some(tag) => return deliver::tagged(skb, s, tag),
+        // A VLAN's packets are seen again, untagged, on its own device.
+        None if skb.has_vlan() => return Verdict::NEXT,
+        None => {}
+    }
     if let Err(verdict) = parse::packet(skb, s, link_header) {
         return verdict;
     }
-    if INGRESS
-        && s.key.dst_port == config.dsr_port
+    if s.key.dst_port == config.dsr_port
         && s.key.proto == Proto::UDP
-        && let Err(verdict) = dsr::inspect(skb, s)
+        && let Err(verdict) = if INGRESS { dsr::inspect(skb, s) } else { dsr::set_outer_source(skb, s) }
     {
         return verdict;
     }
@@ -111,6 +125,11 @@ fn run<const INGRESS: bool>(skb: Skb, link_header: u32) -> Verdict {
 /// Everything that other people's packets do not need.
 #[inline(never)]
 fn serve<const INGRESS: bool>(skb: Skb, s: &mut State) -> Verdict {
+    match maps::find(&DEVICES, &skb.ifindex()) {
+        Some(device) => s.device = *device,
+        None if s.has(Marks::HAS_RULE) => s.device = Default::default(),
+        None => return Verdict::NEXT,
+    }
     let mut outcome = conntrack::review(skb, s);
     if outcome.is_ok() && !s.has(Marks::HAS_RULE) {
         outcome = admit::new_flow::<INGRESS>(skb, s);
@@ -151,7 +170,7 @@ impl State {
     fn report(&mut self, skb: Skb, reason: Reason) {
         let is_new = reason == Reason(0);
         self.event.tuple = self.key;
-        self.event.backend = if is_new { self.rule.to.destination() } else { Peer::default() };
+        self.event.backend = if is_new { self.rule.backend() } else { Peer::default() };
         self.event.id = if self.has(Marks::HAS_FRONTEND) { self.choice.frontend.id } else { 0 };
         self.event.ifindex = skb.ifindex();
         self.event.path = if is_new { self.rule.path } else { Path::STACK };

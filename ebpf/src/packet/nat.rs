@@ -1,18 +1,13 @@
 //! Rewrites addresses and ports, and keeps every checksum right.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
-use shunt_common::{
-    Addr,
-    checksum::{CrcPatch, Sum},
-    wire::Proto,
-};
+use shunt_common::{Addr, checksum::Sum, wire::Proto};
 
 use super::{
-    icmp,
+    icmp, sctp,
     skb::{Done, Refused, Skb},
     state::{Marks, State},
 };
-use crate::kernel::{self, AGAIN, STOP};
 
 #[inline(always)]
 pub fn checksum_offset(proto: Proto) -> u32 {
@@ -74,24 +69,7 @@ fn translate_odd_ports(skb: Skb, s: &mut State) -> Done {
         return Ok(());
     }
     if s.key.proto == Proto::SCTP {
-        patch_sctp_crc(skb, s)?;
+        sctp::patch_crc(skb, s)?;
     }
     skb.write_summed(s.ip.l4, &s.rule.to.ports())
-}
-
-/// SCTP's CRC covers the ports but not the addresses.
-#[inline(always)]
-fn patch_sctp_crc(skb: Skb, s: &mut State) -> Done {
-    extern "C" fn step(_: u32, crc: &mut &mut CrcPatch) -> u64 {
-        if crc.step() { STOP } else { AGAIN }
-    }
-
-    let crc: u32 = skb.read(s.ip.l4 + 8).ok_or(Refused)?;
-    // Zero: the device has yet to compute it.
-    if crc != 0 {
-        s.crc = CrcPatch::new(s.key.ports(), s.rule.to.ports(), s.ip.end.wrapping_sub(s.ip.l4));
-        kernel::repeat(CrcPatch::STEPS, &mut s.crc, step);
-        skb.write_summed(s.ip.l4 + 8, &(crc ^ s.crc.value))?;
-    }
-    Ok(())
 }

@@ -41,7 +41,8 @@ pub fn flow(skb: Skb, s: &mut State) -> Stage {
     tables::set_hint(&s.key, s.now);
     if s.rule.flags.contains(FlowFlags::MASQUERADE) {
         // So that the second stage looks for this one.
-        tables::set_hint(&s.rule.to, s.now);
+        s.spare = s.rule.delivered();
+        tables::set_hint(&s.spare, s.now);
     }
     if table.put_new(&s.key, &s.entry.flow) {
         if s.rule.path != Path::MASQUERADE {

@@ -19,7 +19,7 @@ use shunt_common::{
 use super::{
     Verdict,
     deliver::{self, Lookup},
-    icmp, nat,
+    icmp, ipsec, nat,
     skb::{Done, Refused, Skb},
     state::{Marks, State},
 };
@@ -30,7 +30,7 @@ const ERRORS_PER_SECOND: u32 = 1000;
 /// Enough of the transport header for any receiver to find its socket.
 const QUOTED_L4: u32 = 32;
 const TTL: u32 = 64;
-const V6_MIN_MTU: u32 = 1280;
+pub const V6_MIN_MTU: u32 = 1280;
 
 #[inline(never)]
 pub fn packet(skb: Skb, s: &mut State) -> Verdict {
@@ -40,6 +40,9 @@ pub fn packet(skb: Skb, s: &mut State) -> Verdict {
         return Verdict::DROP;
     }
     s.spare = s.key.reversed();
+    if s.is_ingress() && ipsec::protects_here(skb, s, &s.spare) {
+        return Verdict::DROP;
+    }
     let is_reset =
         is_tcp && !s.has(Marks::FRAGMENT) && matches!(s.event.reason, Reason::NO_ENDPOINTS | Reason::BACKEND_GONE);
     if (if is_reset { reset(skb, s) } else { error(skb, s) }).is_err() {

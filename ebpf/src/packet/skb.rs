@@ -16,6 +16,33 @@ use super::{Verdict, state::Route};
 use crate::{kernel, maps};
 
 pub const PACKET_HOST: u32 = 0;
+pub const PACKET_OTHERHOST: u32 = 3;
+
+/// What these programs tell themselves about a packet that they will see again, at another hook.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Tag(u16);
+
+impl Tag {
+    /// It has been translated: let it pass.
+    pub const DONE: Self = Self(0);
+    /// Give it the priority that shunt's nftables rule looks for. Arriving at a device resets a priority.
+    pub const DNAT: Self = Self(1);
+    /// Make it arrive at the device that it is about to leave by.
+    pub const TURN: Self = Self(2);
+    /// It is encapsulated for DSR, and has the client's address in place of this node's until it leaves the stack.
+    pub const ENCAPSULATED: Self = Self(4);
+    const ALL: u16 = 7;
+
+    #[inline(always)]
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[inline(always)]
+    pub fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
 
 /// The kernel would not do it.
 pub struct Refused;
@@ -50,7 +77,7 @@ macro_rules! call {
 }
 
 impl Skb {
-    fields!(len, protocol, ifindex, pkt_type, priority, gso_size, tc_index, vlan_present, vlan_tci);
+    fields!(len, protocol, ifindex, pkt_type, priority, mark, gso_size, tc_index, vlan_present, vlan_tci);
 
     #[inline(always)]
     pub fn new(ctx: TcContext) -> Self {
@@ -68,19 +95,38 @@ impl Skb {
     }
 
     #[inline(always)]
-    fn set_tag(self, tag: u16) {
+    pub fn set_priority(self, priority: u32) {
         // SAFETY: the context is valid while the program runs, and TC programs may write this field.
-        unsafe { write_volatile(&raw mut (*self.0).tc_index, tag.into()) }
+        unsafe { write_volatile(&raw mut (*self.0).priority, priority) }
     }
 
-    /// Whether these programs redirected the packet here. Says so only once.
     #[inline(always)]
-    pub fn take_tag(self, tag: u16) -> bool {
-        let is_tagged = self.tc_index() == u32::from(tag);
-        if is_tagged {
-            self.set_tag(0);
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: as in `set_priority`.
+        unsafe { write_volatile(&raw mut (*self.0).mark, mark) }
+    }
+
+    #[inline(always)]
+    fn set_tc_index(self, index: u16) {
+        // SAFETY: as in `set_priority`.
+        unsafe { write_volatile(&raw mut (*self.0).tc_index, index.into()) }
+    }
+
+    #[inline(always)]
+    pub fn set_tag(self, tag: Tag) {
+        if let Some(config) = maps::config() {
+            self.set_tc_index(config.redirect_tag ^ tag.0);
         }
-        is_tagged
+    }
+
+    /// The tag that these programs gave the packet. It can be taken only once.
+    #[inline(always)]
+    pub fn take_tag(self, redirect_tag: u16) -> Option<Tag> {
+        let tag = self.tc_index() as u16 ^ redirect_tag;
+        (tag <= Tag::ALL).then(|| {
+            self.set_tc_index(0);
+            Tag(tag)
+        })
     }
 
     /// Words in the part of the packet that is in one piece. They are valid until a helper changes the packet.
@@ -169,9 +215,7 @@ impl Skb {
 
     #[inline(always)]
     fn redirected(self, result: i64) -> Verdict {
-        if let Some(config) = maps::config() {
-            self.set_tag(config.redirect_tag);
-        }
+        self.set_tag(Tag::DONE);
         if result as i32 == Verdict::REDIRECT.0.get() { Verdict::REDIRECT } else { Verdict::DROP }
     }
 
@@ -193,11 +237,17 @@ impl Skb {
         self.redirected(call!(bpf_redirect_neigh(route.ifindex, next_hop.as_mut_ptr().cast(), 20, 0)))
     }
 
+    /// Has the kernel find the route too, and leave it on the packet: an IPIP device takes its far end from there.
+    #[inline(always)]
+    pub fn send_routed(self, ifindex: u32) -> Verdict {
+        self.redirected(call!(bpf_redirect_neigh(ifindex, null_mut(), 0, 0)))
+    }
+
     /// Routes the packet as if the node had sent it, which spares it the checks on packets from outside.
     #[inline(always)]
     pub fn send_to_loopback(self, ifindex: u32) -> Verdict {
         // A bridge's port has marked it as another host's, and loopback would keep the mark.
         call!(bpf_skb_change_type(self.0, PACKET_HOST));
-        self.redirected(call!(bpf_redirect_neigh(ifindex, null_mut(), 0, 0)))
+        self.send_routed(ifindex)
     }
 }

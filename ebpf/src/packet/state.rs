@@ -5,7 +5,7 @@ use shunt_common::{
     Addr, Peer, Port,
     checksum::CrcPatch,
     flow::{Flow, Rule, Side, TimedFlow, Tuple},
-    node::Device,
+    node::{Device, DeviceFlags},
     report::Event,
     tcp::{Half, Segment},
     time::Ticks,
@@ -55,6 +55,12 @@ impl Marks {
     pub const FORGED: Self = Self(1 << 17);
     /// It skips the stack, so these programs do the router's part and lower its TTL.
     pub const HOP: Self = Self(1 << 18);
+    /// This node encapsulated it, and it has crossed the stack since.
+    pub const ENCAPSULATED_HERE: Self = Self(1 << 19);
+    /// Once encapsulated, it crosses the stack.
+    pub const ENCAPSULATES_FOR_STACK: Self = Self(1 << 20);
+    /// Its flow skipped the stack, and is being opened again to cross it. `named` has the backend.
+    pub const REROUTES: Self = Self(1 << 21);
 
     pub const FRAGMENT: Self = Self::FIRST_FRAGMENT.or(Self::LATER_FRAGMENT);
     /// Packets that belong to a flow but say nothing of its state.
@@ -123,8 +129,12 @@ pub struct State {
     pub choice: Choice,
 
     pub quoted: Layers,
-    /// The backend that a wrapped packet names.
+    /// The backend that a wrapped packet names, or that a rerouted flow had.
     pub named: Peer,
+    /// The source port that a rerouted flow had.
+    pub kept_port: Port,
+    /// The length of an SCTP packet, of which this may be the first fragment.
+    pub sctp_len: u32,
     /// The device that the packet is at.
     pub device: Device,
     pub route: Route,
@@ -174,6 +184,12 @@ impl State {
     #[inline(always)]
     pub fn unmark(&mut self, marks: Marks) {
         self.marks.0 &= !marks.0;
+    }
+
+    /// The device that the packet is at has any of `flags`.
+    #[inline(always)]
+    pub fn is_at(&self, flags: DeviceFlags) -> bool {
+        self.device.flags.intersects(flags)
     }
 
     #[inline(always)]

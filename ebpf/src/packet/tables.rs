@@ -62,6 +62,17 @@ pub fn forget(key: &Tuple) {
     }
 }
 
+/// Removes only the entry at `key`, from both tiers.
+#[inline(always)]
+pub fn forget_entry(key: &Tuple) {
+    if let Some(table) = established_table(key) {
+        table.delete(key);
+    }
+    for table in [recent_table(), NEW_FLOWS.get(PREVIOUS)].into_iter().flatten() {
+        table.delete(key);
+    }
+}
+
 /// Removes it from the established flows only.
 #[inline(always)]
 pub fn demote(key: &Tuple) {

@@ -14,6 +14,7 @@ use shunt_common::{
     wire::Proto,
 };
 
+use super::namespace;
 use crate::maps::{CONNECTED, DATAGRAMS};
 
 const ECONNREFUSED: i32 = 111;
@@ -93,6 +94,17 @@ impl<const V6: bool> Call<V6> {
     #[inline(always)]
     pub fn priority(&self) -> u32 {
         field!(self.socket(), priority)
+    }
+
+    /// The application has chosen the socket's way out, by an address, a device or a mark.
+    #[inline(always)]
+    pub fn has_own_route(&self) -> bool {
+        !self.source().addr.is_unspecified() || field!(self.socket(), bound_dev_if) | field!(self.socket(), mark) != 0
+    }
+
+    #[inline(always)]
+    pub fn meets_output_hooks(&self) -> bool {
+        namespace::has_output_hooks(self.socket(), self.peer().addr.is_v4())
     }
 
     #[inline(always)]

@@ -51,8 +51,8 @@ pub fn send<const V6: bool>(call: &Call<V6>) -> i32 {
         }
     }
     // Affinity must hold across connected and unconnected sockets, so they take the same path.
-    let leave_to_packet_path = choice.frontend.affinity != 0 && !translates_connected_udp();
-    if leave_to_packet_path || !takes_new_flows(&choice) || is_inherited(call) {
+    let leave_to_packet_path = choice.frontend.affinity != 0 && !translates_connected_udp(call);
+    if leave_to_packet_path || !takes_new_flows(call, &choice) || is_inherited(call) {
         return PROCEED;
     }
     if !pick(call, &mut choice) {
@@ -74,7 +74,7 @@ fn start_flow<const V6: bool>(call: &Call<V6>, known: &mut Translations, choice:
     let index = kernel::opaque(known.made) as usize % TRANSLATIONS_KEPT;
     // Overwriting could hide a reply that is still on its way, so the packet path takes the overflow if it can.
     let is_full = known.made >= TRANSLATIONS_KEPT as u64;
-    if is_full && !translates_connected_udp() {
+    if is_full && !translates_connected_udp(call) {
         return;
     }
     if let Some(slot) = known.ring.get_mut(index) {

@@ -2,6 +2,7 @@
 
 mod call;
 mod datagram;
+mod namespace;
 
 use aya_ebpf::{
     EbpfContext,
@@ -16,6 +17,7 @@ use shunt_common::{
     flow::{Path, Side, Tuple},
     node::{AGENT_SOCKET_PRIORITY, ConfigFlags},
     report::{Event, Reason},
+    routing::RoutingFlags,
     service::{FrontendFlags, FrontendKey, Translation},
     wire::Proto,
 };
@@ -57,13 +59,15 @@ fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
     call.forget();
     // Left alone, a connected UDP socket takes the packet path, where it can follow a replaced backend.
     if proto == Proto::UDP {
-        if !translates_connected_udp() {
+        if translates_any_connected_udp() {
+            UDP_SOCKETS.delete(&call.cookie());
+        }
+        if !translates_connected_udp(call) {
             return PROCEED;
         }
-        UDP_SOCKETS.delete(&call.cookie());
     }
     let mut choice = Choice::zeroed_for(call.peer(), proto);
-    if !is_for_this_path(call, &mut choice) || !takes_new_flows(&choice) {
+    if !is_for_this_path(call, &mut choice) || !takes_new_flows(call, &choice) {
         return PROCEED;
     }
     if !pick(call, &mut choice) {
@@ -85,7 +89,7 @@ fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
 fn shunt_release(ctx: SockContext) -> i32 {
     // SAFETY: the context is valid during the hook.
     let is_udp = unsafe { (*ctx.sock).protocol } == u32::from(Proto::UDP.0);
-    if is_udp && translates_connected_udp() {
+    if is_udp && translates_any_connected_udp() {
         // SAFETY: the helper takes the hook's context.
         UDP_SOCKETS.delete(&unsafe { bpf_get_socket_cookie(ctx.as_ptr()) });
     }
@@ -103,8 +107,17 @@ fn peer_name<const V6: bool>(call: &Call<V6>) -> i32 {
 }
 
 #[inline(always)]
-fn translates_connected_udp() -> bool {
+fn translates_connected_udp<const V6: bool>(call: &Call<V6>) -> bool {
+    maps::config().is_some_and(|config| {
+        config.flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP)
+            || maps::routing_has(RoutingFlags::HOST_UDP_AT_SOCKET) && call.netns() == config.host_netns
+    })
+}
+
+#[inline(always)]
+fn translates_any_connected_udp() -> bool {
     maps::config().is_some_and(|config| config.flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP))
+        || maps::routing_has(RoutingFlags::HOST_UDP_AT_SOCKET)
 }
 
 impl Choice {
@@ -136,14 +149,15 @@ fn is_for_this_path<const V6: bool>(call: &Call<V6>, choice: &mut Choice) -> boo
 }
 
 #[inline(always)]
-fn takes_new_flows(choice: &Choice) -> bool {
+fn takes_new_flows<const V6: bool>(call: &Call<V6>, choice: &Choice) -> bool {
     maps::config().is_some_and(|config| {
-        let on_host = choice.client.head == config.host_netns;
-        config.flags.contains(if on_host {
-            ConfigFlags::BALANCE_HOST_SOCKETS
-        } else {
-            ConfigFlags::BALANCE_POD_SOCKETS
-        })
+        if choice.client.head == config.host_netns {
+            return config.flags.contains(ConfigFlags::BALANCE_HOST_SOCKETS);
+        }
+        // A pod's own routes and rules must see the Service's address, as they do under kube-proxy.
+        config.flags.contains(ConfigFlags::BALANCE_POD_SOCKETS)
+            && !call.has_own_route()
+            && !(config.flags.contains(ConfigFlags::SKIP_PODS_WITH_HOOKS) && call.meets_output_hooks())
     }) && !maps::is_draining()
 }
 

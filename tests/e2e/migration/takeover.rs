@@ -1,19 +1,15 @@
 //! The checks around the removal of kube-proxy's rules.
 
-use std::env;
-
 use shunt_lab::*;
 
 use crate::coexistence::coexisting;
 
 pub fn scenarios() -> Vec<Scenario> {
-    let mut all = vec![
+    vec![
         scenario!(the_rules_stay_until_shunt_can_serve_alone),
         scenario!(connections_are_awaited_only_if_no_other_nat_rule_keeps_them),
-    ];
-    // The guests' kernels are sure to have IPVS.
-    all.extend(env::var_os("LAB_VM").map(|_| scenario!(ipvs_connections_are_awaited).also_in_the_vm()));
-    all
+        scenario!(ipvs_connections_are_awaited).only_in_the_vm(),
+    ]
 }
 
 fn the_rules_stay_until_shunt_can_serve_alone(lab: &Lab) {

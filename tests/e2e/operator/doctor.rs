@@ -146,6 +146,8 @@ fn devices_and_foreign_filters_are_checked(lab: &Lab) {
     let _qdisc = lab.n1.temporarily("tc qdisc replace dev veth2 clsact", "tc qdisc del dev veth2 clsact");
     let _foreign = ForeignProgram::on_device(&lab.n1, "veth2", "ingress");
     assert_line(&findings(agent, "tc-filters"), &["warning", "foreign-", "veth2 ingress", "after shunt"]);
+    // A running agent would get ahead of it again.
+    agent.kill();
     let _first = ForeignProgram::first_on_device(&lab.n1, "veth2");
     assert_line(&findings(agent, "tc-filters"), &["warning", "runs before shunt on veth2 ingress"]);
 }

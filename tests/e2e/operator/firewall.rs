@@ -26,10 +26,8 @@ fn bypassed_nftables_rules_are_found(lab: &Lab) {
         (forward, format!("meta l4proto tcp ct original proto-dst {port} drop")),
     ] {
         let _rule = lab.n1.firewall(hook, &[&rule]);
-        assert_line(
-            &findings(agent, "firewall"),
-            &["warning", "chain rules of table inet lab", "--external-path kernel"],
-        );
+        let remedy = if hook == forward { "--routing stack" } else { "--external-path kernel" };
+        assert_line(&findings(agent, "firewall"), &["warning", "chain rules of table inet lab", remedy]);
         for to in web.external_frontends(&lab.n1) {
             assert_eq!(lab.outside.dial(to).outcome(), "a2", "shunt does bypass {rule}");
         }

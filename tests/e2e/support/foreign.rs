@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    net::IpAddr,
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
     path::PathBuf,
 };
@@ -29,7 +30,26 @@ pub struct ForeignProgram {
 impl ForeignProgram {
     /// A TC filter that lets every packet pass, and ends the chain as most do.
     pub fn on_device(node: &Node, device: &str, direction: &str) -> Self {
-        let (counter, pin) = load(node, PROG_TYPE_SCHED_CLS, 0, 0);
+        Self::as_filter(node, device, direction, load(node, PROG_TYPE_SCHED_CLS, 0, &returning(0)))
+    }
+
+    /// A TC filter that drops each IPv4 packet that does not have `peer`'s address at `offset`.
+    pub fn admitting_only(node: &Node, device: &str, direction: &str, offset: i32, peer: &Host) -> Self {
+        const ETH_P_IP: i32 = 0x0800;
+        const TC_ACT_SHOT: i32 = 2;
+        let IpAddr::V4(peer) = peer.ip(V4) else { unreachable!() };
+        let skip = |count: u64, instruction: u64| instruction | count << 16;
+        let tests = [
+            instruction(0x28, 0, 0, 12),                                    // r0 = the frame's type
+            skip(4, instruction(0x55, 0, 0, ETH_P_IP)),                     // if r0 != IPv4, accept
+            instruction(0x20, 0, 0, offset),                                // r0 = the word at `offset`
+            skip(2, instruction(0x16, 0, 0, peer.to_bits().cast_signed())), // if w0 == peer, accept
+        ];
+        let code = [&tests[..], &returning(TC_ACT_SHOT), &returning(0)].concat();
+        Self::as_filter(node, device, direction, load(node, PROG_TYPE_SCHED_CLS, 0, &code))
+    }
+
+    fn as_filter(node: &Node, device: &str, direction: &str, (counter, pin): (OwnedFd, PathBuf)) -> Self {
         let attach = format!(
             "tc qdisc replace dev {device} clsact; tc filter add dev {device} {direction} pref 100 bpf da pinned {}",
             pin.display()
@@ -42,7 +62,7 @@ impl ForeignProgram {
     pub fn first_on_device(node: &Node, device: &str) -> Self {
         const TCX_INGRESS: u64 = 46;
         const BEFORE: u64 = 1 << 3;
-        let (counter, pin) = load(node, PROG_TYPE_SCHED_CLS, 0, 0);
+        let (counter, pin) = load(node, PROG_TYPE_SCHED_CLS, 0, &returning(0));
         if node.run(&format!("tc filter show dev {device} ingress")).contains("shunt:") {
             let filter = format!("dev {device} ingress pref 1 handle 7 bpf");
             let (add, delete) =
@@ -63,7 +83,7 @@ impl ForeignProgram {
 
     /// A connect hook on the node's cgroup that allows everything.
     pub fn on_cgroup(node: &Node) -> Self {
-        let (counter, pin) = load(node, PROG_TYPE_CGROUP_SOCK_ADDR, CGROUP_INET4_CONNECT, 1);
+        let (counter, pin) = load(node, PROG_TYPE_CGROUP_SOCK_ADDR, CGROUP_INET4_CONNECT, &returning(1));
         let hook = format!("{} connect4 pinned {}", node.cgroup_root().display(), pin.display());
         let (attach, detach) = (format!("bpftool cgroup attach {hook} multi"), format!("bpftool cgroup detach {hook}"));
         Self { counter, pin, _attached: node.temporarily(&attach, &detach) }
@@ -86,22 +106,27 @@ impl ForeignProgram {
     }
 }
 
-/// Loads `counter += 1; return verdict`, and pins it beside shunt's state.
-fn load(node: &Node, kind: u64, attach_type: u64, verdict: i32) -> (OwnedFd, PathBuf) {
+fn instruction(code: u64, target: u64, source: u64, immediate: i32) -> u64 {
+    pair(code | target << 8 | source << 12, u64::from(immediate.cast_unsigned()))
+}
+
+fn returning(verdict: i32) -> [u64; 2] {
+    [instruction(0xb7, 0, 0, verdict), instruction(0x95, 0, 0, 0)]
+}
+
+/// Loads `counter += 1`, then `body`, and pins it beside shunt's state.
+fn load(node: &Node, kind: u64, attach_type: u64, body: &[u64]) -> (OwnedFd, PathBuf) {
     // SAFETY: both commands return a new descriptor.
     let own = |fd| unsafe { OwnedFd::from_raw_fd(fd) };
     let counter = own(bpf(MAP_CREATE, &[pair(MAP_TYPE_ARRAY, 4), pair(8, 1)]));
-    let instruction = |code: u64, target: u64, source: u64, immediate: i32| {
-        pair(code | target << 8 | source << 12, u64::from(immediate.cast_unsigned()))
-    };
-    let code = [
+    let count = [
+        instruction(0xbf, 6, 1, 0),                   // r6 = the context
         instruction(0x18, 1, 2, counter.as_raw_fd()), // r1 = the address of the map's value
         0,
-        instruction(0xb7, 2, 0, 1),       // r2 = 1
-        instruction(0xdb, 1, 2, 0),       // lock *r1 += r2
-        instruction(0xb7, 0, 0, verdict), // r0 = verdict
-        instruction(0x95, 0, 0, 0),       // exit
+        instruction(0xb7, 2, 0, 1), // r2 = 1
+        instruction(0xdb, 1, 2, 0), // lock *r1 += r2
     ];
+    let code = [&count, body].concat();
     let mut request = [0; 9];
     request[..3].copy_from_slice(&[pair(kind, code.len() as u64), code.as_ptr() as u64, c"MIT".as_ptr() as u64]);
     request[8] = pair(0, attach_type);

@@ -6,6 +6,7 @@ use shunt_lab::*;
 
 pub mod foreign;
 pub mod pins;
+pub mod tun;
 
 /// One client for each way through the datapath, in each family. The Service must be a load balancer.
 pub fn every_path<'a>(lab: &'a Lab, service: &Service) -> Vec<Dial<'a>> {
@@ -128,4 +129,61 @@ pub fn narrow_hop(host: &Host, target: &Host) -> Vec<Undo> {
 /// anew at its own MTU, so they cannot cross a narrower hop, with or without a proxy.
 pub fn keeps_fragment_sizes(lab: &Lab, family: Family) -> bool {
     family == V4 || lab.wiring.network == Network::Routed
+}
+
+/// Asserts that this path carries a large transfer, both kinds of UDP socket, and a fragmented datagram.
+#[track_caller]
+pub fn assert_carries(dial: Dial, backend: &Host) {
+    dial.becomes(&*backend.name);
+    dial.tcp().echo(1 << 18);
+    for flow in [dial.udp(), dial.connected_udp()] {
+        assert_eq!(flow.ask().backend, backend.name, "UDP from {dial}");
+    }
+    if dial.to.is_ipv4() {
+        // Linux never lets a socket learn a path MTU to its node's own address: see docs/compatibility.md.
+        let flow = dial.connected_udp();
+        let size = if dial.to.ip() == dial.host.ip(V4) { 1300 } else { 3000 };
+        flow.gets_through(size, &backend.name);
+    }
+}
+
+/// Asserts that n1 serves `backend` to `pods`, to itself, and to an outside client by SNAT and by DSR.
+#[track_caller]
+pub fn assert_served(lab: &Lab, pods: &[&Host], backend: &Host, families: &[Family]) {
+    let snat = lab.service(&[backend]).node_port().create();
+    let dsr = lab.service(&[backend]).node_port().annotate("forwarding", "dsr").create();
+    for &family in families {
+        pods.iter().for_each(|pod| assert_carries(pod.dial(snat.cluster_ip(family)), backend));
+        for to in [snat.cluster_ip(family), snat.node_port(&lab.n1, family)] {
+            assert_carries(lab.n1.dial(to), backend);
+        }
+        assert_carries(lab.outside.dial(snat.node_port(&lab.n1, family)), backend);
+        let direct = lab.outside.dial(dsr.node_port(&lab.n1, family));
+        direct.becomes(&*backend.name);
+        direct.tcp().echo(1 << 18);
+        assert_source_kept(direct);
+    }
+    lab.forget_path_mtus();
+}
+
+/// The agent's `status`, whatever its exit status.
+#[track_caller]
+pub fn status(agent: &Proxy) -> Value {
+    let ran = agent.cli("status -o json");
+    serde_json::from_str(&ran.stdout).unwrap_or_else(|error| panic!("not JSON ({error}): {ran:?}"))
+}
+
+/// Waits until the agent has taken in that packets must cross the stack, or need not.
+#[track_caller]
+pub fn routes_by(agent: &Proxy, routing: &str) {
+    wait_eq("the routing in `status`", routing, || status(agent)["routing"].clone());
+}
+
+/// Waits until the agent has its programs on these devices.
+#[track_caller]
+pub fn attaches_to(agent: &Proxy, devices: &[&str]) {
+    wait_until(&format!("programs on {devices:?}"), || {
+        let all = status(agent)["devices"].as_array().cloned().unwrap_or_default();
+        devices.iter().all(|name| all.iter().any(|one| one["name"] == *name && one["attachment"].is_string()))
+    });
 }

@@ -1,4 +1,4 @@
-//! Posting warnings as Events on their Services.
+//! Posting warnings as Events on their Services, or on the Node.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::{sync::mpsc, time::sleep};
 
 use super::{Client, Failure};
-use crate::warnings::Warning;
+use crate::warnings::{Subject, Warning};
 
 const QUEUE: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -22,7 +22,7 @@ pub fn post_events(client: Arc<Client>) -> (mpsc::Sender<Warning>, impl Future<O
     let task = async move {
         while let Some(warning) = queue.recv().await {
             if let Err(error) = post(&client, &warning).await {
-                tracing::warn!(service = warning.service.as_str(), %error, "cannot post an Event");
+                tracing::warn!(reason = warning.reason, %error, "cannot post an Event");
             }
             sleep(PACE).await;
         }
@@ -31,7 +31,22 @@ pub fn post_events(client: Arc<Client>) -> (mpsc::Sender<Warning>, impl Future<O
 }
 
 async fn post(client: &Client, warning: &Warning) -> Result<(), Failure> {
-    let (namespace, name) = (warning.service.namespace(), warning.service.name());
+    let (namespace, name, regarding) = match &warning.subject {
+        Subject::Service { name: service, uid } => {
+            let (namespace, name) = (service.namespace(), service.name());
+            (
+                namespace,
+                name,
+                json!({ "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid }),
+            )
+        }
+        // `kubectl describe node` finds a Node's Events by a uid that is its name, as kubelet writes them.
+        Subject::Node(name) => (
+            "default",
+            clip(name, 200).trim_end_matches(['.', '-']),
+            json!({ "kind": "Node", "name": name, "uid": name }),
+        ),
+    };
     let path = format!("/apis/events.k8s.io/v1/namespaces/{namespace}/events");
     let event = json!({
         "apiVersion": "events.k8s.io/v1",
@@ -42,9 +57,7 @@ async fn post(client: &Client, warning: &Warning) -> Result<(), Failure> {
         "action": "Proxy",
         "reason": clip(&warning.reason, 128),
         "note": clip(&warning.message, 1024),
-        "regarding": {
-            "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": warning.uid,
-        },
+        "regarding": regarding,
         "reportingController": "shunt",
         "reportingInstance": clip(&client.options.node_name, 128),
     });

@@ -14,6 +14,8 @@ pub enum Outcome {
     AlreadyThere,
     Swapped,
     Attached,
+    /// Someone else's program had come before it.
+    MovedAhead,
 }
 
 /// What the link pinned at `pin` is attached to, if anything: a cgroup's id, or a device's index.
@@ -43,9 +45,28 @@ pub fn ensure(
         }
         return sys::update_link(link.as_fd(), program).map(|()| Outcome::Swapped);
     }
-    let link = create()?;
+    replace(pin, &create()?).map(|()| Outcome::Attached)
+}
+
+/// Moves a TC program from the link at `pin` to the one that `create` makes.
+///
+/// A hook cannot hold a program twice, and making a link is slow. So placeholders hold both places, and the program is
+/// away only between two quick updates.
+pub fn relocate(
+    pin: &Path,
+    program: BorrowedFd,
+    create: impl FnOnce(BorrowedFd) -> io::Result<OwnedFd>,
+) -> io::Result<()> {
+    let (old, for_old, for_new) = (sys::open_pinned(pin)?, sys::load_placeholder()?, sys::load_placeholder()?);
+    let new = create(for_new.as_fd())?;
+    sys::update_link(old.as_fd(), for_old.as_fd())?;
+    sys::update_link(new.as_fd(), program)?;
+    replace(pin, &new)
+}
+
+fn replace(pin: &Path, link: &OwnedFd) -> io::Result<()> {
     remove(pin)?;
-    sys::pin(link.as_fd(), pin).map(|()| Outcome::Attached)
+    sys::pin(link.as_fd(), pin)
 }
 
 pub fn remove(pin: &Path) -> io::Result<()> {

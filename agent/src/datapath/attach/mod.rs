@@ -2,5 +2,7 @@
 
 pub mod cgroup;
 pub mod clsact;
+mod ingress_qdisc;
 pub mod link;
+mod slots;
 pub mod tc;

@@ -2,7 +2,7 @@
 //!
 //! Either way the links folder has an entry for each attachment, so that it can be found without the agent.
 
-use std::{collections::BTreeSet, fs, io, path::PathBuf};
+use std::{collections::BTreeSet, fs, io, os::fd::BorrowedFd, path::PathBuf};
 
 use anyhow::Result;
 use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type};
@@ -12,10 +12,13 @@ use super::{
     clsact::Clsact,
     link::{self, Outcome},
 };
-use crate::datapath::{
-    State,
-    bpf::{Program, Programs, sys},
-    state::names_in,
+use crate::{
+    datapath::{
+        State,
+        bpf::{Program, Programs, sys},
+        state::names_in,
+    },
+    node::tc::Hook,
 };
 
 pub struct Tc {
@@ -55,19 +58,31 @@ impl Tc {
     }
 
     /// Goes before other programs, which still run: a verdict of theirs could otherwise hide packets from shunt.
-    pub fn attach(&self, ifindex: u32, side: Side, programs: &Programs, program: Program) -> Result<Outcome> {
+    /// `hook` is what was there a moment ago.
+    pub fn attach(
+        &self,
+        ifindex: u32,
+        side: Side,
+        hook: &Hook,
+        programs: &Programs,
+        program: Program,
+    ) -> Result<Outcome> {
         let (entry, fd) = (self.entry(ifindex, side), programs.get(program)?);
         if !entry.is_dir() {
-            let hook =
+            let kind =
                 if side == Side::INGRESS { bpf_attach_type::BPF_TCX_INGRESS } else { bpf_attach_type::BPF_TCX_EGRESS };
-            match link::ensure(&entry, (ifindex.into(), true), fd, || sys::create_link(fd, ifindex, hook, BPF_F_BEFORE))
-            {
+            let create = |program: BorrowedFd| sys::create_link(program, ifindex, kind, BPF_F_BEFORE);
+            match link::ensure(&entry, (ifindex.into(), true), fd, || create(fd)) {
                 // The kernel has no TCX.
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput && !entry.exists() => fs::create_dir(&entry)?,
+                Ok(Outcome::AlreadyThere | Outcome::Swapped) if hook.has_foreign_tcx_ahead() => {
+                    link::relocate(&entry, fd, create)?;
+                    return Ok(Outcome::MovedAhead);
+                }
                 result => return Ok(result?),
             }
         }
-        self.clsact.attach(ifindex, side, fd)
+        self.clsact.attach(ifindex, side, programs, program)
     }
 
     /// Ingress goes first, so that nothing is translated that cannot be translated back.

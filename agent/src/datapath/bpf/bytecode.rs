@@ -17,6 +17,7 @@ use aya_obj::{
     generated::{bpf_attach_type, bpf_map_type, bpf_prog_type},
 };
 use bytemuck::bytes_of;
+use shunt_common::routing::HookOffsets;
 
 use super::{
     sys::{self, Elements, MapInfo, ProgramCode, ProgramInfo},
@@ -47,6 +48,15 @@ pub enum Program {
     IngressL3,
     EgressL3,
     ArmTimer,
+}
+
+/// How the kernel is to run a packet program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// From TCX, or as a `bpf` filter.
+    Classifier,
+    /// As another kind of filter's action.
+    Action,
 }
 
 impl Program {
@@ -101,10 +111,13 @@ pub struct Bytecode {
 }
 
 impl Bytecode {
-    pub fn parse(trace: bool) -> Result<Self> {
+    /// Without `offsets`, the socket hooks do not look at a pod's netfilter hooks.
+    pub fn parse(trace: bool, offsets: Option<HookOffsets>) -> Result<Self> {
         let mut object = Object::parse(&OBJECT.0)?;
         let level = if trace { u8::MAX } else { 0 };
-        object.patch_map_data([(aya_log::LEVEL, (bytes_of(&level), true))].into_iter().collect())?;
+        let offsets = offsets.unwrap_or_default();
+        let globals = [(aya_log::LEVEL, (bytes_of(&level), true)), ("HOOK_OFFSETS", (bytes_of(&offsets), true))];
+        object.patch_map_data(globals.into_iter().collect())?;
         // Every supported kernel has these features.
         let features = BtfFeatures::new(true, true, true, false, true, true, true, true);
         let btf = object.fixup_and_sanitize_btf(&features)?.context("the bytecode has no BTF")?.to_bytes();
@@ -137,6 +150,15 @@ impl Bytecode {
             }
             let outer = self.create(name, map, filling.first().map(AsFd::as_fd))?;
             sys::pin(outer.as_fd(), &outer_pin(folder, name))?;
+        }
+        Ok(())
+    }
+
+    /// Adds the maps that the release which made `folder` did not have. They start empty, and the agent fills them.
+    pub fn add_maps(&self, folder: &Path) -> Result<()> {
+        for name in ["routing", "ipsec"].into_iter().filter(|name| !folder.join(name).exists()) {
+            let map = self.object.maps.get(name).context("the bytecode lacks a map")?;
+            sys::pin(self.create(name, map, None)?.as_fd(), &folder.join(name))?;
         }
         Ok(())
     }
@@ -178,14 +200,17 @@ impl Bytecode {
         self.object.relocate_maps(bound.iter().map(|(name, fd, map)| (*name, fd.as_raw_fd(), *map)), &text)?;
         self.object.relocate_calls(&text)?;
 
-        let mut programs = HashMap::new();
+        let (mut programs, has_actions) = (HashMap::new(), !crate::node::tc::has_tcx());
         for program in Program::SOCKET_HOOKS.into_iter().chain(Program::PACKET_PROGRAMS) {
             let key = self.object.programs.get(program.name()).map(aya_obj::Program::function_key);
             let function = key.and_then(|key| self.object.functions.remove(&key));
             let mut function = function.context("the bytecode lacks a program")?;
             // An empty `asm!` leaves two lines at one instruction, which the kernel refuses.
             function.line_info.line_info.dedup_by_key(|line| line.insn_off);
-            programs.insert(program, (Mutex::new(Some(function)), OnceLock::new()));
+            if has_actions && program.cgroup_hook().is_none() {
+                programs.insert((program, Role::Action), (Mutex::new(Some(function.clone())), OnceLock::new()));
+            }
+            programs.insert((program, Role::Classifier), (Mutex::new(Some(function)), OnceLock::new()));
         }
         let maps = bound.into_iter().map(|(_, fd, _)| fd).collect();
         Ok(Programs { programs, license: self.object.license, btf: self.btf, _maps: maps })
@@ -205,10 +230,11 @@ impl Bytecode {
 
 /// Dropped once the kernel has seen it.
 type Code = Mutex<Option<aya_obj::Function>>;
+type Verified = OnceLock<Result<OwnedFd, String>>;
 
 /// Programs that are bound to their maps. Each is verified when it is first needed.
 pub struct Programs {
-    programs: HashMap<Program, (Code, OnceLock<Result<OwnedFd, String>>)>,
+    programs: HashMap<(Program, Role), (Code, Verified)>,
     license: std::ffi::CString,
     btf: OwnedFd,
     /// The instructions name these by descriptor.
@@ -217,10 +243,15 @@ pub struct Programs {
 
 impl Programs {
     pub fn get(&self, program: Program) -> Result<BorrowedFd<'_>> {
-        let (code, loaded) = &self.programs[&program];
+        self.get_as(program, Role::Classifier)
+    }
+
+    /// Actions exist only on a kernel without TCX.
+    pub fn get_as(&self, program: Program, role: Role) -> Result<BorrowedFd<'_>> {
+        let (code, loaded) = self.programs.get(&(program, role)).context("the program cannot run as an action")?;
         let loaded = loaded.get_or_init(|| {
             let function = code.lock().ok().and_then(|mut code| code.take()).ok_or("an earlier attempt failed")?;
-            self.load(program, &function).map_err(|error| error.to_string())
+            self.load(program, role, &function).map_err(|error| error.to_string())
         });
         let name = program.name();
         loaded.as_ref().map(AsFd::as_fd).map_err(|error| anyhow!("the kernel refused the program {name}: {error}"))
@@ -230,12 +261,13 @@ impl Programs {
         Ok(sys::info(self.get(program)?)?)
     }
 
-    fn load(&self, program: Program, function: &aya_obj::Function) -> std::io::Result<OwnedFd> {
+    fn load(&self, program: Program, role: Role, function: &aya_obj::Function) -> std::io::Result<OwnedFd> {
         sys::load_program(&ProgramCode {
             name: program.name(),
             kind: match program.cgroup_hook() {
                 Some(_) if program == Program::Release => bpf_prog_type::BPF_PROG_TYPE_CGROUP_SOCK,
                 Some(_) => bpf_prog_type::BPF_PROG_TYPE_CGROUP_SOCK_ADDR,
+                None if role == Role::Action => bpf_prog_type::BPF_PROG_TYPE_SCHED_ACT,
                 None => bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS,
             },
             hook: program.cgroup_hook(),

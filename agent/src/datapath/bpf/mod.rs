@@ -5,6 +5,6 @@ mod map;
 pub mod sys;
 mod table;
 
-pub use bytecode::{Bytecode, Program, Programs};
+pub use bytecode::{Bytecode, Program, Programs, Role};
 pub use map::Map;
 pub use table::Table;

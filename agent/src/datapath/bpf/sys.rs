@@ -244,6 +244,11 @@ pub fn open_pinned(path: &Path) -> io::Result<OwnedFd> {
     unsafe { bpf_fd(bpf_cmd::BPF_OBJ_GET, &mut PathAttr(path.as_ptr() as u64, 0, 0)) }
 }
 
+pub fn open_program(mut id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: there are no pointers.
+    unsafe { bpf_fd(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut id) }
+}
+
 pub fn open_btf(mut id: u32) -> io::Result<OwnedFd> {
     // SAFETY: there are no pointers.
     unsafe { bpf_fd(bpf_cmd::BPF_BTF_GET_FD_BY_ID, &mut id) }
@@ -323,6 +328,17 @@ pub fn load_program(code: &ProgramCode) -> io::Result<OwnedFd> {
         // SAFETY: every buffer comes with its length, and outlives the call.
         unsafe { bpf_fd(bpf_cmd::BPF_PROG_LOAD, &mut attr) }
     })
+}
+
+/// A TC program that only returns `TCX_NEXT`.
+pub fn load_placeholder() -> io::Result<OwnedFd> {
+    #[repr(C)]
+    struct Attr([u32; 2], [u64; 2]);
+    // r0 = -1; exit
+    let code: [u64; 2] = [0xffff_ffff_0000_00b7, 0x95];
+    let kind = bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS as u32;
+    // SAFETY: the instructions come with their count, and the licence is a C string.
+    unsafe { bpf_fd(bpf_cmd::BPF_PROG_LOAD, &mut Attr([kind, 2], [address(&code), c"MIT".as_ptr() as u64])) }
 }
 
 /// `target` is a cgroup's descriptor or a device's index.

@@ -2,39 +2,46 @@
 //!
 //! This has its own thread, since each attachment waits out an RCU grace period.
 
-pub mod links;
 mod roles;
+mod waiting;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    os::fd::AsFd,
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use netlink_packet_route::link::LinkFlags;
+use netlink_packet_route::link::{InfoKind, LinkFlags};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 pub use roles::pair;
 use roles::{Selection, Topology};
 use shunt_common::{
     flow::Side,
-    node::{AddrPair, AddressFlags, DeviceFlags, LOOPBACK_IFINDEX},
+    node::{AddrPair, AddressFlags, LOOPBACK_IFINDEX},
 };
 use tokio::sync::watch;
+use waiting::Waiting;
 
 use super::{
     Options, State, Stats,
     attach::{link::Outcome, tc::Tc},
     bpf::{Program, Programs},
+    host::Host,
     maps::DeviceMaps,
-    netlink::Netlink,
+};
+use crate::{
+    netlink::{self, Netlink},
+    node::{
+        links::{self, Links},
+        tc::{self, AllHooks, Qdisc},
+    },
 };
 
-/// No event tells of a TCX link that someone detached, so they are looked at this often.
+/// No event tells of a change to a TCX hook, so those are looked at this often.
 const LINK_CHECK_MILLIS: u16 = 2000;
 
 /// What the rest of the agent needs to know of the node's addresses.
@@ -55,8 +62,14 @@ struct Follower {
     selection: Selection,
     node_ips: Vec<IpAddr>,
     attached: BTreeSet<u32>,
-    /// Devices whose failure has been logged.
-    failing: BTreeSet<u32>,
+    /// Why each of these devices has no programs.
+    failing: BTreeMap<u32, String>,
+    /// `None` on a kernel with TCX, which is in no plugin's way.
+    waiting: Option<Waiting>,
+    /// As the last pass left them.
+    links: Links,
+    hooks: AllHooks,
+    host: Host,
     addresses: watch::Sender<Addresses>,
     stats: Arc<Stats>,
     is_stopped: bool,
@@ -70,13 +83,12 @@ impl Devices {
         programs: Arc<Programs>,
         node_ips: Vec<IpAddr>,
         stats: Arc<Stats>,
+        host: Host,
     ) -> Result<Self> {
-        let mut events = Socket::new(NETLINK_ROUTE)?;
-        events.bind_auto()?;
-        events.set_non_blocking(true)?;
-        for group in [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_TC] {
-            events.add_membership(group)?;
-        }
+        let groups = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_TC];
+        let events = netlink::subscribe(NETLINK_ROUTE, &groups)?;
+        let wakeups = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        wakeups.add(&events, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         let mut follower = Follower {
             netlink: Netlink::open(NETLINK_ROUTE)?,
             tc: Tc::new(state)?,
@@ -85,7 +97,11 @@ impl Devices {
             selection: options.into(),
             node_ips,
             attached: BTreeSet::new(),
-            failing: BTreeSet::new(),
+            failing: BTreeMap::new(),
+            waiting: (!tc::has_tcx()).then(|| Waiting::new(options.pod_device_wait, wakeups.clone())),
+            links: Links::new(),
+            hooks: AllHooks::new(),
+            host,
             addresses: watch::Sender::default(),
             stats,
             is_stopped: false,
@@ -93,7 +109,7 @@ impl Devices {
         follower.reconcile()?;
         let follower = Arc::new(Mutex::new(follower));
         let weak = Arc::downgrade(&follower);
-        thread::Builder::new().name("devices".into()).spawn(move || follow(&events, &weak))?;
+        thread::Builder::new().name("devices".into()).spawn(move || follow(&events, &wakeups, &weak))?;
         Ok(Self(follower))
     }
 
@@ -130,18 +146,17 @@ fn lock(follower: &Mutex<Follower>) -> MutexGuard<'_, Follower> {
     follower.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn follow(events: &Socket, follower: &Weak<Mutex<Follower>>) {
+fn follow(events: &Socket, wakeups: &Epoll, follower: &Weak<Mutex<Follower>>) {
     let mut is_behind = false;
     loop {
-        is_behind |= poll(&mut [PollFd::new(events.as_fd(), PollFlags::POLLIN)], LINK_CHECK_MILLIS) != Ok(0);
-        // The events only say to look again, so an overrun loses nothing.
-        while events.recv(&mut &mut [0; 64][..], 0).is_ok() {}
+        is_behind |= wakeups.wait(&mut [EpollEvent::empty()], LINK_CHECK_MILLIS) != Ok(0);
+        netlink::discard_events(events);
         let Some(follower) = follower.upgrade() else { return };
         let mut follower = lock(&follower);
         if follower.is_stopped {
             return;
         }
-        if is_behind || follower.has_lost_a_program() {
+        if is_behind || follower.has_missed_a_change() {
             let result = follower
                 .reconcile()
                 .inspect_err(|error| tracing::error!("cannot follow the node's devices: {error:#}"));
@@ -154,61 +169,53 @@ fn follow(events: &Socket, follower: &Weak<Mutex<Follower>>) {
 }
 
 impl Follower {
-    fn has_lost_a_program(&self) -> bool {
-        self.attached.iter().any(|&ifindex| self.tc.mechanism(ifindex, Side::EGRESS).is_none())
-            || self
-                .attached
-                .iter()
-                .any(|&ifindex| ifindex != LOOPBACK_IFINDEX && self.tc.mechanism(ifindex, Side::INGRESS).is_none())
+    fn has_missed_a_change(&self) -> bool {
+        match &self.waiting {
+            Some(waiting) => waiting.has_timed_out(),
+            None => !tc::read(&self.netlink, &self.links).is_ok_and(|hooks| hooks == self.hooks),
+        }
     }
 
     /// Returns how many map entries it changed.
     fn reconcile(&mut self) -> Result<usize> {
         let links = links::read(&self.netlink).context("cannot list devices")?;
-        let topology = Topology { links: &links, node_ips: &self.node_ips, selection: &self.selection };
-        let known = self.tc.devices()?;
+        let mut hooks = tc::read(&self.netlink, &links).context("cannot list TC filters")?;
+        let (node_ips, selection, known) = (self.node_ips.clone(), self.selection.clone(), self.tc.devices()?);
+        let mut topology = Topology {
+            links: &links,
+            hooks: &hooks,
+            node_ips: &node_ips,
+            selection: &selection,
+            waiting: BTreeSet::new(),
+        };
         // A device that is down may be about to move into a pod, and would take the programs with it.
         let is_wanted = |index: &u32| {
             let link = &links[index];
             topology.wants_programs(link) && (link.flags.contains(LinkFlags::Up) || known.contains(index))
         };
-        let wanted: BTreeSet<u32> = links.keys().copied().filter(is_wanted).collect();
-
-        let (addresses, devices) = (topology.addresses(), topology.devices(|index| wanted.contains(&index)));
-        let mut changed = self.maps.addresses.set_all(addresses.clone())?;
-        let is_ready = |index| wanted.contains(&index) && known.contains(&index) && !self.failing.contains(&index);
-        changed += self.maps.devices.set_all(topology.devices(is_ready))?;
-
-        // Replies must be translated back, on every device, before any request is translated.
-        let mut attached = wanted.clone();
-        for side in [Side::EGRESS, Side::INGRESS] {
-            attached.retain(|&index| {
-                let program = match (side, devices[&index].flags.contains(DeviceFlags::L3)) {
-                    // What loopback receives, it has just sent.
-                    (Side::INGRESS, _) if index == LOOPBACK_IFINDEX => return true,
-                    (Side::INGRESS, false) => Program::Ingress,
-                    (Side::INGRESS, true) => Program::IngressL3,
-                    (_, false) => Program::Egress,
-                    (_, true) => Program::EgressL3,
-                };
-                let (name, outcome) = (&links[&index].name, self.tc.attach(index, side, &self.programs, program));
-                match &outcome {
-                    Ok(Outcome::Attached | Outcome::Swapped) if self.attached.contains(&index) => {
-                        tracing::warn!("someone removed the {side:?} program from {name}; it is attached again");
-                        self.stats.count_attachments(1);
-                    }
-                    Err(error) if self.failing.insert(index) => tracing::warn!("cannot attach to {name}: {error:#}"),
-                    _ => {}
-                }
-                outcome.is_ok()
-            });
+        let mut wanted: BTreeSet<u32> = links.keys().copied().filter(is_wanted).collect();
+        if let Some(waiting) = &mut self.waiting {
+            let may_be_in_setup = |index: &u32| {
+                let link = &links[index];
+                link.kind == Some(InfoKind::Veth)
+                    && topology.is_pod_side(link)
+                    && hooks[index].qdisc != Some(Qdisc::Clsact)
+            };
+            let new = wanted.difference(&known).copied().filter(may_be_in_setup).collect();
+            topology.waiting = waiting.hold(&self.netlink, &new);
+            wanted.retain(|index| !topology.waiting.contains(index));
         }
-        self.failing.retain(|index| wanted.contains(index) && !attached.contains(index));
-        changed += self.maps.devices.set_all(topology.devices(|index| attached.contains(&index)))?;
-        self.attached = attached;
+
+        let addresses = topology.addresses();
+        let mut changed = self.maps.addresses.set_all(addresses.clone())?;
+        let is_ready = |index| wanted.contains(&index) && known.contains(&index) && !self.failing.contains_key(&index);
+        changed += self.maps.devices.set_all(topology.devices(is_ready))?;
+        let has_attached = self.attach(&wanted, &links, &hooks);
+        changed += self.maps.devices.set_all(topology.devices(|index| self.attached.contains(&index)))?;
         for &unwanted in known.difference(&wanted) {
             self.tc.detach(unwanted)?;
         }
+        self.waiting.iter_mut().for_each(Waiting::close_finished_taps);
 
         let serving = addresses.iter().filter(|(_, flags)| flags.contains(AddressFlags::NODE_PORTS));
         let latest = Addresses {
@@ -217,6 +224,54 @@ impl Follower {
             node: topology.node_addresses(),
         };
         self.addresses.send_if_modified(|current| std::mem::replace(current, latest) != *current);
+
+        if has_attached {
+            hooks = tc::read(&self.netlink, &links)?;
+        }
+        let errors = self.failing.iter().map(|(index, error)| (links[index].name.clone(), error.clone())).collect();
+        self.host.set_devices(&links, &hooks, errors);
+        (self.links, self.hooks) = (links, hooks);
         Ok(changed)
+    }
+
+    /// Returns whether it changed any hook.
+    fn attach(&mut self, wanted: &BTreeSet<u32>, links: &Links, hooks: &AllHooks) -> bool {
+        let (mut attached, mut has_changed) = (wanted.clone(), false);
+        self.failing.clear();
+        // Replies must be translated back, on every device, before any request is translated.
+        for side in [Side::EGRESS, Side::INGRESS] {
+            attached.retain(|&index| {
+                let program = match (side, roles::is_l3(&links[&index])) {
+                    // What loopback receives, it has just sent.
+                    (Side::INGRESS, _) if index == LOOPBACK_IFINDEX => return true,
+                    (Side::INGRESS, false) => Program::Ingress,
+                    (Side::INGRESS, true) => Program::IngressL3,
+                    (_, false) => Program::Egress,
+                    (_, true) => Program::EgressL3,
+                };
+                let name = &links[&index].name;
+                let outcome = self.tc.attach(index, side, hooks[&index].side(side), &self.programs, program);
+                match &outcome {
+                    Ok(Outcome::Attached | Outcome::Swapped) if self.attached.contains(&index) => {
+                        tracing::warn!("someone removed the {side:?} program from {name}; it is attached again");
+                        self.stats.count_attachments(1);
+                    }
+                    Ok(Outcome::MovedAhead) => {
+                        tracing::info!(
+                            "another program had come before shunt's at {name} {side:?}; shunt's is first again"
+                        );
+                        self.stats.count_attachments(1);
+                    }
+                    Err(error) if nix::net::if_::if_nametoindex(name.as_str()) == Ok(index) => {
+                        self.failing.insert(index, format!("{error:#}"));
+                    }
+                    _ => {}
+                }
+                has_changed |= !matches!(outcome, Ok(Outcome::AlreadyThere));
+                outcome.is_ok()
+            });
+        }
+        self.attached = attached;
+        has_changed
     }
 }

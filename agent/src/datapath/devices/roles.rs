@@ -1,18 +1,28 @@
 //! Decides which devices get programs, what each is to the datapath, and which addresses serve NodePorts.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
+use ipnet::{IpNet, Ipv4Net};
 use netlink_packet_route::link::{InfoKind, LinkFlags, LinkLayerType};
 use shunt_common::{
     Addr,
     node::{AddrPair, AddressFlags, Device, DeviceFlags},
 };
 
-use super::links::{Link, Links};
-use crate::datapath::{NodePortAddresses, Options, PodDetector};
+use crate::{
+    datapath::{NodePortAddresses, Options, PodDetector},
+    node::{
+        links::{self, Link, Links},
+        tc::{AllHooks, Hooks},
+    },
+};
 
 /// kube-proxy's IPVS mode puts every ClusterIP on this device.
 const IPVS_DEVICE: &str = "kube-ipvs0";
+const LOOPBACK_RANGE: IpNet = IpNet::V4(Ipv4Net::new_assert(std::net::Ipv4Addr::new(127, 0, 0, 0), 8));
 
 /// The options that concern devices.
 #[derive(Clone, Debug)]
@@ -38,6 +48,9 @@ pub struct Topology<'a> {
     pub links: &'a Links,
     pub node_ips: &'a [IpAddr],
     pub selection: &'a Selection,
+    pub hooks: &'a AllHooks,
+    /// Pods' devices that get their programs later.
+    pub waiting: BTreeSet<u32>,
 }
 
 pub fn pair(ips: impl Iterator<Item = IpAddr> + Clone) -> AddrPair {
@@ -51,9 +64,13 @@ fn matches(patterns: &[String], name: &str) -> bool {
         .any(|pattern| pattern.strip_suffix(['*', '+']).map_or(pattern == name, |start| name.starts_with(start)))
 }
 
-fn is_l3(link: &Link) -> bool {
+pub fn is_l3(link: &Link) -> bool {
     use LinkLayerType::*;
     matches!(link.layer, None | Ppp | Rawip | Tunnel | Tunnel6 | Sit | Ipgre | Ip6gre)
+}
+
+fn is_stacked(link: &Link) -> bool {
+    matches!(link.kind, Some(InfoKind::MacVlan | InfoKind::IpVlan)) && !link.leads_to_other_netns
 }
 
 impl Topology<'_> {
@@ -66,14 +83,14 @@ impl Topology<'_> {
     }
 
     /// Each packet must meet the programs once. So bridges have them on their ports, since traffic between two ports
-    /// never crosses the bridge's own hooks; bonds on the bond; and macvlans on their parent.
+    /// never crosses the bridge's own hooks; bonds on the bond; and Open vSwitch on its internal ports, by
+    /// which its packets enter the node's stack.
     pub fn wants_programs(&self, link: &Link) -> bool {
         use InfoKind::*;
-        let is_bonded = link.flags.contains(LinkFlags::Port)
-            || self.controller(link).is_some_and(|(_, controller)| matches!(controller.kind, Some(Bond | Team)));
+        let is_served_above = link.flags.contains(LinkFlags::Port) || links::is_port_served_above(self.links, link);
         let is_suitable = match link.kind {
             Some(Bridge | Dummy | Ifb | Nlmon | Vrf) => false,
-            Some(MacVlan | MacVtap | IpVlan | IpVtap) => link.leads_to_other_netns,
+            Some(MacVtap | IpVtap) => link.leads_to_other_netns,
             _ => is_l3(link) || matches!(link.layer, LinkLayerType::Ether | LinkLayerType::Loopback),
         };
         let is_named = |patterns| {
@@ -81,11 +98,11 @@ impl Topology<'_> {
                 || self.bridge(link).is_some_and(|(_, bridge)| matches(patterns, &bridge.name))
         };
         let Selection { include, exclude, .. } = self.selection;
-        is_suitable && !is_bonded && (include.is_empty() || is_named(include)) && !is_named(exclude)
+        is_suitable && !is_served_above && (include.is_empty() || is_named(include)) && !is_named(exclude)
     }
 
     /// Under kind, the uplink is a veth too, but one with an address of the node or of a subnet.
-    fn is_pod_side(&self, link: &Link) -> bool {
+    pub fn is_pod_side(&self, link: &Link) -> bool {
         let holder = self.bridge(link).map_or(link, |(_, bridge)| bridge);
         matches!(link.kind, Some(InfoKind::Veth | InfoKind::Netkit | InfoKind::Tun))
             && !is_l3(link)
@@ -106,36 +123,34 @@ impl Topology<'_> {
     pub fn devices(&self, is_attached: impl Fn(u32) -> bool) -> HashMap<u32, Device> {
         let node = self.node_addresses();
         let fallback = [node.v4, node.v6].into_iter().filter(|addr| *addr != Addr::ZERO).map(IpAddr::from);
-        let macvlans =
-            self.links.values().filter(|link| link.kind == Some(InfoKind::MacVlan) && !link.leads_to_other_netns);
-        let macvlan_parents: Vec<u32> = macvlans.filter_map(|link| link.parent).collect();
+        let ipvlans = self.links.values().filter(|link| link.kind == Some(InfoKind::IpVlan) && is_stacked(link));
+        let ipvlan_parents: Vec<u32> = ipvlans.filter_map(|link| link.parent).collect();
         let describe = |(&index, link): (&u32, &Link)| {
             let (routed_as, routed) = self.bridge(link).unwrap_or((index, link));
             let own_node_ips = sources(routed).filter(|ip| self.node_ips.contains(ip));
             let mut flags = DeviceFlags::empty();
-            flags.set(DeviceFlags::WATCHED, is_attached(index) || self.is_watched_through_others(index, link));
+            flags.set(DeviceFlags::WATCHED, is_attached(index) || self.is_watched_at_ports(index, link, &is_attached));
             flags.set(DeviceFlags::POD_SIDE, self.is_pod_side(link));
             flags.set(DeviceFlags::DETECTED, self.is_detected(link) || self.is_detected(routed));
             flags.set(DeviceFlags::LOOPBACK, link.layer == LinkLayerType::Loopback);
             flags.set(DeviceFlags::L3, is_l3(link));
             flags.set(DeviceFlags::RECEIVE_ONLY, is_l3(link) && !link.flags.contains(LinkFlags::Pointopoint));
-            flags.set(DeviceFlags::RECEIVES_FOR_OTHERS, routed_as != index || macvlan_parents.contains(&index));
+            flags.set(DeviceFlags::RECEIVES_FOR_OTHERS, routed_as != index);
+            flags.set(DeviceFlags::TUNNEL, is_l3(link) || link.is_overlay());
+            flags.set(DeviceFlags::STACKED, is_stacked(link));
+            flags.set(DeviceFlags::IPVLAN_PARENT, ipvlan_parents.contains(&index));
+            flags.set(DeviceFlags::FILTERED, self.hooks.get(&index).is_some_and(Hooks::has_foreign_programs));
+            flags.set(DeviceFlags::WAITING, self.waiting.contains(&index));
             let source = pair(own_node_ips.chain(sources(routed)).chain(fallback.clone()));
             (index, Device { flags, mtu: link.mtu, routed_as, _pad: 0, source })
         };
         self.links.iter().map(describe).collect()
     }
 
-    fn is_watched_through_others(&self, index: u32, link: &Link) -> bool {
-        match link.kind {
-            Some(InfoKind::Bridge) => {
-                self.links.values().filter(|port| port.controller == Some(index)).all(|port| self.wants_programs(port))
-            }
-            Some(InfoKind::MacVlan | InfoKind::IpVlan) => {
-                self.selection.include.is_empty() && self.selection.exclude.is_empty()
-            }
-            _ => false,
-        }
+    fn is_watched_at_ports(&self, index: u32, link: &Link, is_attached: impl Fn(u32) -> bool) -> bool {
+        let mut ports = self.links.iter().filter(|(_, port)| port.controller == Some(index));
+        link.kind == Some(InfoKind::Bridge)
+            && ports.all(|(&index, port)| is_attached(index) || !port.flags.contains(LinkFlags::Up))
     }
 
     fn is_detected(&self, link: &Link) -> bool {
@@ -148,7 +163,13 @@ impl Topology<'_> {
 
     pub fn addresses(&self) -> HashMap<Addr, AddressFlags> {
         let ips = self.links.values().filter(|link| link.name != IPVS_DEVICE).flat_map(|link| &link.addresses);
-        let flags = |ip| if self.serves_node_ports(ip) { AddressFlags::NODE_PORTS } else { AddressFlags::empty() };
+        let ranges = || self.selection.node_ports.ranges.iter().filter(|range| range.addr().is_ipv4());
+        let covers_loopback = ranges().next().is_none() || ranges().any(|range| range.contains(&LOOPBACK_RANGE));
+        let flags = |ip: IpAddr| match self.serves_node_ports(ip) {
+            true if ip.is_loopback() && covers_loopback => AddressFlags::NODE_PORTS | AddressFlags::LOOPBACK_RANGE,
+            true => AddressFlags::NODE_PORTS,
+            false => AddressFlags::empty(),
+        };
         ips.map(|address| address.net.addr()).map(|ip| (ip.into(), flags(ip))).collect()
     }
 
@@ -170,7 +191,8 @@ fn sources(link: &Link) -> impl Iterator<Item = IpAddr> + Clone {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::links::Address, *};
+    use super::*;
+    use crate::node::links::Address;
 
     fn link(name: &str, kind: Option<InfoKind>, controller: Option<u32>, addresses: &[&str]) -> Link {
         let address = |text: &&str| Address { net: text.parse().unwrap(), can_be_source: !text.starts_with("127") };
@@ -190,6 +212,8 @@ mod tests {
             link("shim", Some(MacVlan), None, &[]),
             link("eth1", Some(Veth), None, &["198.51.100.1/24"]),
             link("kube-ipvs0", Some(Dummy), None, &["10.96.0.1/32"]),
+            link("ovs-system", Some(Other("openvswitch".into())), None, &[]),
+            link("ovs-pod", Some(Veth), Some(10), &[]),
         ];
         (1..).zip(links).collect()
     }
@@ -200,7 +224,13 @@ mod tests {
     }
 
     fn with<T>(selection: Selection, look: impl FnOnce(&Topology) -> T) -> T {
-        look(&Topology { links: &node(), node_ips: &["192.0.2.1".parse().unwrap()], selection: &selection })
+        look(&Topology {
+            links: &node(),
+            node_ips: &["192.0.2.1".parse().unwrap()],
+            selection: &selection,
+            hooks: &AllHooks::new(),
+            waiting: BTreeSet::new(),
+        })
     }
 
     fn attached(topology: &Topology) -> String {
@@ -210,10 +240,10 @@ mod tests {
 
     #[test]
     fn each_packet_meets_the_programs_once() {
-        assert_eq!(with(everything(), attached), "lo bond0 veth1 cali1 eth1");
+        assert_eq!(with(everything(), attached), "lo bond0 veth1 cali1 shim eth1 ovs-system");
         assert_eq!(
             with(Selection { exclude: vec!["cni0".into(), "cali+".into()], ..everything() }, attached),
-            "lo bond0 eth1"
+            "lo bond0 shim eth1 ovs-system"
         );
         assert_eq!(with(Selection { include: vec!["bond*".into()], ..everything() }, attached), "bond0");
     }

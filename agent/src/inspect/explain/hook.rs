@@ -9,6 +9,7 @@ use shunt_common::{
     Addr,
     flow::Path,
     node::{ConfigFlags, DeviceFlags, control},
+    routing::RoutingFlags,
     service::{Backend, BackendFlags, FrontendFlags, FrontendKind, Pool},
     wire::Proto,
 };
@@ -58,7 +59,7 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
     let is_local = matches!(client.kind, Kind::Pod | Kind::Node);
     let remark = if is_local && !hides_sockets { why_not_at_the_socket(case) } else { None };
     if is_local && !hides_sockets && remark.is_none() {
-        let skips_connected = case.to.proto == Proto::UDP && !flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP);
+        let skips_connected = case.to.proto == Proto::UDP && !translates_connected_udp(case);
         let remark = skips_connected.then_some("a connected UDP socket takes the packet path: see --packet-path");
         return Ok(Ok(Hook { place: Place::Socket, device: None, remark, is_inside: true }));
     }
@@ -98,26 +99,28 @@ fn why_not_at_the_socket(case: &Case) -> Option<&'static str> {
         (case.to.proto == Proto::SCTP, "SCTP has no socket hook"),
         (case.has(FrontendFlags::SOURCE_RANGES), "source ranges need the source address, which a socket lacks"),
         (
-            case.to.proto == Proto::UDP
-                && case.frontend.affinity != 0
-                && !case.config.flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP),
+            case.to.proto == Proto::UDP && case.frontend.affinity != 0 && !translates_connected_udp(case),
             "UDP affinity must hold for connected sockets too, which take the packet path",
         ),
     ];
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
+fn routing_has(case: &Case, flags: RoutingFlags) -> bool {
+    case.agent.maps.read_routing().is_ok_and(|routing| routing.flags.contains(flags))
+}
+
+fn translates_connected_udp(case: &Case) -> bool {
+    case.config.flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP)
+        || case.client.kind == Kind::Node && routing_has(case, RoutingFlags::HOST_UDP_AT_SOCKET)
+}
+
 /// On the device itself, or on the ports of a bridge.
 fn has_programs(case: &Case, ifindex: u32) -> bool {
-    let ports = case.network.links.iter().filter(|(_, link)| link.controller == Some(ifindex)).map(|(&port, _)| port);
+    let mut ports =
+        case.network.links.iter().filter(|(_, link)| link.controller == Some(ifindex)).map(|(&port, _)| port);
     let is_attached = |ifindex| case.network.attachment(ifindex).is_some();
-    // A macvlan's packets cross its parent, which only the agent has worked out.
-    let is_watched_elsewhere =
-        || is_watched(case, ifindex) && case.network.claimed().is_ok_and(|all| !all.contains(&ifindex));
-    match ports.collect::<Vec<_>>()[..] {
-        [] => is_attached(ifindex) || is_watched_elsewhere(),
-        ref ports => is_attached(ifindex) || ports.iter().copied().any(is_attached),
-    }
+    is_attached(ifindex) || ports.any(is_attached)
 }
 
 fn is_watched(case: &Case, ifindex: u32) -> bool {
@@ -152,10 +155,8 @@ impl Hook {
         let is_local = is_host || backend.flags.contains(BackendFlags::LOCAL);
         let is_routed = || case.network.device_towards(backend.addr.into()).is_some_and(|out| is_watched(case, out));
         if self.place == Place::Egress {
-            // A packet for the node's own address is caught on loopback, whence it can turn round only to the node.
-            let can_turn = is_host || is_local && !is_node_address(case, case.to.address.ip().into())?;
             let source =
-                if !is_host && is_routed() { Some(Source::Node) } else { can_turn.then_some(Source::Frontend) };
+                if !is_host && is_routed() { Some(Source::Node) } else { is_local.then_some(Source::Frontend) };
             return Ok(source.map(|source| (Path::NODE, source)));
         }
         let is_pod = case.client.kind == Kind::Pod;
@@ -169,7 +170,7 @@ impl Hook {
             (Path::DSR_ENTRY, Source::Client)
         } else if is_host || !needs_masquerade(case) {
             (Path::STACK, Source::Client)
-        } else if !is_local && !is_pod && is_routed() && !may_need_fragments(case, backend) {
+        } else if !is_local && !is_pod && is_routed() && !needs_stack(case, backend) {
             (Path::SNAT, Source::Node)
         } else {
             (Path::STACK, Source::Node)
@@ -177,11 +178,13 @@ impl Hook {
     }
 }
 
-/// IPv4 UDP between devices of different MTU crosses the stack.
-fn may_need_fragments(case: &Case, backend: &Backend) -> bool {
-    let mtu = |ifindex: Option<u32>| Some(case.network.links.get(&ifindex?)?.mtu);
-    let mtus = mtu(case.client.ifindex).zip(mtu(case.network.device_towards(backend.addr.into())));
-    case.to.proto == Proto::UDP && case.to.address.is_ipv4() && mtus.is_some_and(|(entry, exit)| entry != exit)
+fn needs_stack(case: &Case, backend: &Backend) -> bool {
+    let link = |ifindex: Option<u32>| case.network.links.get(&ifindex?);
+    let (entry, exit) = (link(case.client.ifindex), link(case.network.device_towards(backend.addr.into())));
+    let may_need_fragments = case.to.proto != Proto::TCP && case.to.address.is_ipv4();
+    routing_has(case, RoutingFlags::STACK)
+        || entry.is_some_and(|entry| entry.is_overlay())
+        || may_need_fragments && entry.zip(exit).is_some_and(|(entry, exit)| entry.mtu != exit.mtu)
 }
 
 fn needs_masquerade(case: &Case) -> bool {

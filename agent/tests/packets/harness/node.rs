@@ -83,7 +83,7 @@ impl Node {
 
     fn load_in_isolation(sizes: Sizes) -> anyhow::Result<Self> {
         let netns = isolate();
-        let (folder, bytecode) = (Path::new(BPF_ROOT).join("maps"), Bytecode::parse(false)?);
+        let (folder, bytecode) = (Path::new(BPF_ROOT).join("maps"), Bytecode::parse(false, None)?);
         Maps::create(&folder, &bytecode, &sizes)?;
         let (mut maps, programs) = (Maps::open(&folder)?, bytecode.link(&folder)?);
         shunt::datapath::resize::recover(&mut maps, &programs)?;

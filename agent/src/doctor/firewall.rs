@@ -3,45 +3,47 @@
 //! kube-proxy translates at the prerouting hook, so input rules never saw a NodePort either. What changes is that
 //! shunt translates before every hook, and sends outside traffic for other nodes past all of them.
 
-mod legacy;
-mod nftables;
-mod ruleset;
-
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 use anyhow::Result;
-pub use ruleset::{Backend, Chain, Ruleset, Verdict};
-use ruleset::{Hook, Rule};
 use shunt_common::{node::PortRange, service::FrontendKind};
 
 use super::{Finding, Findings, Node, or_else_ok};
-use crate::{datapath::ExternalPath, inspect::output::some_of};
+use crate::{
+    datapath::{ExternalPath, routing},
+    node::firewall::{Chain, Hook, Rule, Ruleset, Target, Verdict},
+    text::some_of,
+};
 
 /// Kubernetes' default range.
 pub const NODE_PORTS: PortRange = PortRange { first: 30_000, last: 32_767 };
 
-/// Where outside clients send to. An unspecified address stands for any of its family.
-type Target = (IpAddr, PortRange);
-
-pub(super) fn bypassed(node: &Node) -> Findings {
+pub fn bypassed(node: &Node) -> Findings {
     if node.report().is_some_and(|report| report.external_path == ExternalPath::Kernel) {
         return Ok(vec![Finding::ok("outside traffic is left to kube-proxy and the firewall")]);
     }
     let (ruleset, targets) = (node.ruleset()?, targets(node)?);
-    let mend = "use loadBalancerSourceRanges, NetworkPolicy or a firewall before the node; or keep these rules in \
-                force with --mode coexist --external-path kernel";
-    let effects = [
-        (Hook::BeforeDnat, "can drop traffic to a frontend, but shunt translates it first"),
-        (Hook::Forward, "can drop forwarded clients, but shunt sends those for other nodes' backends past it"),
-    ];
-    let describe = |(hook, effect)| {
+    let before_dnat = (
+        Hook::BeforeDnat,
+        "can drop traffic to a frontend, but shunt translates it first",
+        "use loadBalancerSourceRanges, NetworkPolicy or a firewall before the node; or keep these rules in force with \
+         --mode coexist --external-path kernel",
+    );
+    let forward = (
+        Hook::Forward,
+        "can drop forwarded clients, but shunt sends those for other nodes' backends past it",
+        "run shunt with --routing stack",
+    );
+    let skips_stack = routing::reason_for_stack(node.facts()?, node.context().routing).is_none();
+    let effects = [before_dnat].into_iter().chain(skips_stack.then_some(forward));
+    let describe = |(hook, effect, mend)| {
         let chains = dropping_chains(ruleset, hook, &targets);
         (!chains.is_empty()).then(|| Finding::warning(format!("{} {effect}", some_of(chains, 4)), mend))
     };
-    or_else_ok(effects.into_iter().filter_map(describe).collect(), "no rule that shunt would bypass")
+    or_else_ok(effects.filter_map(describe).collect(), "no rule that shunt would bypass")
 }
 
 /// The external frontends; before shunt is there, any NodePort.
@@ -82,7 +84,7 @@ fn dropping_chains(ruleset: &Ruleset, hook: Hook, targets: &[Target]) -> BTreeSe
             match &rule.verdict {
                 Verdict::Jump(name) => waiting.extend(by_name.get(&(&chain.table, name))),
                 Verdict::Drop => drops |= is_access_control(rule, hook),
-                Verdict::Nat | Verdict::Other => {}
+                Verdict::Accept | Verdict::Nat | Verdict::Other => {}
             }
         }
         dropping.extend(drops.then(|| chain.to_string()));

@@ -1,11 +1,17 @@
-//! As much of netfilter's rules as `doctor` needs, in one form for nftables and iptables.
+//! As much of netfilter's rules as shunt needs, in one form for nftables and iptables.
 
-use std::{fmt, net::IpAddr, ops::RangeInclusive};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    net::IpAddr,
+    ops::RangeInclusive,
+};
 
-use anyhow::{Context, Result};
 use ipnet::IpNet;
+use shunt_common::node::PortRange;
 
-use super::{Target, legacy, nftables};
+/// Where clients send to. An unspecified address stands for any of its family.
+pub type Target = (IpAddr, PortRange);
 
 pub struct Ruleset {
     pub chains: Vec<Chain>,
@@ -29,6 +35,8 @@ pub struct Table {
 pub enum Hook {
     BeforeDnat,
     Forward,
+    /// The output hook of a chain whose marks route a packet anew.
+    Reroute,
 }
 
 #[derive(Debug)]
@@ -51,11 +59,16 @@ pub struct Rule {
     pub tests_original_destination: bool,
     /// A state, a mark, a device or the like.
     pub tests_more: bool,
+    /// It matches the flows that netfilter's own DNAT has translated.
+    pub tests_dnat: bool,
+    pub sets_mark: bool,
+    pub sets_helper: bool,
     pub verdict: Verdict,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub enum Verdict {
+    Accept,
     /// Or reject.
     Drop,
     Jump(String),
@@ -65,18 +78,28 @@ pub enum Verdict {
     Other,
 }
 
-pub const NAT_TARGETS: [&str; 4] = ["SNAT", "DNAT", "MASQUERADE", "REDIRECT"];
 pub const ANY_PORT: RangeInclusive<u16> = 0..=u16::MAX;
 
 impl Ruleset {
-    pub fn read() -> Result<Self> {
-        let mut chains = nftables::chains().context("cannot read nftables")?;
-        chains.extend(legacy::chains().context("cannot read iptables-legacy")?);
-        Ok(Self { chains })
+    /// These chains, and those that they jump to, but for Kubernetes' own.
+    pub fn reachable<'a>(&'a self, first: impl IntoIterator<Item = &'a Chain>) -> Vec<&'a Chain> {
+        let by_name: HashMap<_, _> = self.chains.iter().map(|chain| ((&chain.table, &chain.name), chain)).collect();
+        let (mut waiting, mut seen, mut found) = (Vec::from_iter(first), HashSet::new(), Vec::new());
+        while let Some(chain) = waiting.pop() {
+            if !chain.is_kubernetes() && seen.insert((&chain.table, &chain.name)) {
+                waiting.extend(chain.jumps().filter_map(|name| by_name.get(&(&chain.table, name))));
+                found.push(chain);
+            }
+        }
+        found
     }
 }
 
 impl Chain {
+    pub fn jumps(&self) -> impl Iterator<Item = &String> {
+        self.rules.iter().filter_map(|rule| if let Verdict::Jump(name) = &rule.verdict { Some(name) } else { None })
+    }
+
     /// kube-proxy's or kubelet's.
     pub fn is_kubernetes(&self) -> bool {
         self.table.name == "kube-proxy" || self.name.starts_with("KUBE-")
@@ -98,6 +121,23 @@ impl Rule {
             && self.destination.as_ref().is_none_or(|ranges| ranges.is_empty() || ranges.iter().any(covers))
     }
 
+    /// It tests nothing but, perhaps, the destination address.
+    pub fn tests_only_destination(&self) -> bool {
+        self.ports.is_none() && !(self.tests_source || self.tests_original_destination || self.tests_more)
+    }
+
+    /// Takes in one of iptables' targets, other than a verdict or a jump.
+    pub fn add_target(&mut self, name: &str, data: &[u8]) {
+        const CT_HELPER_AT: usize = 12;
+        match name {
+            "REJECT" => self.verdict = Verdict::Drop,
+            "SNAT" | "DNAT" | "MASQUERADE" | "REDIRECT" => self.verdict = Verdict::Nat,
+            "MARK" | "CONNMARK" => self.sets_mark = true,
+            "CT" => self.sets_helper = data.get(CT_HELPER_AT).is_some_and(|first| *first != 0),
+            _ => {}
+        }
+    }
+
     /// `address` may be cut short, where a prefix ends on a whole byte.
     pub fn set_destination(&mut self, is_v6: bool, address: &[u8], mask: Option<&[u8]>) {
         let mut bytes = [0; 16];
@@ -113,6 +153,8 @@ impl Rule {
         const INVERTS_DESTINATION_PORT: u8 = 2;
         const MULTIPORT_SOURCE: u8 = 0;
         const CONNTRACK_FLAGS_AT: usize = 146;
+        const TESTS_STATE: u16 = 1;
+        const STATE_DNAT: u16 = 1 << 7;
         const ORIGINAL_ADDRESS_OR_PORT: u16 = 1 << 3 | 1 << 9;
 
         let byte = |at: usize| data.get(at).copied().unwrap_or(0);
@@ -133,14 +175,14 @@ impl Rule {
             "conntrack" if short(CONNTRACK_FLAGS_AT) & ORIGINAL_ADDRESS_OR_PORT != 0 => {
                 self.tests_original_destination = true
             }
+            "conntrack" => {
+                let [tests, inversions, states] = [0, 2, 4].map(|after| short(CONNTRACK_FLAGS_AT + after));
+                self.tests_dnat |= tests & !inversions & TESTS_STATE != 0 && states & STATE_DNAT != 0;
+                self.tests_more = true;
+            }
             "set" | "iprange" => self.tests_source = true,
             "comment" => {}
             _ => self.tests_more = true,
         }
     }
-}
-
-/// Up to the first zero byte.
-pub fn c_text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
 }

@@ -13,10 +13,13 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::ruleset::{ANY_PORT, Backend, Chain, Hook, NAT_TARGETS, Rule, Table, Verdict, c_text};
-use crate::datapath::netlink::Netlink;
+use super::ruleset::{ANY_PORT, Backend, Chain, Hook, Rule, Table, Verdict};
+use crate::netlink::{self, Netlink, c_text};
 
 const DROP: u32 = libc::NF_DROP as u32;
+const ACCEPT: u32 = libc::NF_ACCEPT as u32;
+const IPS_DST_NAT: u32 = 1 << 5;
+const NFT_OBJECT_CT_HELPER: i32 = 3;
 
 pub fn chains() -> io::Result<Vec<Chain>> {
     let mut chains = Vec::new();
@@ -42,7 +45,7 @@ fn dump(family: Family, request: NfTablesMessage) -> io::Result<Vec<(Family, NfT
     let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request);
     let answers = match Netlink::open(NETLINK_NETFILTER).and_then(|netlink| netlink.list(request)) {
         // The kernel has no nftables.
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EPROTONOSUPPORT)) => Vec::new(),
+        Err(error) if netlink::is_unsupported(&error) => Vec::new(),
         answers => answers?,
     };
     let inner = |answer: NetfilterMessage| match answer.inner {
@@ -67,7 +70,8 @@ fn chain(family: Family, message: ChainMessage) -> Option<Chain> {
             ChainAttribute::Table(name) => chain.table.name = name,
             ChainAttribute::Name(name) => chain.name = name,
             ChainAttribute::Policy(policy) => chain.drops_by_default = policy == DROP,
-            ChainAttribute::Hook(parts) => chain.hook = hook(family, &parts),
+            ChainAttribute::Hook(parts) => chain.hook = chain.hook.or(hook(family, &parts)),
+            ChainAttribute::Type(kind) if kind == "route" => chain.hook = Some(Hook::Reroute),
             _ => {}
         }
     }
@@ -97,6 +101,7 @@ enum Field {
     Destination {
         is_v6: bool,
     },
+    ConntrackStatus,
     #[default]
     Other,
 }
@@ -143,6 +148,9 @@ impl Reader {
                     find!(parts, Payload::Len(bytes) => *bytes).unwrap_or(0),
                 );
             }
+            Expressions::Meta(parts) if parts.iter().any(|part| matches!(part, Meta::SourceRegister(_))) => {
+                self.rule.sets_mark |= parts.contains(&Meta::Key(MetaKey::Mark));
+            }
             Expressions::Meta(parts) => {
                 let names_a_protocol =
                     |key| matches!(key, MetaKey::L4Proto | MetaKey::Nfproto | MetaKey::EtherTypeProtocol);
@@ -166,6 +174,8 @@ impl Reader {
                     self.rule.verdict = Verdict::Jump(chain.clone());
                 } else if verdict.contains(&VerdictAttribute::Code(DROP.into())) {
                     self.rule.verdict = Verdict::Drop;
+                } else if verdict.contains(&VerdictAttribute::Code(ACCEPT.into())) {
+                    self.rule.verdict = Verdict::Accept;
                 }
             }
             Expressions::Other { expression_type, attributes } => self.read_other(&expression_type, &attributes),
@@ -194,6 +204,11 @@ impl Reader {
             (Field::Destination { is_v6 }, ..) if *operator == Operator::Equal => {
                 self.rule.set_destination(is_v6, value, self.mask.as_deref());
             }
+            (Field::ConntrackStatus, ..) => {
+                let bits = |bytes: &[u8]| bytes.first_chunk().map_or(0, |word| u32::from_ne_bytes(*word));
+                let wanted = if *operator == Operator::Equal { bits(value) } else { !bits(value) };
+                self.rule.tests_dnat |= self.mask.as_deref().map_or(!0, bits) & wanted & IPS_DST_NAT != 0;
+            }
             (Field::DestinationPort, Some([range]), &[high, low]) if self.mask.is_none() => {
                 let port = u16::from_be_bytes([high, low]);
                 *range = match operator {
@@ -216,11 +231,12 @@ impl Reader {
             Some(bytes)
         };
         let name = || c_text(&value(1).unwrap_or_default());
+        let is = |number, wanted: i32| value(number).is_some_and(|value| value == wanted.to_be_bytes());
         match kind {
             "reject" => self.rule.verdict = Verdict::Drop,
-            "target" if name() == "REJECT" => self.rule.verdict = Verdict::Drop,
             "nat" | "masq" | "redir" => self.rule.verdict = Verdict::Nat,
-            "target" if NAT_TARGETS.contains(&name().as_str()) => self.rule.verdict = Verdict::Nat,
+            "target" => self.rule.add_target(&name(), &value(3).unwrap_or_default()),
+            "objref" => self.rule.sets_helper |= is(1, NFT_OBJECT_CT_HELPER),
             "match" => self.rule.add_match(&name(), &value(3).unwrap_or_default()),
             "range" if value(2) == Some(vec![0; 4]) => {
                 for (operator, number) in [(Operator::GreatherThanEqual, 3), (Operator::LessThanEqual, 4)] {
@@ -232,9 +248,10 @@ impl Reader {
                 // Only the keys for addresses and ports have a direction.
                 let is_original = value(3).is_some_and(|direction| direction.iter().all(|byte| *byte == 0));
                 self.rule.tests_original_destination |= is_original;
-                (self.field, self.rule.tests_more) = (Field::Other, true);
+                self.field = if is(2, libc::NFT_CT_STATUS) { Field::ConntrackStatus } else { Field::Other };
+                (self.mask, self.rule.tests_more) = (None, true);
             }
-            "counter" | "log" | "range" | "target" => {}
+            "counter" | "log" | "range" => {}
             _ => (self.field, self.rule.tests_more) = (Field::Other, true),
         }
     }

@@ -5,7 +5,8 @@ use std::{collections::HashMap, fs, io, os::fd::AsRawFd};
 
 use socket2::{Domain, Socket, Type};
 
-use super::ruleset::{Backend, Chain, Hook, NAT_TARGETS, Rule, Table, Verdict, c_text};
+use super::ruleset::{Backend, Chain, Hook, Rule, Table, Verdict};
+use crate::netlink::c_text;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -15,6 +16,7 @@ const ENTRIES_AT: usize = 40;
 /// A match or a target: its size, name and revision, then its data.
 const EXTENSION_HEADER: usize = 32;
 const DROP: i32 = -1;
+const ACCEPT: i32 = -2;
 const HOOKS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 
 struct Layout {
@@ -121,6 +123,7 @@ impl Layout {
             if let Some(hook) = hook_at(NAME_LEN + 4, at) {
                 let kind = match (HOOKS[hook], table.name.as_str()) {
                     ("PREROUTING", "raw" | "mangle") => Some(Hook::BeforeDnat),
+                    ("OUTPUT", "mangle") => Some(Hook::Reroute),
                     ("FORWARD", _) => Some(Hook::Forward),
                     _ => None,
                 };
@@ -137,11 +140,12 @@ impl Layout {
                 let verdict = match verdict {
                     Some(DROP) => Verdict::Drop,
                     Some(offset @ 0..) => Verdict::Jump(offset.to_string()),
-                    _ if target == "REJECT" => Verdict::Drop,
-                    _ if NAT_TARGETS.contains(&target.as_str()) => Verdict::Nat,
+                    Some(ACCEPT) => Verdict::Accept,
                     _ => Verdict::Other,
                 };
-                chains.last_mut()?.rules.push(Rule { verdict, ..self.tests(head)? });
+                let mut rule = Rule { verdict, ..self.tests(head)? };
+                rule.add_target(&target, data);
+                chains.last_mut()?.rules.push(rule);
             }
             at += entry.len();
         }

@@ -9,7 +9,7 @@ use netlink_packet_route::{
     link::{InfoKind, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
 };
 
-use crate::datapath::netlink::Netlink;
+use crate::netlink::Netlink;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
@@ -34,6 +34,19 @@ pub struct Address {
     pub net: IpNet,
     /// Global, settled and meant to last.
     pub can_be_source: bool,
+}
+
+impl Link {
+    /// It carries Ethernet frames inside IP.
+    pub fn is_overlay(&self) -> bool {
+        matches!(self.kind, Some(InfoKind::Vxlan | InfoKind::Geneve | InfoKind::GreTap | InfoKind::GreTap6))
+    }
+}
+
+/// A port of a bond, a team or Open vSwitch: its packets reach the node's stack only through another device.
+pub fn is_port_served_above(links: &Links, link: &Link) -> bool {
+    let controller = link.controller.and_then(|index| links.get(&index)?.kind.as_ref());
+    controller.is_some_and(|kind| ["bond", "team", "openvswitch"].contains(&kind.to_string().as_str()))
 }
 
 /// By index.
@@ -93,4 +106,14 @@ fn address(message: &AddressMessage) -> Option<Address> {
         net: IpNet::new(local.or(any)?, message.header.prefix_len).ok()?,
         can_be_source: message.header.scope == AddressScope::Universe && !message.header.flags.intersects(unfit),
     })
+}
+
+/// How many packets have arrived by the device.
+pub fn packets_received(netlink: &Netlink, ifindex: u32) -> Option<u64> {
+    let mut request = LinkMessage::default();
+    request.header.index = ifindex;
+    let Route::NewLink(link) = netlink.get(Route::GetLink(request)).ok()?? else { return None };
+    link.attributes
+        .iter()
+        .find_map(|found| if let LinkAttribute::Stats64(stats) = found { Some(stats.rx_packets) } else { None })
 }

@@ -1,0 +1,164 @@
+//! What the node has that does not work with shunt as it did with kube-proxy, each with its remedy.
+//!
+//! The agent logs these and posts them as Events; `status` and `doctor` list them.
+
+use std::{collections::BTreeMap, fs};
+
+use ipnet::IpNet;
+use netlink_packet_route::link::InfoKind;
+use serde::{Deserialize, Serialize};
+use shunt_common::flow::Side;
+
+use super::Routing;
+use crate::{
+    node::{Facts, firewall::ClosedChain},
+    text::some_of,
+};
+
+/// What only the agent knows. Before it is installed, the defaults stand in.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Context {
+    pub routing: Routing,
+    pub pod_ranges: Vec<IpNet>,
+    /// kube-proxy is meant to keep running.
+    pub has_kube_proxy: bool,
+    /// Why each of these devices has no programs.
+    pub attach_errors: BTreeMap<String, String>,
+    /// Why shunt's nftables rules are needed, yet missing.
+    pub nftables_error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hazard {
+    /// The check of `doctor` that it belongs to.
+    pub check: &'static str,
+    /// Of its Event.
+    pub reason: &'static str,
+    /// Traffic fails for certain, as against only for some uses.
+    pub is_failure: bool,
+    pub message: String,
+    pub remedy: &'static str,
+}
+
+fn warning(check: &'static str, reason: &'static str, message: String, remedy: &'static str) -> Hazard {
+    Hazard { check, reason, is_failure: false, message, remedy }
+}
+
+pub fn find(facts: &Facts, context: &Context) -> Vec<Hazard> {
+    let mut hazards = devices(facts, context);
+    hazards.extend(filters_ahead(facts));
+    hazards.extend(firewall(facts, context));
+    if !context.has_kube_proxy {
+        hazards.extend(users_of_kube_proxy(facts));
+    }
+    if facts.ipsec.exist {
+        hazards.push(warning(
+            "routing",
+            "IPsecPolicies",
+            "the node has IPsec policies. shunt cannot serve a client that reaches the node through one: it drops the \
+             replies (ipsec-policy) rather than send them in clear. DSR falls back on SNAT where a policy covers the backend"
+                .into(),
+            "for such clients, use a route-based VPN (an xfrm interface), or leave them to kube-proxy with --mode \
+             coexist --external-path kernel",
+        ));
+    }
+    hazards
+}
+
+fn devices(facts: &Facts, context: &Context) -> Vec<Hazard> {
+    let unattached = context.attach_errors.iter().map(|(device, error)| {
+        let message = format!("cannot attach to {device}, so packets that arrive there are not served: {error}");
+        let remedy =
+            "before Linux 6.6, give it a `clsact` qdisc in place of an `ingress` one; or name it in --exclude-devices";
+        Hazard { is_failure: true, ..warning("devices", "AttachFailed", message, remedy) }
+    });
+    let ipvlans = facts.links.values().filter(|link| link.kind == Some(InfoKind::IpVlan) && !link.leads_to_other_netns);
+    let strict = ipvlans.filter(|link| has_strict_rp_filter(&link.name)).map(|link| {
+        let message =
+            format!("rp_filter is strict on the ipvlan {}, so it drops outside clients of its pods", link.name);
+        warning("sysctls", "StrictReversePath", message, "set that device's rp_filter to 2")
+    });
+    unattached.chain(strict).collect()
+}
+
+fn has_strict_rp_filter(device: &str) -> bool {
+    let read = |name| fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter")).unwrap_or_default();
+    read("all").max(read(device)).trim() == "1"
+}
+
+fn filters_ahead(facts: &Facts) -> Vec<Hazard> {
+    // By name: a CNI puts the same program on every pod's device.
+    let mut ahead = BTreeMap::<String, Vec<String>>::new();
+    for (link, hooks) in facts.hooks.iter().filter_map(|(index, hooks)| Some((facts.links.get(index)?, hooks))) {
+        for &side in Side::ALL {
+            for (name, _) in hooks.side(side).foreign().into_iter().filter(|(_, is_ahead)| *is_ahead) {
+                ahead.entry(name).or_default().push(format!("{} {}", link.name, side.label()));
+            }
+        }
+    }
+    let describe = |(name, hooks)| {
+        let hooks = some_of(hooks, 3);
+        let message =
+            format!("{name} runs before shunt on {hooks}: a packet that it accepts or redirects is not translated");
+        let remedy =
+            "give it a priority of 3 or more; a running agent moves ahead only of BPF programs and u32 filters";
+        warning("tc-filters", "FilterAhead", message, remedy)
+    };
+    ahead.into_iter().map(describe).collect()
+}
+
+fn firewall(facts: &Facts, context: &Context) -> Vec<Hazard> {
+    let mut hazards = Vec::new();
+    if let Some(error) = &context.nftables_error {
+        let message = format!("cannot add the nftables rule that the node's firewall or IPsec policies need: {error}");
+        let remedy = "load the modules nf_tables, nft_nat, nft_masq and nft_chain_nat";
+        hazards.push(Hazard { is_failure: true, ..warning("firewall", "NftablesFailed", message, remedy) });
+    }
+    let lets_pods_through = |chain: &ClosedChain| {
+        let applies = |range: &&IpNet| chain.family != if range.addr().is_ipv4() { "ip6" } else { "ip" };
+        let is_open = |range: &IpNet| chain.open_to.iter().any(|open| open.contains(range));
+        !context.pod_ranges.is_empty() && context.pod_ranges.iter().filter(applies).all(is_open)
+    };
+    for chain in facts.firewall.closed_forwarding.iter().filter(|chain| !lets_pods_through(chain)) {
+        hazards.push(warning(
+            "firewall",
+            "ForwardingClosed",
+            format!("{} has a policy of DROP, which can drop clients on their way to a backend", chain.name),
+            "accept Service traffic there: `-m conntrack --ctstate DNAT,ESTABLISHED,RELATED -j ACCEPT` in iptables, or \
+             `ct status dnat accept` in nftables",
+        ));
+    }
+    if let Some(chain) = &facts.firewall.assigns_helpers {
+        hazards.push(warning(
+            "firewall",
+            "ConntrackHelpers",
+            format!(
+                "{chain} assigns a conntrack helper, such as TFTP or FTP, but shunt does not translate the extra \
+                 connections that a helper expects"
+            ),
+            "run such a server with hostNetwork or a hostPort, or leave its Service to kube-proxy with --service-proxy-name",
+        ));
+    }
+    hazards
+}
+
+fn users_of_kube_proxy(facts: &Facts) -> impl Iterator<Item = Hazard> {
+    let masquerade = facts.firewall.needs_kube_proxy.as_ref().map(|chain| {
+        warning(
+            "kube-proxy-rules",
+            "NeedsKubeMarkMasq",
+            format!("{chain} jumps to KUBE-MARK-MASQ, which masquerades nothing once kube-proxy's rules are gone"),
+            "have the program that wrote it masquerade by itself; for portmap, remove externalSetMarkChain",
+        )
+    });
+    let calico = facts.firewall.has_calico_table.then(|| {
+        warning(
+            "kube-proxy-rules",
+            "CalicoDetectsKubeProxy",
+            "Calico runs in nftables mode. If it chose that by kube-proxy's rules, it turns to iptables once they are gone".into(),
+            "set nftablesMode: Enabled in its FelixConfiguration, or linuxDataplane: Nftables in its Installation",
+        )
+    });
+    masquerade.into_iter().chain(calico)
+}

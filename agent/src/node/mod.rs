@@ -1,0 +1,41 @@
+//! Reads what else is on the node into one value, from which the agent, `status` and `doctor` all decide.
+
+pub mod btf;
+pub mod firewall;
+pub mod ipsec;
+pub mod kernel;
+pub mod links;
+pub mod rules;
+pub mod tc;
+
+use anyhow::{Context, Result};
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+use self::{
+    firewall::{Ruleset, Summary},
+    links::Links,
+};
+use crate::netlink::Netlink;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Facts {
+    pub links: Links,
+    pub hooks: tc::AllHooks,
+    pub rules: rules::Rules,
+    pub ipsec: ipsec::Policies,
+    pub firewall: Summary,
+}
+
+impl Facts {
+    pub fn read() -> Result<Self> {
+        let netlink = Netlink::open(NETLINK_ROUTE)?;
+        let links = links::read(&netlink).context("cannot list devices")?;
+        Ok(Self {
+            hooks: tc::read(&netlink, &links).context("cannot list TC filters")?,
+            rules: rules::read().context("cannot list routing rules")?,
+            ipsec: ipsec::read().context("cannot list IPsec policies")?,
+            firewall: Summary::of(&Ruleset::read()?),
+            links,
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! What cannot work is named at start, in `status`, in `doctor` and in an Event, with its remedy.
+
+use shunt_lab::*;
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(each_hazard_is_named_everywhere).bare().once(),
+        scenario!(a_closed_forward_chain_that_admits_pods_is_no_hazard).once(),
+    ]
+}
+
+struct Hazard {
+    reason: &'static str,
+    cause: &'static str,
+    undo: &'static str,
+    /// Words of the message, and of the remedy.
+    words: [&'static str; 2],
+}
+
+const HAZARDS: [Hazard; 6] = [
+    Hazard {
+        reason: "ConntrackHelpers",
+        cause: r#"nft 'add table ip tftp; add ct helper ip tftp h { type "tftp" protocol udp; }
+                  add chain ip tftp in { type filter hook prerouting priority 0; }
+                  add rule ip tftp in udp dport 69 ct helper set "h"'"#,
+        undo: "nft delete table ip tftp",
+        words: ["chain in of table ip tftp assigns a conntrack helper", "hostNetwork"],
+    },
+    Hazard {
+        reason: "ConntrackHelpers",
+        cause: "iptables-nft -t raw -A PREROUTING -p tcp --dport 21 -j CT --helper ftp",
+        undo: "iptables-nft -t raw -F",
+        words: ["table ip raw assigns a conntrack helper", "hostNetwork"],
+    },
+    Hazard {
+        reason: "ForwardingClosed",
+        cause: "iptables-legacy -P FORWARD DROP",
+        undo: "iptables-legacy -P FORWARD ACCEPT",
+        words: ["(iptables-legacy) has a policy of DROP", "--ctstate DNAT"],
+    },
+    Hazard {
+        reason: "NeedsKubeMarkMasq",
+        cause: "iptables-nft -t nat -N KUBE-MARK-MASQ; iptables-nft -t nat -N CNI-DN; iptables-nft -t nat -A CNI-DN -j KUBE-MARK-MASQ",
+        undo: "iptables-nft -t nat -F; iptables-nft -t nat -X",
+        words: ["chain CNI-DN of table ip nat jumps to KUBE-MARK-MASQ", "externalSetMarkChain"],
+    },
+    Hazard {
+        reason: "CalicoDetectsKubeProxy",
+        cause: "nft 'add table ip calico; add chain ip calico filter-FORWARD'",
+        undo: "nft delete table ip calico",
+        words: ["Calico runs in nftables mode", "nftablesMode: Enabled"],
+    },
+    Hazard {
+        reason: "IPsecPolicies",
+        cause: "ip xfrm policy add dst 172.31.0.0/16 dir out tmpl proto esp mode transport",
+        undo: "ip xfrm policy flush",
+        words: ["the node has IPsec policies", "xfrm interface"],
+    },
+];
+
+fn each_hazard_is_named_everywhere(lab: &Lab) {
+    let agent = lab.prepare(&lab.n1, &ProxySpec::shunt().flags("--check-interval 1s"));
+    for (index, Hazard { reason, cause, undo, words }) in HAZARDS.into_iter().enumerate() {
+        let names_it = |text: &str| words.iter().all(|words| text.contains(words));
+        let cause = lab.n1.temporarily(cause, undo);
+        // The first is there before the agent is, and the others appear while it runs.
+        if index == 0 {
+            assert!(names_it(&agent.cli("doctor").stdout), "before installing");
+            agent.restart();
+        }
+        wait_until(&format!("{reason} in the log"), || names_it(&agent.log()));
+        let events = format!(
+            "/api/v1/namespaces/default/events?fieldSelector=involvedObject.kind=Node,involvedObject.name=n1,reason={reason}"
+        );
+        wait_until(&format!("the Event {reason}"), || names_it(&lab.api().get(&events)["items"].to_string()));
+        for command in ["status", "doctor"] {
+            let text = agent.cli(command).stdout;
+            assert!(names_it(&text), "{command} does not name {reason}:\n{text}");
+        }
+        drop(cause);
+        assert_eq!(agent.cli("status -o json").json()["warnings"], json!([]));
+    }
+}
+
+fn a_closed_forward_chain_that_admits_pods_is_no_hazard(lab: &Lab) {
+    let warnings = |rules: &[&str]| {
+        let _closed = lab.n1.firewall("filter hook forward priority 0; policy drop", rules);
+        lab.proxy(&lab.n1).cli("status -o json").json()["warnings"].as_array().unwrap().len()
+    };
+    assert_eq!(warnings(&["ip daddr 172.17.0.0/16 accept"]), 1);
+    assert_eq!(warnings(&["ip daddr 10.244.0.0/16 accept"]), 1, "the pods have IPv6 addresses too");
+    assert_eq!(warnings(&["ip daddr 10.244.0.0/16 accept", "ip6 daddr fd00:10:244::/48 accept"]), 0);
+}
