@@ -9,7 +9,7 @@ use shunt_common::{
     report::Reason,
     routing::{DNAT_PRIORITY, MASQUERADE_MARK, RoutingFlags},
     tcp::TcpFlags,
-    wire::{DsrHeader, ETHERNET_LEN, Proto, ether_type},
+    wire::{DsrHeader, ETHERNET_LEN, Proto},
 };
 
 use super::{
@@ -62,6 +62,9 @@ pub fn tagged(skb: Skb, s: &mut State, tag: Tag) -> Verdict {
         let verdict = turn_round(skb, s);
         skb.set_tag(dnat);
         return verdict;
+    }
+    if tag.has(Tag::LOOPBACK) {
+        return add_link_header(skb, s).map_or(Verdict::DROP, |()| skb.send_to_loopback(LOOPBACK_IFINDEX));
     }
     if dnat == Tag::DNAT {
         skb.set_priority(DNAT_PRIORITY);
@@ -330,11 +333,19 @@ pub fn turn_round(skb: Skb, s: &mut State) -> Verdict {
     if s.is_ingress() { skb.send_out_of(skb.ifindex()) } else { skb.send_into(skb.ifindex()) }
 }
 
+/// Redirects start from an Ethernet header, which the kernel removes again for a device that has none.
+#[inline(always)]
+fn add_link_header(skb: Skb, s: &State) -> Done {
+    if s.link_len != 0 {
+        return Ok(());
+    }
+    skb.push_head(ETHERNET_LEN).and_then(|()| skb.write(12, &(skb.protocol() as u16)))
+}
+
 /// Redirects the packet to another device.
 #[inline(never)]
 pub fn send(skb: Skb, s: &mut State) -> Verdict {
-    // Redirects start from an Ethernet header, which the kernel removes again for a device that has none.
-    if s.link_len == 0 && skb.push_head(ETHERNET_LEN).and_then(|()| skb.write(12, &ether_type(s.is_v6()))).is_err() {
+    if add_link_header(skb, s).is_err() {
         return s.drop(skb, Reason::KERNEL_REFUSED);
     }
     match s.rule.action {
@@ -346,6 +357,12 @@ pub fn send(skb: Skb, s: &mut State) -> Verdict {
         Action::RETURN => skb.send_out_of(s.rule.ifindex),
         _ if s.rule.ifindex != LOOPBACK_IFINDEX => skb.send_into(s.rule.ifindex),
         _ if skb.ifindex() == LOOPBACK_IFINDEX => Verdict::NEXT,
-        _ => skb.send_to_loopback(LOOPBACK_IFINDEX),
+        _ if s.is_ingress() => skb.send_to_loopback(LOOPBACK_IFINDEX),
+        _ => {
+            // Loopback would keep netfilter's entry on the packet, and apply its NAT again. Arriving drops the entry.
+            let verdict = skb.send_into(skb.ifindex());
+            skb.set_tag(Tag::LOOPBACK);
+            verdict
+        }
     }
 }

@@ -31,7 +31,9 @@ impl Tag {
     pub const TURN: Self = Self(2);
     /// It is encapsulated for DSR, and has the client's address in place of this node's until it leaves the stack.
     pub const ENCAPSULATED: Self = Self(4);
-    const ALL: u16 = 7;
+    /// Hand it to the node, by loopback.
+    pub const LOOPBACK: Self = Self(8);
+    const ALL: u16 = 15;
 
     #[inline(always)]
     pub fn has(self, other: Self) -> bool {

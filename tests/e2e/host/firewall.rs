@@ -48,7 +48,7 @@ fn translated_traffic_is_admitted(lab: &Lab) {
     let web = lab.service(&[&lab.a1]).node_port().create();
     let (stream, flow) =
         (lab.outside.dial(web.node_port(&lab.n1, V4)).tcp(), lab.outside.dial(web.node_port(&lab.n1, V4)).udp());
-    let listed = lab.proxy(&lab.n1).cli(&format!("flows --service default/{}", web.name)).success();
+    let listed = lab.proxy(&lab.n1).cli(&format!("flows default/{}", web.name)).success();
     assert!(listed.contains(&lab.a1.address(V4).to_string()), "the backend's own port is shown: {listed}");
     flow.ask();
     web.set_backends(&[&lab.n1]);

@@ -87,7 +87,7 @@ fn a_mark_from_an_output_rule_or_a_socket_is_followed(lab: &Lab) {
         assert_eq!(marked.ask().backend, "a2");
     }
     let _marks = mark_packets_for_a2(lab, "route hook output priority 0");
-    let explain = format!("explain {}/udp", dns.cluster_ip(V4));
+    let explain = format!("explain {}/udp --from {}", dns.cluster_ip(V4), lab.n1.ip(V4));
     wait_until("the agent to see the rule", || !lab.proxy(&lab.n1).cli(&explain).success().contains("connected UDP"));
     for family in FAMILIES {
         assert_eq!(lab.n1.dial(dns.cluster_ip(family)).connected_udp().ask().backend, "a2");
