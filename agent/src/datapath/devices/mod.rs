@@ -42,7 +42,7 @@ use crate::{
 };
 
 /// No event tells of a change to a TCX hook, so those are looked at this often.
-const LINK_CHECK_MILLIS: u16 = 2000;
+const LINK_CHECK: Duration = Duration::from_secs(2);
 
 /// What the rest of the agent needs to know of the node's addresses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -147,21 +147,25 @@ fn lock(follower: &Mutex<Follower>) -> MutexGuard<'_, Follower> {
 }
 
 fn follow(events: &Socket, wakeups: &Epoll, follower: &Weak<Mutex<Follower>>) {
-    let mut is_behind = false;
+    let (mut is_behind, mut patience) = (false, LINK_CHECK);
     loop {
-        is_behind |= wakeups.wait(&mut [EpollEvent::empty()], LINK_CHECK_MILLIS) != Ok(0);
+        is_behind |= wakeups.wait(&mut [EpollEvent::empty()], patience.as_millis() as u16 + 1) != Ok(0);
         netlink::discard_events(events);
         let Some(follower) = follower.upgrade() else { return };
         let mut follower = lock(&follower);
         if follower.is_stopped {
             return;
         }
-        if is_behind || follower.has_missed_a_change() {
-            let result = follower
-                .reconcile()
-                .inspect_err(|error| tracing::error!("cannot follow the node's devices: {error:#}"));
-            drop(follower);
-            is_behind = result.is_err();
+        let is_due = is_behind || follower.has_missed_a_change();
+        if is_due {
+            let result = follower.reconcile();
+            is_behind =
+                result.inspect_err(|error| tracing::error!("cannot follow the node's devices: {error:#}")).is_err();
+        }
+        let time_left = follower.waiting.as_ref().and_then(Waiting::time_left).filter(|_| !is_behind);
+        patience = time_left.map_or(LINK_CHECK, |left| left.min(LINK_CHECK));
+        drop(follower);
+        if is_due {
             // Lets a burst of events gather, and the main thread have the lock.
             thread::sleep(Duration::from_millis(5));
         }
@@ -171,7 +175,7 @@ fn follow(events: &Socket, wakeups: &Epoll, follower: &Weak<Mutex<Follower>>) {
 impl Follower {
     fn has_missed_a_change(&self) -> bool {
         match &self.waiting {
-            Some(waiting) => waiting.has_timed_out(),
+            Some(waiting) => waiting.time_left().is_some_and(|left| left.is_zero()),
             None => !tc::read(&self.netlink, &self.links).is_ok_and(|hooks| hooks == self.hooks),
         }
     }
@@ -215,7 +219,6 @@ impl Follower {
         for &unwanted in known.difference(&wanted) {
             self.tc.detach(unwanted)?;
         }
-        self.waiting.iter_mut().for_each(Waiting::close_finished_taps);
 
         let serving = addresses.iter().filter(|(_, flags)| flags.contains(AddressFlags::NODE_PORTS));
         let latest = Addresses {

@@ -25,6 +25,10 @@ use crate::{netlink::Netlink, node::links};
 /// More than the announcements that a device sends while it is being set up.
 const PACKETS_OF_A_RUNNING_POD: u64 = 64;
 
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+/// Adding a qdisc makes a device drop packets for an instant, which must not be the one of the pod's first exchange.
+const AFTER_FIRST_PACKET: Duration = Duration::from_secs(1);
+
 const fn load(size: u32, offset: i32) -> SockFilter {
     SockFilter::new((BPF_LD | size | BPF_ABS) as u16, 0, 0, offset.cast_unsigned())
 }
@@ -56,7 +60,7 @@ const FROM_A_CONTAINER: [SockFilter; 14] = [
 ];
 
 struct Wait {
-    since: Instant,
+    until: Instant,
     tap: Option<Socket>,
 }
 
@@ -65,16 +69,14 @@ pub struct Waiting {
     /// Becomes readable when a tap does.
     wakeups: Arc<Epoll>,
     devices: BTreeMap<u32, Wait>,
-    /// Closing a tap takes as long as attaching a program, so it comes after.
-    finished: Vec<Wait>,
     released: BTreeSet<u32>,
     has_warned: bool,
 }
 
 impl Waiting {
     pub fn new(limit: Duration, wakeups: Arc<Epoll>) -> Self {
-        let (devices, finished, released) = Default::default();
-        Self { limit, wakeups, devices, finished, released, has_warned: false }
+        let (devices, released) = Default::default();
+        Self { limit, wakeups, devices, released, has_warned: false }
     }
 
     /// Which of these pod devices, which have no programs yet, must stay that way for now.
@@ -88,26 +90,23 @@ impl Waiting {
                 self.released.insert(index);
             } else {
                 let tap = self.tap(index).inspect_err(|error| self.warn(error)).ok();
-                self.devices.insert(index, Wait { since: Instant::now(), tap });
+                self.devices.insert(index, Wait { until: Instant::now() + self.limit.min(LONGEST_WAIT), tap });
             }
         }
-        let is_over = |index: &u32, wait: &mut Wait| {
-            let has_sent = wait.tap.as_mut().is_some_and(|tap| tap.read(&mut [0]).is_ok());
-            has_sent || wait.since.elapsed() >= self.limit || !new.contains(index)
-        };
-        for (index, wait) in self.devices.extract_if(.., is_over) {
-            self.released.insert(index);
-            self.finished.push(wait);
+        let now = Instant::now();
+        for wait in self.devices.values_mut() {
+            if wait.tap.take_if(|tap| tap.read(&mut [0]).is_ok()).is_some() {
+                wait.until = wait.until.min(now + AFTER_FIRST_PACKET);
+            }
         }
+        let over = self.devices.extract_if(.., |index, wait| wait.until <= now || !new.contains(index));
+        self.released.extend(over.map(|(index, _)| index));
         self.devices.keys().copied().collect()
     }
 
-    pub fn close_finished_taps(&mut self) {
-        self.finished.clear();
-    }
-
-    pub fn has_timed_out(&self) -> bool {
-        self.devices.values().any(|wait| wait.since.elapsed() >= self.limit)
+    /// Until the first of the waits ends.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.devices.values().map(|wait| wait.until.saturating_duration_since(Instant::now())).min()
     }
 
     fn tap(&self, ifindex: u32) -> io::Result<Socket> {
