@@ -110,6 +110,10 @@ fn filters_ahead(facts: &Facts) -> Vec<Hazard> {
 
 fn firewall(facts: &Facts, context: &Context) -> Vec<Hazard> {
     let mut hazards = Vec::new();
+    if let Some(error) = &facts.firewall.error {
+        let message = format!("shunt cannot tell whether the firewall lets Service traffic through: {error}");
+        hazards.push(warning("firewall", "FirewallUnreadable", message, "check that it has the capability NET_ADMIN"));
+    }
     if let Some(error) = &context.nftables_error {
         let message = format!("cannot add the nftables rule that the node's firewall or IPsec policies need: {error}");
         let remedy = "load the modules nf_tables, nft_nat, nft_masq and nft_chain_nat";

@@ -33,7 +33,7 @@ use crate::{
     netlink,
     node::{
         Facts,
-        firewall::{Ruleset, Summary},
+        firewall::Summary,
         ipsec::{self, Policies},
         links::Links,
         rules,
@@ -121,8 +121,12 @@ impl Host {
     }
 
     fn read_firewall(&self) -> Result<()> {
-        let firewall = Summary::of(&Ruleset::read()?);
-        self.update(|inner| inner.facts.firewall = firewall)
+        let firewall = Summary::read();
+        self.update(|inner| match firewall.error {
+            // What was last known is the best guess.
+            Some(error) => inner.facts.firewall.error = Some(error),
+            None => inner.facts.firewall = firewall,
+        })
     }
 
     fn update(&self, change: impl FnOnce(&mut Inner)) -> Result<()> {

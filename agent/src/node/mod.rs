@@ -11,10 +11,7 @@ pub mod tc;
 use anyhow::{Context, Result};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use self::{
-    firewall::{Ruleset, Summary},
-    links::Links,
-};
+use self::{firewall::Summary, links::Links};
 use crate::netlink::Netlink;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,7 +31,7 @@ impl Facts {
             hooks: tc::read(&netlink, &links).context("cannot list TC filters")?,
             rules: rules::read().context("cannot list routing rules")?,
             ipsec: ipsec::read().context("cannot list IPsec policies")?,
-            firewall: Summary::of(&Ruleset::read()?),
+            firewall: Summary::read(),
             links,
         })
     }

@@ -6,6 +6,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(each_hazard_is_named_everywhere).bare().once(),
         scenario!(a_closed_forward_chain_that_admits_pods_is_no_hazard).once(),
+        scenario!(an_old_kernel_gets_one_sentence).bare().once(),
     ]
 }
 
@@ -90,4 +91,23 @@ fn a_closed_forward_chain_that_admits_pods_is_no_hazard(lab: &Lab) {
     assert_eq!(warnings(&["ip daddr 172.17.0.0/16 accept"]), 1);
     assert_eq!(warnings(&["ip daddr 10.244.0.0/16 accept"]), 1, "the pods have IPv6 addresses too");
     assert_eq!(warnings(&["ip daddr 10.244.0.0/16 accept", "ip6 daddr fd00:10:244::/48 accept"]), 0);
+}
+
+/// `setarch` makes the kernel call itself 2.6. Without capabilities it refuses the programs, as an old one would.
+fn an_old_kernel_gets_one_sentence(lab: &Lab) {
+    let on_old_kernel = |wrapper: &str| {
+        let script = lab.n1.dir().join("shunt-on-2.6");
+        let command = format!("exec setarch --uname-2.6 {wrapper} {} \"$@\"", shunt_binary().display());
+        lab.n1.run(&format!("printf '#!/bin/sh\\n%s\\n' '{command}' > {0}; chmod +x {0}", script.display()));
+        ProxySpec { binary: Some(script), ..ProxySpec::shunt() }
+    };
+    let sentence = "is older than 6.1, the oldest that shunt supports: upgrade the kernel";
+    let agent = lab.prepare(&lab.n1, &on_old_kernel("setpriv --bounding-set -bpf,-sys_admin"));
+    let said = Ran::of(&mut agent.run_command()).failure();
+    let errors: Vec<_> = said.lines().filter(|line| !line.contains("INFO") && !line.is_empty()).collect();
+    assert!(matches!(errors[..], [only] if only.contains(sentence)), "{said}");
+
+    agent.restart_as(&on_old_kernel(""));
+    agent.says(sentence);
+    lab.client.dial(lab.service(&[&lab.a2]).create().cluster_ip(V4)).becomes("a2");
 }

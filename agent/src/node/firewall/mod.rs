@@ -25,6 +25,8 @@ impl Ruleset {
 /// Each name is that of the first chain with such a rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
+    /// Why the rules could not be read.
+    pub error: Option<String>,
     /// It admits flows by `ct status dnat`, as firewalld does.
     pub admits_dnat: Option<String>,
     /// An output rule sets a mark, after which the node routes its own packet anew.
@@ -49,6 +51,14 @@ pub struct ClosedChain {
 }
 
 impl Summary {
+    /// Rules that cannot be read must not keep the node from being served.
+    pub fn read() -> Self {
+        Ruleset::read().map_or_else(
+            |error| Self { error: Some(format!("{error:#}")), ..Self::default() },
+            |rules| Self::of(&rules),
+        )
+    }
+
     pub fn of(ruleset: &Ruleset) -> Self {
         let is_own = |chain: &&Chain| chain.table.name.starts_with(OWN_TABLE_PREFIX);
         let foreign = || ruleset.chains.iter().filter(|chain| !chain.is_kubernetes() && !is_own(chain));
@@ -56,6 +66,7 @@ impl Summary {
         let at = |hook| foreign().filter(move |chain| chain.hook == Some(hook));
         let own = ruleset.chains.iter().filter(is_own).filter(|chain| !chain.rules.is_empty());
         Self {
+            error: None,
             admits_dnat: first_with(admits_dnat).map(Chain::to_string),
             marks_output: rules_of(&ruleset.reachable(at(Hook::Reroute))).any(|rule| rule.sets_mark),
             closed_forwarding: at(Hook::Forward).filter_map(|chain| closed(ruleset, chain)).collect(),
