@@ -39,8 +39,9 @@ fn attach_to(lab: &Lab, device: &str) {
 
 /// Asserts that a2 is served, and that no packet for it reaches its node's uplink bare.
 fn assert_served_through_the_tunnel(lab: &Lab) {
-    let bare = lab.n2.count("prerouting", &format!("iif eth0 {} meta secpath missing", addressed_to(lab.a2.ip(V4))));
+    // Creating a Service has n3 call a2 too, so the count starts after.
     let web = lab.service(&[&lab.a2]).node_port().create();
+    let bare = lab.n2.count("prerouting", &format!("iif eth0 {} meta secpath missing", addressed_to(lab.a2.ip(V4))));
     let clients = [&lab.client, &lab.vm, &lab.n1].map(|client| client.dial(web.cluster_ip(V4)));
     let node_ports = [&lab.n1, &lab.outside].map(|client| client.dial(web.node_port(&lab.n1, V4)));
     clients.into_iter().chain(node_ports).for_each(|path| assert_carries(path, &lab.a2));
