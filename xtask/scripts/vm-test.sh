@@ -8,5 +8,9 @@ while read -r filter; do set -- "$@" "$filter"; done < /payload/filters
 . /payload/environment
 modprobe br_netfilter
 uname -srm
-e2e "$@" && echo "The scenarios passed"
+if e2e --list "$@" | grep -q ': test$'; then
+    e2e "$@" && echo "The scenarios passed"
+else
+    echo "No scenario matches"
+fi
 reboot -f
