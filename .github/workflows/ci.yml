@@ -25,6 +25,9 @@ jobs:
       options: --privileged --init --volume /lib/modules:/lib/modules:ro
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade tests build the last release from the history.
+          fetch-depth: 0
       - uses: actions/cache@v4
         with:
           key: ${{ runner.arch }}-${{ hashFiles('**/Cargo.lock') }}

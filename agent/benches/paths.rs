@@ -8,13 +8,11 @@
 #[path = "../tests/packets/harness/mod.rs"]
 mod harness;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-
 use harness::{
     Hook::{In, Out},
     *,
 };
-use shunt::datapath::{SizeOverrides, Sizes, bpf::Program, maps};
+use shunt::datapath::{SizeOverrides, bpf::Program};
 use shunt_services::{
     Family,
     Protocol::{Tcp, Udp},
@@ -45,8 +43,8 @@ const ON_AN_IDLE_NODE: [Row; 12] = [
     ("New flow", Program::Ingress, |node| new_flow(node, DNAT)),
     ("SNAT, established", Program::Ingress, |node| established(node, SNAT, Connection::request)),
     ("SNAT, new flow", Program::Ingress, |node| new_flow(node, SNAT)),
-    ("DSR wrap, established", Program::Ingress, wrap),
-    ("DSR unwrap, established", Program::Ingress, unwrap),
+    ("DSR encapsulation, established", Program::Ingress, encapsulate),
+    ("DSR decapsulation, established", Program::Ingress, decapsulate),
 ];
 
 const AMONG_MANY_FLOWS: [Row; 2] = [
@@ -59,8 +57,7 @@ fn main() {
     if !std::env::args().any(|argument| argument == "--bench") {
         return;
     }
-    let sizes = Sizes::for_memory(0, &SizeOverrides::default());
-    let mut node = Node::load(Sizes { tcp_flows: MANY_FLOWS.next_power_of_two(), new_flows: 4 * RUNS, ..sizes });
+    let mut node = Node::load();
     node.checks_nic_sum = false;
     println!("| Path | IPv4, ns | IPv6, ns | Program | Verified instructions |\n|---|--:|--:|---|--:|");
     print_rows(&mut node, &ON_AN_IDLE_NODE, Node::reset);
@@ -74,7 +71,7 @@ fn print_rows(node: &mut Node, rows: &[Row], prepare: fn(&mut Node, Family)) {
             prepare(node, family);
             measure(node)
         });
-        let instructions = node.programs.info(program).unwrap().verified_instructions;
+        let instructions = node.programs.info(program).unwrap().verified_instruction_count().unwrap_or(0);
         println!("| {name} | {v4} | {v6} | `{}` | {instructions} |", program.name());
     }
 }
@@ -109,7 +106,7 @@ fn not_ip(node: &mut Node) -> u32 {
 /// A packet between the node and the outside, on a node that has a Service.
 fn bystander(node: &mut Node, hook: Hook, transport: Transport, node_port: u16) -> u32 {
     node.serve(&node.service(Tcp, &[REMOTE_POD]));
-    let (here, there) = (node.at(NODE, node_port), node.at(STRANGER, 443));
+    let (here, there) = (node.at(NODE, node_port), node.at(OTHER_CLIENT, 443));
     let (src, dst) = if hook == In(UPLINK) { (there, here) } else { (here, there) };
     let packet = Packet::new(src, dst, transport).carrying(64);
     repeat(node, hook, &packet, Verdict::Pass, &packet)
@@ -117,7 +114,7 @@ fn bystander(node: &mut Node, hook: Hook, transport: Transport, node_port: u16) 
 
 fn established(node: &mut Node, way: Way, packet: fn(&Connection) -> Packet) -> u32 {
     let connection = node.connect(way, Tcp);
-    assert_eq!(node.maps.flows.tcp.count().unwrap(), 2);
+    assert_eq!(node.live_entries(), 2);
     let packet = packet(&connection).carrying(64);
     let (leg, expected) = connection.translation(&packet);
     repeat(node, leg.hooks[0], &packet, leg.verdict, &expected)
@@ -139,57 +136,40 @@ fn new_flow(node: &mut Node, way: Way) -> u32 {
     nanos
 }
 
-fn wrap(node: &mut Node) -> u32 {
+fn encapsulate(node: &mut Node) -> u32 {
     node.serve(&node.dsr_service(Tcp, &[REMOTE_POD], "maglev"));
     let syn = node.first_packet(40_000, SNAT, Tcp);
     let data = Packet { transport: ongoing(Tcp, ACK, CLIENT_SEQ, BACKEND_SEQ), ..syn.clone() };
     let [source, _] = [&syn, &data].map(|packet| node.run(In(UPLINK), &packet.bytes()).read().src);
-    assert_eq!(node.maps.flows.tcp.count().unwrap(), 1);
+    assert_eq!(node.live_entries(), 1);
     // With no payload: the same data again and again would look like a stalled connection.
-    let expected = node.wrapped(&data.clone().after_hops(1).bytes(), source, OTHER_NODE, REMOTE_POD);
+    let expected = node.encapsulated(&data.clone().after_hops(1).bytes(), source, OTHER_NODE, REMOTE_POD);
     repeat(node, In(UPLINK), &data, Verdict::Redirect, &expected)
 }
 
-fn unwrap(node: &mut Node) -> u32 {
+fn decapsulate(node: &mut Node) -> u32 {
     node.serve(&node.dsr_service(Tcp, &[LOCAL_POD], "maglev"));
     let connection = node.connect_from(40_000, DNAT, Tcp);
-    assert_eq!(node.maps.flows.tcp.count().unwrap(), 2);
-    let wrapped = node.wrapped_for_here(&connection.request().bytes());
-    repeat(node, In(UPLINK), &wrapped, Verdict::Pass, &connection.translation(&connection.request()).1)
+    assert_eq!(node.live_entries(), 2);
+    let encapsulated = node.encapsulated_for_here(&connection.request().bytes());
+    repeat(node, In(UPLINK), &encapsulated, Verdict::Pass, &connection.translation(&connection.request()).1)
 }
 
-fn nth_client(family: Family, index: u32) -> SocketAddr {
-    let ip: IpAddr = match family {
-        Family::V4 => Ipv4Addr::from_bits(Ipv4Addr::new(100, 64, 0, 0).to_bits() + index).into(),
-        Family::V6 => Ipv6Addr::from_bits(0x2001_0db8_ffff << 80 | u128::from(index)).into(),
-    };
-    (ip, 40_000).into()
-}
-
-/// Copies the entries of one real connection for many clients, with the hints that their timers would keep.
+/// Many clients connect, and the Service is deleted.
 fn fill(node: &mut Node) {
-    let originals = FAMILIES.map(|family| {
-        node.reset(family);
-        node.connect(DNAT, Tcp);
-        (family, node.maps.flows.tcp.entries().unwrap())
-    });
     node.reset(Family::V4);
-    let now = maps::now();
-    node.set_hints(|hints| {
-        for (family, entries) in &originals {
-            let copies = |index| entries.iter().map(move |&entry| (nth_client(*family, index).ip().into(), entry));
-            for (client, (mut key, mut entry)) in (0..MANY_FLOWS / 2).flat_map(copies) {
-                if entry.flow.is_reply() {
-                    (key.dst, entry.flow.rule.to.dst) = (client, client);
-                } else {
-                    (key.src, entry.flow.rule.to.src) = (client, client);
-                }
-                assert!(node.maps.flows.tcp.put_new(&key, &entry).unwrap());
-                hints[key.hint()] = now;
-            }
+    node.size_tables(&SizeOverrides { max_tcp_flows: Some(2 * MANY_FLOWS), ..Default::default() }, MANY_FLOWS);
+    for family in FAMILIES {
+        node.family = family;
+        let (service, syn) = (node.service_for(DNAT, Tcp), node.first_packet(0, DNAT, Tcp));
+        node.serve(&service);
+        for index in 0..MANY_FLOWS / 2 {
+            let connection = node.open_with(&Packet { src: nth_client(family, index), ..syn.clone() }, DNAT, Tcp);
+            node.establish(&connection);
         }
-    });
-    assert_eq!(node.maps.flows.tcp.count().unwrap(), 2 * MANY_FLOWS as usize);
+        node.plan(&service.name, None);
+    }
+    assert_eq!(node.entries(), 2 * MANY_FLOWS as usize);
 }
 
 /// Each run takes another flow, so its entry is not in the processor's cache. No Service is there to start one.

@@ -130,33 +130,33 @@ impl fmt::Debug for Port {
 /// An address and a port.
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialOrd, Ord, PartialEq, Eq, Hash, Pod, Zeroable)]
-pub struct Peer {
+pub struct AddrPort {
     pub addr: Addr,
     pub port: Port,
     _pad16: u16,
     _pad32: u32,
 }
 
-impl Peer {
+impl AddrPort {
     #[inline(always)]
     pub const fn new(addr: Addr, port: Port) -> Self {
         Self { addr, port, _pad16: 0, _pad32: 0 }
     }
 }
 
-impl From<SocketAddr> for Peer {
+impl From<SocketAddr> for AddrPort {
     fn from(address: SocketAddr) -> Self {
         Self::new(address.ip().into(), Port::new(address.port()))
     }
 }
 
-impl From<Peer> for SocketAddr {
-    fn from(peer: Peer) -> Self {
-        Self::new(peer.addr.into(), peer.port.number())
+impl From<AddrPort> for SocketAddr {
+    fn from(address: AddrPort) -> Self {
+        Self::new(address.addr.into(), address.port.number())
     }
 }
 
-impl fmt::Debug for Peer {
+impl fmt::Debug for AddrPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&SocketAddr::from(*self), f)
     }

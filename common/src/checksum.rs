@@ -1,6 +1,6 @@
 //! Incremental checksums: the Internet's ones' complement sum (RFC 1624) and SCTP's CRC32c.
 
-use crate::Addr;
+use crate::addr::Addr;
 
 /// A ones' complement sum whose carries are folded in at the end.
 #[derive(Clone, Copy, Default)]
@@ -68,6 +68,8 @@ pub struct CrcPatch {
     pub value: u32,
     factor: u32,
     length: u32,
+    /// Read from memory, so that the compiler cannot turn a product with it back into a branch.
+    one: u32,
 }
 
 impl CrcPatch {
@@ -77,16 +79,16 @@ impl CrcPatch {
     #[inline(always)]
     pub const fn new(old: u32, new: u32, length: u32) -> Self {
         // x^8, in the CRC's reflected bit order.
-        Self { value: old ^ new, factor: 1 << 23, length }
+        Self { value: old ^ new, factor: 1 << 23, length, one: 1 }
     }
 
     /// Takes one bit of the length. Returns whether [`Self::value`] is final.
     #[inline(always)]
     pub fn step(&mut self) -> bool {
         if self.length & 1 != 0 {
-            self.value = multiply(self.value, self.factor);
+            self.value = multiply(self.value, self.factor, self.one);
         }
-        self.factor = multiply(self.factor, self.factor);
+        self.factor = multiply(self.factor, self.factor, self.one);
         self.length >>= 1;
         self.length == 0
     }
@@ -94,13 +96,12 @@ impl CrcPatch {
 
 /// Multiplies instead of branching on each bit, or the verifier would walk 2^32 paths.
 #[inline(never)]
-fn multiply(mut a: u32, mut b: u32) -> u32 {
-    let opaque_one = core::hint::black_box(1);
+fn multiply(mut a: u32, mut b: u32, one: u32) -> u32 {
     let mut product = 0;
     for _ in 0..32 {
-        product ^= b.wrapping_mul(a >> 31 & opaque_one);
+        product ^= b.wrapping_mul(a >> 31 & one);
         a <<= 1;
-        b = b >> 1 ^ CRC32C_POLYNOMIAL.wrapping_mul(b & opaque_one);
+        b = b >> 1 ^ CRC32C_POLYNOMIAL.wrapping_mul(b & one);
     }
     product
 }

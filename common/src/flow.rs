@@ -1,14 +1,15 @@
-//! Connection tracking: a flow is two entries, one for each direction, that point at each other.
+//! What names a flow, and the rule that says what to do with its packets.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Addr, Peer, Port, codes, flags, hash,
-    routing::FLIPPED_PORT_BIT,
-    tcp::{Half, Marks},
-    time::{self, Ticks, seconds},
+    addr::{Addr, AddrPort, Port},
+    macros::{codes, flags},
     wire::Proto,
 };
+
+/// The bit of a backend's port that is flipped, so that netfilter has a DNAT to make.
+pub const FLIPPED_PORT_BIT: Port = Port::new(0x8000);
 
 codes! {
     /// Which of a device's two hooks sees a packet.
@@ -32,18 +33,18 @@ pub struct Tuple {
 
 impl Tuple {
     #[inline(always)]
-    pub const fn new(src: Peer, dst: Peer, proto: Proto, side: Side) -> Self {
+    pub const fn new(src: AddrPort, dst: AddrPort, proto: Proto, side: Side) -> Self {
         Self { src: src.addr, dst: dst.addr, src_port: src.port, dst_port: dst.port, proto, side, _pad: 0 }
     }
 
     #[inline(always)]
-    pub const fn source(&self) -> Peer {
-        Peer::new(self.src, self.src_port)
+    pub const fn source(&self) -> AddrPort {
+        AddrPort::new(self.src, self.src_port)
     }
 
     #[inline(always)]
-    pub const fn destination(&self) -> Peer {
-        Peer::new(self.dst, self.dst_port)
+    pub const fn destination(&self) -> AddrPort {
+        AddrPort::new(self.dst, self.dst_port)
     }
 
     #[inline(always)]
@@ -58,34 +59,11 @@ impl Tuple {
         self.src_port.0 as u32 | (self.dst_port.0 as u32) << 16
     }
 
-    /// Its place in [`Hints`], which it shares with the packets that would answer it at the same device.
     #[inline(always)]
-    pub const fn hint(&self) -> usize {
-        let part = if self.proto.0 == Proto::UDP.0 { HINT_PART } else { 0 };
-        part | if self.side.0 == Side::INGRESS.0 {
-            hash::pair(&self.src, self.src_port, &self.dst, self.dst_port)
-        } else {
-            hash::pair(&self.dst, self.dst_port, &self.src, self.src_port)
-        } as usize
+    pub const fn is_v6(&self) -> bool {
+        !self.dst.is_v4()
     }
 }
-
-/// When an entry with each hash was last known to exist. A stale hint spares other people's packets every lookup.
-///
-/// A part for TCP and SCTP, one for UDP, and one for the node's own UDP, whose tuples SNAT keeps off.
-pub type Hints = [Ticks; 3 * HINT_PART];
-pub const HINT_PART: usize = 1 << 16;
-
-/// Longer than a new flow lives, and than an established flow's timer sleeps.
-pub const HINT_LIFETIME: Ticks = seconds(180);
-pub const TIMER_PERIOD: Ticks = seconds(60);
-/// How long a flow is kept after a RST, and how long its timer first sleeps.
-pub const RESET_LIFETIME: Ticks = seconds(10);
-pub const NEW_FLOW_LIFETIME: Ticks = seconds(120);
-
-/// The slots of the `flows` map. TCP and UDP have a table each, so that neither can starve the other.
-pub const TCP_TABLE: u32 = 0;
-pub const UDP_TABLE: u32 = 1;
 
 codes! {
     /// What to do with a packet of a flow.
@@ -93,15 +71,15 @@ codes! {
         /// Translate, and let it go on.
         PASS = 0, "pass";
         /// Translate, and send it back where it came from.
-        TURN = 1, "turn";
+        REFLECT = 1, "reflect";
         /// Translate, and send it where the routing table says.
         ROUTE = 2, "route";
         /// Translate, and send it out of the device that the flow came in by.
         RETURN = 3, "return";
         /// Translate, and make it arrive at the device that the flow was leaving by.
         INJECT = 4, "inject";
-        /// Wrap it, untranslated, for the node in `to.src`.
-        WRAP = 5, "wrap";
+        /// Encapsulate it, untranslated, for the node in `to.src`.
+        ENCAPSULATE = 5, "encapsulate";
         /// Translate, and make it arrive at the device that leads to its new source.
         REENTER = 6, "reenter";
     }
@@ -146,14 +124,18 @@ flags! {
         /// Its translated tuple turned out to be another connection's; the next SYN gets a new port.
         const CONTESTED = 1 << 3;
         const NODE_PORT = 1 << 4;
-        /// Its timer sleeps for long, so it must be woken when the flow closes.
-        const LONG_LIVED = 1 << 5;
+        /// No port was free, so it took one that the backend may still hold in TIME_WAIT.
+        const REUSES_PORT = 1 << 5;
         /// The translated port has [`FLIPPED_PORT_BIT`] flipped, for netfilter to flip back.
         const PORT_FLIPPED = 1 << 6;
         /// It skipped the stack until the node's routing changed, and keeps the source port that it had.
         const REROUTED = 1 << 7;
         /// It goes from the node straight to one of its pods, so no mark or IPsec policy can concern it.
         const STAYS_ON_NODE = 1 << 8;
+        /// A reply entry whose flow is being rerouted. It serves until the new flow takes its place.
+        const ORPHAN = 1 << 9;
+        /// An early copy of a flow that layout 1's programs are still serving. It only reserves the tuples.
+        const PROVISIONAL = 1 << 10;
     }
 }
 
@@ -171,6 +153,28 @@ pub struct Rule {
 }
 
 impl Rule {
+    #[inline(always)]
+    pub const fn has(&self, flags: FlowFlags) -> bool {
+        self.flags.intersects(flags)
+    }
+
+    #[inline(always)]
+    pub const fn is_reply(&self) -> bool {
+        self.has(FlowFlags::REPLY)
+    }
+
+    /// An encapsulated flow's replies never come this way, so it has no reply entry.
+    #[inline(always)]
+    pub const fn is_one_way(&self) -> bool {
+        self.action.0 == Action::ENCAPSULATE.0
+    }
+
+    /// Whether this is the rule of the entry opposite the one at `key`, not of a later flow that took its place.
+    #[inline(always)]
+    pub fn points_to(&self, key: &Tuple) -> bool {
+        self.to.ports() == key.ports().rotate_left(16) && self.to.src == key.dst && self.to.dst == key.src
+    }
+
     /// A client's packet as it leaves the stack.
     #[inline(always)]
     pub const fn delivered(&self) -> Tuple {
@@ -181,106 +185,8 @@ impl Rule {
 
     /// Where a client's packets end up.
     #[inline(always)]
-    pub const fn backend(&self) -> Peer {
+    pub const fn backend(&self) -> AddrPort {
         let is_flipped = self.flags.contains(FlowFlags::PORT_FLIPPED);
-        Peer::new(self.to.dst, if is_flipped { self.to.dst_port.xor(FLIPPED_PORT_BIT) } else { self.to.dst_port })
+        AddrPort::new(self.to.dst, if is_flipped { self.to.dst_port.xor(FLIPPED_PORT_BIT) } else { self.to.dst_port })
     }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Flow {
-    pub rule: Rule,
-    pub half: Half,
-    /// The destination and source MAC of a reply that has no route.
-    pub macs: [u16; 6],
-    /// The [`crate::node::Config::epoch`] in which a UDP flow's backend was last checked.
-    pub epoch: u32,
-}
-
-impl Flow {
-    /// A wrapped flow's replies never come this way, so it has one entry only.
-    #[inline(always)]
-    pub const fn has_partner(&self) -> bool {
-        self.rule.action.0 != Action::WRAP.0
-    }
-
-    #[inline(always)]
-    pub const fn is_reply(&self) -> bool {
-        self.rule.flags.contains(FlowFlags::REPLY)
-    }
-
-    /// How long the flow may be idle. `other` is the partner's half, or this one again if it has none.
-    #[inline(always)]
-    pub const fn timeout(&self, other: &Half) -> Ticks {
-        let (either, both) = (self.half.marks.union(other.marks), self.half.marks.intersection(other.marks));
-        if either.contains(Marks::RESET) {
-            RESET_LIFETIME
-        } else if !both.contains(Marks::SEEN) {
-            seconds(30)
-        } else if self.rule.to.proto.0 == Proto::UDP.0 {
-            seconds(120)
-        } else if both.contains(Marks::FIN) {
-            // Without a partner, the backend may still be sending.
-            if self.has_partner() { seconds(30) } else { seconds(120) }
-        } else if self.rule.to.proto.0 == Proto::SCTP.0 || self.is_cheap_to_lose() {
-            seconds(600)
-        } else if either.contains(Marks::FIN) {
-            seconds(3600)
-        } else {
-            seconds(24 * 3600)
-        }
-    }
-
-    #[inline(always)]
-    const fn is_cheap_to_lose(&self) -> bool {
-        !self.has_partner() && self.rule.flags.contains(FlowFlags::ADOPTED)
-    }
-
-    #[inline(always)]
-    pub const fn idle(&self, other: &Half, now: Ticks) -> Ticks {
-        let (own, other) = (time::since(self.half.seen_at, now), time::since(other.seen_at, now));
-        if own < other { own } else { other }
-    }
-
-    /// Whether an entry among the new flows, which have no timer, has run out.
-    #[inline(always)]
-    pub const fn has_lapsed(&self, other: &Half, now: Ticks) -> bool {
-        let idle = self.idle(other, now);
-        idle >= NEW_FLOW_LIFETIME || idle >= self.timeout(other)
-    }
-}
-
-/// The kernel finds a timer in a map value by this name.
-#[allow(non_camel_case_types)]
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct bpf_timer {
-    opaque: [u64; 2],
-}
-
-/// An established flow's entry. The client's direction holds the timer that removes both.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct TimedFlow {
-    pub flow: Flow,
-    pub timer: bpf_timer,
-}
-
-/// The fragments of one datagram.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct FragmentKey {
-    pub src: Addr,
-    pub dst: Addr,
-    pub id: u32,
-    pub proto: u32,
-}
-
-/// What only a datagram's first fragment carries.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct FragmentPorts {
-    pub ports: u32,
-    pub proto: u32,
 }

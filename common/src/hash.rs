@@ -1,6 +1,6 @@
 //! Hashes that must be the same on every node and in every release, since nodes rely on each other's choices.
 
-use crate::{Addr, Port};
+use crate::addr::{Addr, Port};
 
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -17,13 +17,6 @@ pub const fn endpoint(addr: &Addr, port: Port, seed: u64) -> u32 {
     (state.wrapping_mul(GOLDEN) >> 32) as u32
 }
 
-/// A cheap 16-bit hash of two ends, in order.
-#[inline(always)]
-pub const fn pair(a: &Addr, a_port: Port, b: &Addr, b_port: Port) -> u16 {
-    let first = absorb(a.head ^ b.head >> 1, a.tail ^ (a_port.0 as u64) << 16 ^ b_port.0 as u64);
-    ((first ^ b.tail).wrapping_mul(GOLDEN) >> 48) as u16
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -37,16 +30,17 @@ mod tests {
         assert!(buckets.iter().all(|count| (3_800..4_200).contains(count)), "{buckets:?}");
     }
 
+    /// The answers are those of release 0.1.0.
     #[test]
-    fn every_part_of_a_pair_spreads_its_hash() {
-        let (addr, port) = (|n: u16| Addr::v4((0x0a00_0000 + u32::from(n)).to_be()), Port::new);
-        for part in 0..4 {
-            let mut used = [false; 1 << 16];
-            for n in 0..4000 {
-                let [a, b, c, d] = core::array::from_fn(|each| if each == part { n } else { 7 });
-                used[usize::from(pair(&addr(a), port(b), &addr(c), port(d)))] = true;
-            }
-            assert!(used.iter().filter(|used| **used).count() > 3000, "part {part}");
-        }
+    fn known_answers() {
+        let (v4, v6) = (Addr::v4(u32::from_ne_bytes([10, 244, 1, 7])), Addr::v6([0xfd, 0, 0, 7 << 24]));
+        let answers = [v4, v6].map(|addr| [0, 1, 2, 3].map(|seed| endpoint(&addr, Port::new(8080), seed)));
+        assert_eq!(
+            answers,
+            [
+                [0x75f1_f604, 0x8e40_083a, 0x44ca_1ded, 0x3377_dd19],
+                [0x19f9_07ae, 0xb3a2_c367, 0xf04a_8715, 0xf23c_83c1]
+            ]
+        );
     }
 }

@@ -2,7 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Port, flags, time::Ticks, wire::Proto};
+use crate::{
+    addr::{Addr, Port},
+    macros::flags,
+    time::{self, Ticks},
+    wire::Proto,
+};
 
 /// The same in every network namespace.
 pub const LOOPBACK_IFINDEX: u32 = 1;
@@ -100,12 +105,13 @@ pub struct Config {
     pub epoch: u32,
     /// Covers every NodePort, so that other ports need no second lookup.
     pub node_ports: PortRange,
-    /// Ports from [`Self::FIRST_SNAT_PORT`] up that SNAT leaves to others.
+    /// The NodePorts and the ephemeral ports, which SNAT would rather leave to others.
     pub reserved_ports: PortRange,
     pub dsr_port: Port,
     /// The `tc_index` of a packet that these programs redirected and need not look at again.
     pub redirect_tag: u16,
-    pub _pad: u32,
+    /// Added to the programs' clock. It is zero except in tests, which cannot wait for a day.
+    pub clock_offset: Ticks,
     pub host_netns: u64,
     pub node: AddrPair,
     /// Covers the UDP frontends that are not NodePorts, since any datagram may start a flow.
@@ -113,25 +119,10 @@ pub struct Config {
 }
 
 impl Config {
-    pub const FIRST_SNAT_PORT: u16 = 1024;
-
-    #[inline(always)]
-    pub const fn snat_port(&self, random: u32) -> Port {
-        let reserved = self.reserved_ports.count();
-        let usable = (0x1_0000 - Self::FIRST_SNAT_PORT as u32).wrapping_sub(reserved);
-        let port = Self::FIRST_SNAT_PORT as u32 + ((random as u64 * usable as u64) >> 32) as u32;
-        Port::new(if port >= self.reserved_ports.first as u32 { port.wrapping_add(reserved) } else { port } as u16)
-    }
-
     /// Whether any frontend could have this port.
     #[inline(always)]
     pub const fn may_serve(&self, port: Port, proto: Proto) -> bool {
         proto.0 != Proto::UDP.0 || self.udp_ports.may_contain(port) || self.node_ports.contains(port)
-    }
-
-    #[inline(always)]
-    pub const fn is_snat_port(&self, port: Port) -> bool {
-        port.number() >= Self::FIRST_SNAT_PORT && !self.reserved_ports.contains(port)
     }
 }
 
@@ -145,7 +136,13 @@ pub mod control {
     pub const MONITOR_UNTIL: u32 = 2;
     /// The tick at which another node last sent a DSR packet.
     pub const DSR_HEARD_AT: u32 = 3;
+    /// Non-zero: the programs of this layout have taken over from those of layout 1.
+    pub const MIGRATED: u32 = 4;
+    /// Until this tick, only the nodes that have sent a greeting get DSR packets.
+    pub const DSR_STARTING_UNTIL: u32 = 5;
     pub const LEN: usize = 16;
+    /// No deadline is set further ahead.
+    pub const LONGEST_LEASE: crate::time::Ticks = crate::time::seconds(600);
 }
 
 flags! {
@@ -207,18 +204,12 @@ pub struct Inherited {
     pub expires_at: Ticks,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Inherited {
+    /// No flow is inherited for longer than this at a time.
+    pub const LONGEST: Ticks = time::seconds(1 << 20);
 
-    #[test]
-    fn snat_ports_cover_exactly_what_is_not_reserved() {
-        let config = Config { reserved_ports: PortRange { first: 30_000, last: 60_999 }, ..Config::zeroed() };
-        let mut drawn = [false; 1 << 16];
-        (0..=u32::MAX).step_by(1 << 15).for_each(|random| drawn[config.snat_port(random).number() as usize] = true);
-        for port in 0..=u16::MAX {
-            let usable = matches!(port, 1024..30_000 | 61_000..);
-            assert_eq!((drawn[port as usize], config.is_snat_port(Port::new(port))), (usable, usable), "{port}");
-        }
+    #[inline(always)]
+    pub const fn is_current(&self, now: Ticks) -> bool {
+        time::is_pending(self.expires_at, now, 2 * Self::LONGEST)
     }
 }

@@ -3,15 +3,16 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Peer, codes,
+    addr::AddrPort,
     flow::{Path, Tuple},
+    macros::codes,
     service::PortId,
 };
 
 codes! {
     /// Why a packet or a connection was not served.
     Reason {
-        /// Refused: the Service has no endpoint that can serve.
+        /// Rejected: the Service has no endpoint that can serve.
         NO_ENDPOINTS = 1, "no-endpoints";
         /// The traffic policy is Local and this node has no endpoint.
         NO_LOCAL_ENDPOINTS = 2, "no-local-endpoints";
@@ -28,9 +29,9 @@ codes! {
         SCTP_FRAGMENT = 9, "sctp-fragment";
         /// An ICMP redirect about a translated flow, which would mislead its client.
         ICMP_REDIRECT = 10, "icmp-redirect";
-        /// Not unwrapped: the sender is not a node of the cluster.
-        DSR_STRANGER = 11, "dsr-not-from-node";
-        /// Not unwrapped: it names no local backend of an external frontend.
+        /// Not decapsulated: the sender is not a node of the cluster.
+        DSR_NOT_FROM_NODE = 11, "dsr-not-from-node";
+        /// Not decapsulated: it names no local backend of an external frontend.
         DSR_NO_SUCH_BACKEND = 12, "dsr-no-such-backend";
         DSR_UNREADABLE = 13, "dsr-unreadable";
         /// Reset: a DSR connection's backend has been removed and no longer answers.
@@ -45,6 +46,8 @@ codes! {
         FORGED_SOURCE = 18, "forged-source";
         /// An IPsec policy covers the translated packet, which has passed the point where the node encrypts.
         IPSEC_POLICY = 19, "ipsec-policy";
+        /// Conntrack has no room for a new flow, and nothing that it may evict.
+        TABLE_FULL = 20, "table-full";
     }
 }
 
@@ -56,11 +59,8 @@ pub struct Counters {
     pub new_flows: [u64; 16],
     /// By [`Reason`].
     pub drops: [u64; 32],
-    /// Flows that entered each table of established flows.
-    pub established: [u64; 2],
-    /// Flows that left each table.
-    pub removed: [u64; 2],
-    /// Packets whose flow found its table full, and stayed among the new flows.
+    pub _unused: [u64; 4],
+    /// Packets whose new flow found no room, by quota.
     pub table_full: [u64; 2],
 }
 
@@ -71,7 +71,7 @@ pub struct Event {
     /// For a socket, the source is what it was bound to: often nothing yet.
     pub tuple: Tuple,
     /// Zero where none was chosen.
-    pub backend: Peer,
+    pub backend: AddrPort,
     /// Zero where no frontend was looked up.
     pub id: PortId,
     /// Zero for a socket.

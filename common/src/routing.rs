@@ -2,12 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Port, flags, flow::Tuple, wire::Proto};
+use crate::{addr::Addr, flow::Tuple, macros::flags, wire::Proto};
 
 /// The `skb->priority` that has shunt's nftables rule flip a packet's port back. Its low bits mean best effort.
 pub const DNAT_PRIORITY: u32 = 0x5348_0010;
-/// The bit of a backend's port that is flipped, so that netfilter has a DNAT to make.
-pub const FLIPPED_PORT_BIT: Port = Port::new(0x8000);
 /// The packet mark that has shunt's nftables rule masquerade a flow. CNIs leave this bit to kube-proxy.
 pub const MASQUERADE_MARK: u32 = 0x4000;
 
@@ -78,19 +76,4 @@ impl Selectors {
     pub fn protect(&self, tuple: &Tuple, mark: u32) -> bool {
         self.0.iter().find(|selector| selector.matches(tuple, mark)).is_some_and(|selector| selector.protects != 0)
     }
-}
-
-/// Where the kernel keeps a network namespace's netfilter output hooks, in bytes from the start of each struct.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct HookOffsets {
-    /// In `struct sock`. Zero if the offsets are unknown.
-    pub net: u32,
-    /// In `struct net`.
-    pub v4_output_hooks: u32,
-    pub v6_output_hooks: u32,
-    /// In a `struct nf_hook_entries` that has one hook.
-    pub only_ops: u32,
-    /// In `struct nf_hook_ops`.
-    pub priority: u32,
 }

@@ -5,7 +5,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Peer, Port, codes, flags, hash, wire::Proto};
+use crate::{
+    addr::{Addr, AddrPort, Port},
+    hash,
+    macros::{codes, flags},
+    wire::Proto,
+};
 
 /// One port of one Service in one family: a hash of those names, so it is never reused for another.
 pub type PortId = u64;
@@ -31,8 +36,8 @@ impl FrontendKey {
     }
 
     #[inline(always)]
-    pub const fn peer(&self) -> Peer {
-        Peer::new(self.addr, self.port)
+    pub const fn address(&self) -> AddrPort {
+        AddrPort::new(self.addr, self.port)
     }
 
     #[inline(always)]
@@ -61,7 +66,7 @@ codes! {
 
 flags! {
     FrontendFlags: u16 {
-        /// No endpoint anywhere can serve: refuse. An empty pool without this drops.
+        /// No endpoint anywhere can serve: reject. An empty pool without this drops.
         const REJECT = 1;
         /// Only sources in the port's range list may connect.
         const SOURCE_RANGES = 1 << 1;
@@ -92,7 +97,7 @@ pub struct Frontend {
     /// In ticks; zero for none.
     pub affinity: u32,
     /// The round-robin position, which the programs advance.
-    pub turn: u32,
+    pub round_robin: u32,
     /// For pods and the node itself.
     pub inside: Pool,
     /// For everyone else.
@@ -100,6 +105,11 @@ pub struct Frontend {
 }
 
 impl Frontend {
+    #[inline(always)]
+    pub const fn has(&self, flags: FrontendFlags) -> bool {
+        self.flags.intersects(flags)
+    }
+
     /// Any node can find the backend of a flow that it has never seen.
     #[inline(always)]
     pub fn adopts_flows(&self) -> bool {
@@ -139,17 +149,17 @@ pub struct Backend {
 
 impl Backend {
     #[inline(always)]
-    pub const fn peer(&self) -> Peer {
-        Peer::new(self.addr, self.port)
+    pub const fn address(&self) -> AddrPort {
+        AddrPort::new(self.addr, self.port)
     }
 }
 
-/// Finds an endpoint by its address, to learn whether a remembered choice still holds.
+/// A backend's stable id. It is made of names, so it never passes to another backend.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct MemberKey {
     pub id: PortId,
-    pub peer: Peer,
+    pub address: AddrPort,
 }
 
 pub const PAGE_LEN: usize = 256;
@@ -237,15 +247,25 @@ pub struct Affinity {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Translation {
-    pub frontend: Peer,
-    pub backend: Peer,
+    pub frontend: AddrPort,
+    pub backend: AddrPort,
 }
 
-/// The latest translations of a UDP socket. A later one hides an earlier one.
+/// Finds a translation that its socket's ring had no room for, by either of its addresses.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct OverflowKey {
+    pub cookie: u64,
+    /// 1 if `address` is the backend, 0 if it is the frontend.
+    pub is_backend: u64,
+    pub address: AddrPort,
+}
+
+/// The first translations of a UDP socket. A later one hides an earlier one.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Translations {
-    /// How many were ever made; the next goes to this index, modulo the ring's length.
+    /// How many were ever made. Layout 1 let the ring wrap, so the latest is at this less one, modulo its length.
     pub made: u64,
     pub ring: [Translation; TRANSLATIONS_KEPT],
 }

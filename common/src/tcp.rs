@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    flags,
+    macros::flags,
     time::{self, Ticks},
 };
 
@@ -20,12 +20,16 @@ flags! {
 }
 
 flags! {
-    Marks: u32 {
+    DirectionFlags: u32 {
         /// A packet has gone this way.
         const SEEN = 1;
         const FIN = 1 << 1;
         /// Set in both directions.
         const RESET = 1 << 2;
+        /// The flow is real, not a flood's: see [`crate::conntrack::Entry::is_confirmed_by`]. Set in both directions.
+        const CONFIRMED = 1 << 3;
+        /// This side closed first, so it keeps the tuple in TIME_WAIT.
+        const ACTIVE_CLOSE = 1 << 4;
     }
 }
 
@@ -83,28 +87,27 @@ impl Segment {
 /// One direction of a flow.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Half {
+pub struct Direction {
     pub seen_at: Ticks,
-    pub marks: Marks,
+    pub flags: DirectionFlags,
     /// The end of the furthest segment sent.
     pub next_seq: u32,
     /// The latest acknowledgement sent.
     pub acked: u32,
     /// When `next_seq` last moved.
     pub advanced_at: Ticks,
-    _pad: u32,
 }
 
-impl Half {
+impl Direction {
     #[inline(always)]
     pub const fn unseen(now: Ticks) -> Self {
-        Self { seen_at: now, marks: Marks::empty(), next_seq: 0, acked: 0, advanced_at: now, _pad: 0 }
+        Self { seen_at: now, flags: DirectionFlags::empty(), next_seq: 0, acked: 0, advanced_at: now }
     }
 
     /// A direction whose first packet is `segment`.
     #[inline(always)]
     pub const fn starting_with(segment: &Segment, now: Ticks) -> Self {
-        Self { marks: Marks::SEEN, next_seq: segment.end(), acked: segment.ack, ..Self::unseen(now) }
+        Self { flags: DirectionFlags::SEEN, next_seq: segment.end(), acked: segment.ack, ..Self::unseen(now) }
     }
 
     /// Records a segment's numbers. This is all that a plain segment of an open flow needs.
@@ -126,52 +129,58 @@ impl Half {
     /// `segment`, going the other way, acknowledges something that was recently sent this way.
     #[inline(always)]
     pub const fn is_acknowledged_by(&self, segment: &Segment) -> bool {
-        self.marks.contains(Marks::SEEN)
+        self.flags.contains(DirectionFlags::SEEN)
             && segment.has(TcpFlags::ACK)
             && self.next_seq.wrapping_sub(segment.ack) < 1 << 20
     }
 
-    /// Nothing more is expected. Pass the same half twice if only one direction is visible.
+    /// Nothing more is expected. Pass the same direction twice if only one direction is visible.
     #[inline(always)]
     pub const fn is_closed(&self, other: &Self) -> bool {
-        self.marks.contains(Marks::RESET) || self.marks.intersection(other.marks).contains(Marks::FIN)
+        self.flags.contains(DirectionFlags::RESET) || self.flags.intersection(other.flags).contains(DirectionFlags::FIN)
     }
 
-    /// Records any segment. `other` is the opposite direction, never [`Marks::SEEN`] if that is not visible.
+    /// Records any segment. `other` is the opposite direction, never [`DirectionFlags::SEEN`] if that is not visible.
     #[inline(always)]
     pub fn record(&mut self, other: &mut Self, segment: &Segment, now: Ticks) {
-        let seen = self.marks.contains(Marks::SEEN);
+        let seen = self.flags.contains(DirectionFlags::SEEN);
         if segment.has(TcpFlags::RST) {
             if if seen { self.expects_reset(other, segment) } else { other.is_acknowledged_by(segment) } {
-                self.marks |= Marks::RESET;
-                other.marks |= Marks::RESET;
+                self.flags |= DirectionFlags::RESET;
+                other.flags |= DirectionFlags::RESET;
             }
         } else if segment.opens() {
             // Only the backend can tell a new connection from a stray SYN, so wait for its SYN-ACK if that will show.
-            if !other.marks.contains(Marks::SEEN) {
+            if !other.flags.contains(DirectionFlags::SEEN) {
                 *self = Self::starting_with(segment, now);
             }
         } else if segment.has(TcpFlags::SYN) {
-            *self = Self::starting_with(segment, now);
-            (other.marks, other.next_seq) = (Marks::SEEN, segment.ack);
+            // A repeated SYN-ACK, or a new connection on the tuple. Neither makes the flow less real.
+            let flags = self.flags & DirectionFlags::CONFIRMED | DirectionFlags::SEEN;
+            *self = Self { flags, ..Self::starting_with(segment, now) };
+            (other.flags, other.next_seq) = (flags, segment.ack);
         } else if segment.has(TcpFlags::ACK) {
             if !seen {
                 *self = Self::starting_with(segment, now);
             }
             self.advance(segment, now);
             if segment.has(TcpFlags::FIN) && segment.end() == self.next_seq {
-                self.marks |= Marks::FIN;
+                let answers_a_fin = other.flags.contains(DirectionFlags::FIN) && segment.ack == other.next_seq;
+                self.flags |= DirectionFlags::FIN;
+                if !answers_a_fin {
+                    self.flags |= DirectionFlags::ACTIVE_CLOSE;
+                }
             }
             // Someone did not accept the RST. If it was real, this segment draws another.
-            self.marks -= Marks::RESET;
-            other.marks -= Marks::RESET;
+            self.flags -= DirectionFlags::RESET;
+            other.flags -= DirectionFlags::RESET;
         }
     }
 
     #[inline(always)]
     const fn expects_reset(&self, other: &Self, segment: &Segment) -> bool {
         let unacknowledged = self.next_seq.wrapping_sub(other.acked);
-        let visible = other.marks.contains(Marks::SEEN) && unacknowledged < MAX_WINDOW;
+        let visible = other.flags.contains(DirectionFlags::SEEN) && unacknowledged < MAX_WINDOW;
         let behind = if visible { unacknowledged } else { BLIND_WINDOW };
         // One more for the FIN, whose own number some stacks use.
         let oldest = self.next_seq.wrapping_sub(behind).wrapping_sub(1);
@@ -192,9 +201,9 @@ mod tests {
     }
 
     /// The client's next number is 0, having wrapped; the server's is 5001.
-    fn handshake() -> (Half, Half) {
-        let mut client = Half::starting_with(&segment(TcpFlags::SYN, u32::MAX, 0), 0);
-        let mut server = Half::unseen(0);
+    fn handshake() -> (Direction, Direction) {
+        let mut client = Direction::starting_with(&segment(TcpFlags::SYN, u32::MAX, 0), 0);
+        let mut server = Direction::unseen(0);
         server.record(&mut client, &segment(TcpFlags::SYN | ACK, 5000, 0), 0);
         client.record(&mut server, &segment(ACK, 0, 5001), 0);
         (client, server)
@@ -207,6 +216,16 @@ mod tests {
         assert!(!client.is_closed(&server));
         server.record(&mut client, &segment(FIN, 5001, 1), 0);
         assert!(client.is_closed(&server) && server.is_closed(&client));
+    }
+
+    #[test]
+    fn whoever_closes_before_hearing_a_fin_keeps_time_wait() {
+        for (server_ack, expected) in [(1, [true, false]), (0, [true, true])] {
+            let (mut client, mut server) = handshake();
+            client.record(&mut server, &segment(FIN, 0, 5001), 0);
+            server.record(&mut client, &segment(FIN, 5001, server_ack), 0);
+            assert_eq!([client, server].map(|side| side.flags.contains(DirectionFlags::ACTIVE_CLOSE)), expected);
+        }
     }
 
     #[test]
@@ -232,7 +251,8 @@ mod tests {
     #[test]
     fn a_refusal_closes_only_if_it_answers_the_syn() {
         for (ack, closes) in [(101, true), (102, false)] {
-            let (mut client, mut server) = (Half::starting_with(&segment(TcpFlags::SYN, 100, 0), 0), Half::unseen(0));
+            let (mut client, mut server) =
+                (Direction::starting_with(&segment(TcpFlags::SYN, 100, 0), 0), Direction::unseen(0));
             server.record(&mut client, &segment(TcpFlags::RST | ACK, 0, ack), 0);
             assert_eq!(client.is_closed(&server), closes);
         }

@@ -1,8 +1,8 @@
-//! Protocol numbers, and the header that wraps DSR packets.
+//! Protocol numbers, and the header that encapsulates DSR packets.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Port, codes};
+use crate::{addr::Port, macros::codes};
 
 codes! {
     /// An IP protocol number.
@@ -21,6 +21,19 @@ pub const TCP_LEN: u32 = 20;
 pub const ICMP_LEN: u32 = 8;
 pub const ETHER_TYPE_V4: u16 = 0x0800_u16.to_be();
 pub const ETHER_TYPE_V6: u16 = 0x86dd_u16.to_be();
+pub const V6_MIN_MTU: u32 = 1280;
+
+/// The types of ICMP and ICMPv6 errors.
+pub mod icmp {
+    pub const UNREACHABLE: u8 = 3;
+    pub const REDIRECT: u8 = 5;
+    pub const TIME_EXCEEDED: u8 = 11;
+    pub const PARAMETER_PROBLEM: u8 = 12;
+    pub const V6_UNREACHABLE: u8 = 1;
+    pub const V6_TOO_BIG: u8 = 2;
+    pub const V6_TIME_EXCEEDED: u8 = 3;
+    pub const V6_PARAMETER_PROBLEM: u8 = 4;
+}
 
 #[inline(always)]
 pub const fn ip_header_len(v6: bool) -> u32 {
@@ -74,7 +87,7 @@ impl DsrHeader {
         if v6 { 16 } else { 4 }
     }
 
-    /// How much longer wrapping makes a packet.
+    /// How much longer encapsulation makes a packet.
     #[inline(always)]
     pub const fn overhead(v6: bool) -> u32 {
         ip_header_len(v6) + UDP_LEN + size_of::<Self>() as u32 + Self::address_len(v6)
@@ -91,7 +104,7 @@ impl DsrHeader {
         self.flags & Self::HELLO != 0
     }
 
-    /// It wraps a packet of this family in a way that this release can read.
+    /// It carries a packet of this family in a way that this release can read.
     #[inline(always)]
     pub const fn is_readable(&self, v6: bool) -> bool {
         let expected = Self::new(v6, Port(0));

@@ -44,7 +44,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The table {{ $labels.map }} on {{ $labels.node }} is refusing flows
-          description: They stay among the new flows, where they can be evicted. Raise the --max flag of that name.
+          description: Live flows have filled it, so new ones are dropped. Raise the --max flag of that name.
       - alert: ShuntSNATPortsExhausted
         expr: increase(shunt_snat_failures_total{job="shunt"}[5m]) > 0
         labels: {severity: warning}
@@ -57,4 +57,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Something on {{ $labels.node }} keeps changing shunt's maps or attachments
-          description: The agent mends them, but traffic suffers in between. Its log names the devices.
+          description: The agent repairs them, but traffic suffers in between. Its log names the devices.

@@ -1,11 +1,12 @@
 //! shunt's kernel programs: cgroup socket hooks and TC programs that balance traffic from the agent's maps.
 //!
 //! The verifier shapes this code. It checks a function again at each call site, so big stages have one caller. It
-//! tracks every register and stack slot but not map values, so the packet path keeps its state in one.
+//! tracks every register and stack slot but not map values, so the values that stages hand on live in a per-CPU map.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod conntrack;
 mod kernel;
 mod maps;
 mod packet;

@@ -1,4 +1,4 @@
-//! Every map. The agent sets the real sizes; `docs/architecture.md` says what each holds.
+//! Every pinned map. `shunt_common::layout` has their table, and `docs/architecture.md` says what each holds.
 //!
 //! A map whose size can change sits in a slot of an outer map, so that the agent can swap it for all programs at once.
 
@@ -8,22 +8,32 @@ use aya_ebpf::{
     helpers::generated as helpers,
     macros::btf_map,
 };
-use core::{ffi::c_void, ptr::from_ref};
+use core::{
+    ffi::c_void,
+    ptr::{from_ref, read_volatile},
+};
 use shunt_common::{
     Addr,
-    flow::{Flow, FragmentKey, FragmentPorts, Hints, TimedFlow, Tuple},
+    conntrack::{Entry, FILTER_SLOTS, Settings, Ticket, TicketKey, Usage},
+    flow::Tuple,
+    fragment::{Datagram, DatagramKey},
     node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
+    policy::Tables,
     report::{Counters, Event},
     routing::{Routing, RoutingFlags, Selectors},
     service::{
-        Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, Page, PortId, PortInfo, RangeKey,
-        SlotKey, Translation, Translations,
+        Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, OverflowKey, Page, PortId, PortInfo,
+        RangeKey, SlotKey, Translation, Translations,
     },
+    snat::{CURSORS, Cursor},
+    time::{self, Ticks},
 };
+
+use crate::kernel;
 
 pub type Sparse<K, V, const SIZE: usize = 1> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
 pub type Lru<K, V, const SIZE: usize = 1> = LruHashMap<K, V, SIZE>;
-type Slots<M, const COUNT: usize = 1> = ArrayOfMaps<M, COUNT>;
+pub type Slots<M, const COUNT: usize = 1> = ArrayOfMaps<M, COUNT>;
 
 macro_rules! maps {
     ($($name:literal $item:ident: $kind:ty;)*) => {
@@ -44,18 +54,26 @@ maps! {
     "addresses" ADDRESSES: Slots<Sparse<Addr, AddressFlags>>;
     "devices" DEVICES: Slots<Sparse<u32, Device>>;
     "nodes" NODES: Slots<Sparse<NodeId, AddrPair>>;
+    "greetings" GREETINGS: Lru<Addr, Ticks, 1024>;
     "inherited" INHERITED: Slots<Sparse<Tuple, Inherited>>;
     "routing" ROUTING: Array<Routing, 1>;
     "ipsec" IPSEC: LpmTrie<[u32; 7], Selectors, { 1 << 20 }>;
 
-    "flows" FLOWS: Slots<Sparse<Tuple, TimedFlow>, 2>;
-    "new_flows" NEW_FLOWS: Slots<Lru<Tuple, Flow>, 2>;
-    "hints" HINTS: Array<Hints, 1>;
-    "fragments" FRAGMENTS: Lru<FragmentKey, FragmentPorts, 2048>;
+    "conntrack" CONNTRACK: Slots<Sparse<Tuple, Entry>, 2>;
+    "tickets" TICKETS: Slots<Sparse<TicketKey, Ticket>, 2>;
+    "flow_usage" USAGE: Array<Usage, 2>;
+    "flow_settings" SETTINGS: Array<Settings, 1>;
+    "server_filter" SERVER_FILTER: Array<u32, { FILTER_SLOTS as usize }>;
+    "snat_cursors" SNAT_CURSORS: Array<Cursor, { CURSORS as usize }>;
+    "untranslated" UNTRANSLATED: Lru<Tuple, Ticks, 8192>;
+    "datagram_ports" DATAGRAM_PORTS: Lru<DatagramKey, Datagram, 4096>;
+    "datagram_count" DATAGRAM_COUNT: Array<u32, 1>;
+
     "affinity" AFFINITY: Slots<Lru<AffinityKey, Affinity>>;
     "connected" CONNECTED: SkStorage<Translation>;
     "udp_sockets" UDP_SOCKETS: Sparse<u64, Translation, { 1 << 15 }>;
     "datagrams" DATAGRAMS: SkStorage<Translations>;
+    "udp_overflow" UDP_OVERFLOW: Lru<OverflowKey, Translation, 4096>;
 
     "counters" COUNTERS: PerCpuArray<Counters, 1>;
     "events" EVENTS: RingBuf<Event, { 1 << 17 }>;
@@ -136,9 +154,28 @@ pub fn find<M: Table, const N: usize>(slots: &Slots<M, N>, key: &M::Key) -> Opti
     slots.get(0)?.find(key)
 }
 
+/// While the agent resizes a map that the programs write, the second slot has the old one.
+const PREVIOUS: u32 = 1;
+
+/// Finds the entry in the present map, or in the one that it is replacing.
 #[inline(always)]
-pub fn config() -> Option<&'static Config> {
-    CONFIG.get(0)
+pub fn find_in_either<M: Table>(slots: &Slots<M, 2>, key: &M::Key) -> Option<&'static mut M::Value> {
+    find(slots, key).or_else(|| slots.get(PREVIOUS)?.find(key))
+}
+
+/// The old map goes first: the agent looks there again after it has copied an entry.
+#[inline(always)]
+pub fn delete_from_both<M: Table>(slots: &Slots<M, 2>, key: &M::Key) -> bool {
+    let delete = |slot| slots.get(slot).is_some_and(|map| map.delete(key));
+    delete(PREVIOUS) | delete(0)
+}
+
+/// A tag that is read after its value has been copied, to show that the kernel did not reuse the memory meanwhile.
+#[inline(always)]
+pub fn tag_after_copy(tag: &u32) -> u32 {
+    kernel::barrier();
+    // SAFETY: a reference is valid to read.
+    unsafe { read_volatile(tag) }
 }
 
 #[inline(always)]
@@ -147,13 +184,68 @@ pub fn routing() -> Routing {
 }
 
 #[inline(always)]
-pub fn routing_has(flags: RoutingFlags) -> bool {
-    routing().flags.contains(flags)
+pub fn now() -> Ticks {
+    kernel::clock().wrapping_add(CONFIG.get(0).map_or(0, |config| config.clock_offset))
 }
 
-#[inline(always)]
-pub fn is_draining() -> bool {
-    CONTROL.get(control::DRAINING).is_some_and(|draining| *draining != 0)
+/// The maps, as policy reads them.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Maps(pub &'static Config);
+
+impl Maps {
+    #[inline(always)]
+    pub fn get() -> Option<Self> {
+        CONFIG.get(0).map(Self)
+    }
+}
+
+impl Tables for Maps {
+    #[inline(always)]
+    fn config(&self) -> &Config {
+        self.0
+    }
+
+    #[inline(always)]
+    fn routing(&self) -> RoutingFlags {
+        routing().flags
+    }
+
+    #[inline(always)]
+    fn is_draining(&self) -> bool {
+        CONTROL.get(control::DRAINING).is_some_and(|draining| *draining != 0)
+    }
+
+    #[inline(always)]
+    fn address(&self, addr: &Addr) -> Option<AddressFlags> {
+        find(&ADDRESSES, addr).copied()
+    }
+
+    #[inline(always)]
+    fn is_listed(&self, list: u64, addr: &Addr) -> bool {
+        in_ranges(list, addr)
+    }
+
+    #[inline(always)]
+    fn node_address(&self, node: NodeId, v6: bool) -> Addr {
+        find(&NODES, &node).filter(|node| is_ready_for_dsr(node)).map_or(Addr::ZERO, |node| node.of(v6))
+    }
+
+    #[inline(always)]
+    fn read_frontend(&self, key: &FrontendKey, into: &mut Frontend) -> bool {
+        read_frontend(key, into)
+    }
+}
+
+/// All nodes learn of a cluster's first DSR Service at once, and one that is still listing the Nodes would turn this
+/// node's packets away. Each greets the others when it is ready.
+#[inline(never)]
+fn is_ready_for_dsr(node: &AddrPair) -> bool {
+    let now = now();
+    let has_greeted = |addr| GREETINGS.find(addr).is_some_and(|at| time::since(*at, now) < control::LONGEST_LEASE);
+    !CONTROL.get(control::DSR_STARTING_UNTIL).is_some_and(|&until| time::is_pending(until, now, control::LONGEST_LEASE))
+        || has_greeted(&node.v4)
+        || has_greeted(&node.v6)
 }
 
 #[inline(never)]
@@ -162,6 +254,18 @@ pub fn in_ranges(list: u64, addr: &Addr) -> bool {
 }
 
 #[inline(always)]
-pub fn is_node_address(addr: &Addr) -> bool {
+pub fn is_own_address(addr: &Addr) -> bool {
     find(&ADDRESSES, addr).is_some()
+}
+
+#[inline(never)]
+pub fn read_frontend(key: &FrontendKey, into: &mut Frontend) -> bool {
+    for _ in 0..2 {
+        let Some(found) = find(&FRONTENDS, key) else { break };
+        *into = *found;
+        if tag_after_copy(&found.tag) == key.tag() {
+            return true;
+        }
+    }
+    false
 }

@@ -8,7 +8,7 @@ use shunt_common::{
 
 use crate::{
     kernel,
-    maps::{self, CONTROL, COUNTERS, EVENTS, PORTS, Table},
+    maps::{self, CONFIG, CONTROL, COUNTERS, EVENTS, PORTS, Table},
 };
 
 #[inline(always)]
@@ -26,7 +26,7 @@ pub fn increment<const N: usize>(counts: &mut [u64; N], index: u32) {
 /// Counts a drop if the event has a reason, otherwise a new flow.
 #[inline(never)]
 pub fn event(event: &Event) {
-    let (Some(counters), Some(config)) = (counters(), maps::config()) else { return };
+    let (Some(counters), Some(config)) = (counters(), CONFIG.get(0)) else { return };
     if event.reason.0 != 0 {
         increment(&mut counters.drops, event.reason.0.into());
     } else {
@@ -39,7 +39,7 @@ pub fn event(event: &Event) {
     }
     if let Some(&until) = CONTROL.get(control::MONITOR_UNTIL)
         && until != 0
-        && time::since(kernel::now(), until) != 0
+        && time::is_pending(until, maps::now(), control::LONGEST_LEASE)
     {
         // A full ring loses the event, never the packet.
         let _ = EVENTS.output(event, 0);

@@ -1,21 +1,20 @@
 //! Finds the frontend for a destination and a backend for a new flow, for both paths.
 
-use core::ptr::read_volatile;
-
 use shunt_common::{
-    Addr, Peer, Port, hash,
-    node::AddressFlags,
+    Addr, AddrPort, Port,
+    flow::Tuple,
+    hash,
+    policy::frontend as policy,
     report::Reason,
     service::{
-        Affinity, AffinityKey, Algorithm, Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, FrontendKind,
-        MemberKey, PAGE_LEN, SlotKey,
+        Affinity, AffinityKey, Algorithm, Backend, BackendFlags, Frontend, FrontendKey, MemberKey, PAGE_LEN, SlotKey,
     },
     time,
 };
 
 use crate::{
     kernel,
-    maps::{self, ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, PAGES, Table},
+    maps::{self, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, Maps, PAGES, Table, tag_after_copy},
 };
 
 /// The agent retires a slot as soon as no frontend names it. A reader that misses has been overtaken, and looks again.
@@ -35,45 +34,33 @@ pub struct Choice {
 }
 
 impl Choice {
+    /// Starts a choice for a packet's flow.
+    #[inline(always)]
+    pub fn begin(&mut self, tuple: &Tuple) {
+        self.key = FrontendKey::new(tuple.dst, tuple.dst_port, tuple.proto);
+        (self.client, self.client_port) = (tuple.src, tuple.src_port);
+        self.frontend.id = 0;
+    }
+
     /// Finds the frontend for `key`, which becomes the NodePort's key if it is one.
     #[inline(always)]
     pub fn find_frontend(&mut self) -> bool {
-        if self.read_frontend() {
-            // NodeLocal DNSCache takes over a ClusterIP by giving it to the node.
-            let is_cluster_ip = self.frontend.kind == FrontendKind::CLUSTER_IP;
-            return !(self.key.addr.is_unspecified() || is_cluster_ip && maps::is_node_address(&self.key.addr));
-        }
-        maps::config().is_some_and(|config| config.node_ports.contains(self.key.port))
-            && serves_node_ports(&self.key.addr)
-            && self.find_node_port()
+        Maps::get().is_some_and(|maps| policy::find(&maps, &mut self.key, &mut self.frontend))
     }
 
     /// Finds the NodePort with `key`'s port, whatever its address.
     #[inline(always)]
     pub fn find_node_port(&mut self) -> bool {
-        self.key.addr = self.key.addr.unspecified();
-        self.read_frontend()
+        Maps::get().is_some_and(|maps| policy::find_node_port(&maps, &mut self.key, &mut self.frontend))
     }
 
+    /// Reads the frontend's endpoint at `address` into `backend`. Returns its flags, empty if there is none.
     #[inline(never)]
-    fn read_frontend(&mut self) -> bool {
-        for _ in 0..2 {
-            let Some(found) = maps::find(&FRONTENDS, &self.key) else { break };
-            self.frontend = *found;
-            if tag_after_copy(&found.tag) == self.key.tag() {
-                return true;
-            }
-        }
-        false
-    }
-
-    /// Reads the frontend's endpoint at `peer` into `backend`. Returns its flags, empty if there is none.
-    #[inline(never)]
-    pub fn read_member(&mut self, peer: &Peer) -> BackendFlags {
-        let key = MemberKey { id: self.frontend.id, peer: *peer };
+    pub fn read_member(&mut self, address: &AddrPort) -> BackendFlags {
+        let key = MemberKey { id: self.frontend.id, address: *address };
         let Some(found) = maps::find(&MEMBERS, &key) else { return BackendFlags::empty() };
         self.backend = *found;
-        let intact = tag_after_copy(&found.tag) == key.id as u32 && self.backend.addr == key.peer.addr;
+        let intact = tag_after_copy(&found.tag) == key.id as u32 && self.backend.addr == key.address.addr;
         if intact { self.backend.flags | Self::PRESENT } else { BackendFlags::empty() }
     }
 
@@ -82,7 +69,7 @@ impl Choice {
 
     #[inline(always)]
     pub fn admits_client(&self) -> bool {
-        !self.frontend.flags.contains(FrontendFlags::SOURCE_RANGES) || maps::in_ranges(self.frontend.id, &self.client)
+        Maps::get().is_some_and(|maps| policy::admits(&maps, &self.frontend, &self.client))
     }
 
     /// Chooses `backend`.
@@ -92,17 +79,14 @@ impl Choice {
             return Ok(());
         }
         for _ in 0..ATTEMPTS {
-            if self.frontend.flags.contains(FrontendFlags::REJECT) {
-                return Err(Reason::NO_ENDPOINTS);
-            }
-            if (if self.inside { self.frontend.inside.count } else { self.frontend.outside.count }) == 0 {
-                return Err(Reason::NO_LOCAL_ENDPOINTS);
+            if let Some(reason) = policy::lack_of_backends(&self.frontend, self.inside) {
+                return Err(reason);
             }
             if self.read_slot(self.position()) {
                 self.remember();
                 return Ok(());
             }
-            if !self.read_frontend() {
+            if !maps::read_frontend(&self.key, &mut self.frontend) {
                 break;
             }
         }
@@ -118,8 +102,8 @@ impl Choice {
             // A socket has no port yet when it connects.
             Algorithm::MAGLEV if self.client_port != Port(0) => hash::endpoint(&self.client, self.client_port, 0),
             Algorithm::ROUND_ROBIN => maps::find(&FRONTENDS, &self.key).map_or(0, |frontend| {
-                frontend.turn = frontend.turn.wrapping_add(1);
-                frontend.turn
+                frontend.round_robin = frontend.round_robin.wrapping_add(1);
+                frontend.round_robin
             }),
             _ => kernel::random(),
         }
@@ -127,7 +111,7 @@ impl Choice {
 
     #[inline(never)]
     fn read_slot(&mut self, position: u32) -> bool {
-        let pool = if self.inside { self.frontend.inside } else { self.frontend.outside };
+        let pool = policy::pool(&self.frontend, self.inside);
         let index = match position.checked_rem(pool.table_len) {
             None => position.checked_rem(pool.count),
             Some(place) => read_table(pool.set, place),
@@ -144,15 +128,13 @@ impl Choice {
     fn recall(&mut self) -> bool {
         let key = AffinityKey { id: self.frontend.id, client: self.client };
         let Some(last) = maps::find(&AFFINITY, &key) else { return false };
-        let now = kernel::now();
+        let now = maps::now();
         if time::since(last.used_at, now) >= self.frontend.affinity {
             return false;
         }
         last.used_at = now;
-        let flags = self.read_member(&Peer::new(last.addr, last.port));
-        let is_local = self.frontend.flags.contains(FrontendFlags::LOCAL_POLICY)
-            && (!self.inside || self.frontend.kind == FrontendKind::CLUSTER_IP);
-        flags.contains(if is_local { BackendFlags::IN_LOCAL_SET } else { BackendFlags::IN_CLUSTER_SET })
+        let flags = self.read_member(&AddrPort::new(last.addr, last.port));
+        flags.contains(policy::membership(&self.frontend, self.inside))
     }
 
     #[inline(never)]
@@ -160,17 +142,10 @@ impl Choice {
         if self.frontend.affinity != 0
             && let Some(affinity) = AFFINITY.get(0)
         {
-            let last = Affinity { addr: self.backend.addr, port: self.backend.port, _pad: 0, used_at: kernel::now() };
+            let last = Affinity { addr: self.backend.addr, port: self.backend.port, _pad: 0, used_at: maps::now() };
             affinity.put(&AffinityKey { id: self.frontend.id, client: self.client }, &last);
         }
     }
-}
-
-#[inline(always)]
-fn serves_node_ports(addr: &Addr) -> bool {
-    let has = |addr: &Addr, wanted| maps::find(&ADDRESSES, addr).is_some_and(|flags| flags.contains(wanted));
-    has(addr, AddressFlags::NODE_PORTS)
-        || addr.is_v4() && addr.is_loopback() && has(&Addr::LOCALHOST, AddressFlags::LOOPBACK_RANGE)
 }
 
 #[inline(always)]
@@ -178,11 +153,4 @@ fn read_table(set: u32, place: u32) -> Option<u32> {
     let page = maps::find(&PAGES, &SlotKey { set, index: place / PAGE_LEN as u32 })?;
     let slot = *page.slots.get(place as usize % PAGE_LEN)?;
     (tag_after_copy(&page.tag) == set).then_some(slot.into())
-}
-
-#[inline(always)]
-fn tag_after_copy(tag: &u32) -> u32 {
-    kernel::barrier();
-    // SAFETY: a reference is valid to read.
-    unsafe { read_volatile(tag) }
 }

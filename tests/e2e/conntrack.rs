@@ -1,6 +1,10 @@
 //! Flow state on the packet path: what it must remember, forget and keep apart.
 
-use std::net::SocketAddr;
+use std::{
+    collections::BTreeSet,
+    io::Read,
+    net::{SocketAddr, TcpListener, UdpSocket},
+};
 
 use shunt_lab::{
     packet::{get_option, set_option},
@@ -28,6 +32,8 @@ pub fn scenarios() -> Vec<Scenario> {
             .flags("--max-new-flows 400000")
             .once()
             .shunt_only(),
+        scenario!(a_backend_that_closes_first_never_sees_a_port_that_it_still_holds).once(),
+        scenario!(fragments_may_come_in_any_order).also_in_the_long_vm_run(),
         scenario!(a_full_table_evicts_no_connection).flags("--max-tcp-flows 16").once().shunt_only(),
     ]
 }
@@ -183,7 +189,7 @@ fn few_ports_serve_many_connections_to_one_backend(lab: &Lab) {
     let mut random = fastrand::Rng::with_seed(setting("LAB_SEED", 1));
     for client in [&lab.client, &lab.n1] {
         let _narrow =
-            client.temporarily(&format!("echo 40000 40799 > {range}"), &format!("echo 32768 60999 > {range}"));
+            client.temporarily(&format!("echo 40000 40399 > {range}"), &format!("echo 32768 60999 > {range}"));
         for backend in [&lab.a1, &lab.a2, &lab.n1, &lab.n3] {
             let web = lab.service(&[backend]).load_balancer(&lab.n3).create();
             let targets = [web.cluster_ip(V4), web.load_balancer(V4), web.node_port(&lab.n1, V4), backend.address(V4)];
@@ -298,8 +304,6 @@ fn a_flood_costs_no_established_flow(lab: &Lab) {
     });
     use_idle_flows();
     drop(deaf);
-    // The backends' nodes would call a later story's connection invalid if it drew one of the flood's ports.
-    [&lab.n2, &lab.n3].iter().for_each(|node| drop(node.run("conntrack -F; conntrack -F -f ipv6")));
     paths.iter().for_each(|path| path.reaches(&["a2", "a3"]));
 }
 
@@ -320,15 +324,55 @@ fn running_out_of_ports_is_counted_and_harms_no_old_flow(lab: &Lab) {
     assert_eq!(lab.outside.dial(other.node_port(&lab.n1, V4)).udp().ask().backend, "a3");
 }
 
+fn a_backend_that_closes_first_never_sees_a_port_that_it_still_holds(lab: &Lab) {
+    let listener = lab.a2.enter(|| TcpListener::bind((lab.a2.ip(V4), 9092)).unwrap());
+    let web = lab.service(&[&lab.a2]).target_port(9092).node_port().create();
+    let mut ports = BTreeSet::new();
+    // Ports that were drawn blindly would collide some hundreds of times.
+    for index in 0..5000 {
+        let dial = lab.outside.dial(web.node_port(&lab.n1, V4)).from(outside_address(lab, V4, index % 16));
+        let mut client = dial.socket(socket2::Type::STREAM).unwrap();
+        client.connect(&dial.to.into()).unwrap();
+        let (accepted, source) = listener.accept().unwrap();
+        assert!(ports.insert(source.port()), "connection {index} got the port {} again", source.port());
+        drop(accepted);
+        assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    }
+}
+
+fn fragments_may_come_in_any_order(lab: &Lab) {
+    for (backend, family) in [&lab.a1, &lab.a2].into_iter().flat_map(|pod| FAMILIES.map(|family| (pod, family))) {
+        let server = backend.enter(|| UdpSocket::bind((backend.ip(family), 9093)).unwrap());
+        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        let to = lab.service(&[backend]).target_port(9093).node_port().create().node_port(&lab.n1, family);
+        let injector = lab.outside.injector(to.ip());
+        for (id, order) in (1..).zip([[2, 1, 0], [1, 0, 2], [0, 2, 1]]) {
+            // Two clients use one id at once.
+            let sent = [0, 1].map(|client| vec![client; 2500]);
+            let pieces = [0, 1].map(|client| {
+                let from = SocketAddr::new(outside_address(lab, family, client).ip(), fresh_port());
+                packet::fragments(&packet::udp(from, to, &sent[client as usize]), id, 1000)
+            });
+            order.iter().for_each(|&nth| pieces.iter().for_each(|client| injector.send(&client[nth])));
+            let mut received = [(); 2].map(|()| {
+                let mut buffer = vec![0; 3000];
+                let length = server.recv(&mut buffer).unwrap_or_else(|error| panic!("{to}, {order:?}: {error}"));
+                buffer[..length].to_vec()
+            });
+            received.sort();
+            assert!(received == sent, "{to}, {order:?}: the datagrams were mixed up");
+        }
+    }
+}
+
 fn a_full_table_evicts_no_connection(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).node_port().create();
     let dial = lab.outside.dial(web.node_port(&lab.n1, V4));
     let old: Vec<_> = (0..8).map(|_| dial.tcp()).collect();
-    let hurried = dial.patience(std::time::Duration::from_millis(50));
-    let surplus: Vec<_> = (0..40).map(|_| hurried.socket(socket2::Type::STREAM).unwrap()).collect();
-    surplus
-        .iter()
-        .for_each(|socket| drop(socket.connect_timeout(&dial.to.into(), std::time::Duration::from_millis(50))));
+    let hurried = dial.patience(std::time::Duration::from_millis(100));
+    let surplus: Vec<_> = (0..20).filter_map(|_| hurried.try_tcp().ok()).collect();
+    assert!(surplus.len() <= 8, "{} more connections fitted", surplus.len());
+    assert!(lab.proxy(&lab.n1).metric(r#"shunt_drops_total{reason="table-full"}"#) > 0.0);
     old.iter().for_each(|stream| stream.echo(100));
     let dns = dial.udp();
     (0..3).for_each(|_| drop(dns.ask()));

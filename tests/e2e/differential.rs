@@ -35,6 +35,7 @@ type Sightings = BTreeSet<(Outcome, Option<Source>)>;
 struct Case<'a> {
     service: &'a Service<'a>,
     dial: Dial<'a>,
+    protocol: &'static str,
     /// Whether shunt's socket hooks serve this client and frontend.
     by_socket: bool,
 }
@@ -88,20 +89,17 @@ fn cases<'a>(lab: &'a Lab, service: &'a Service<'a>) -> Vec<Case<'a>> {
         far_port,
     ];
     let clients = [(&lab.client, true), (&*lab.n1, true), (&lab.vm, false), (&lab.outside, false)];
-    let case = |(client, hooked): (&'a Host, bool), to| Case {
+    let case = |(client, hooked): (&'a Host, bool), to, protocol| Case {
         service,
         dial: client.dial(to),
+        protocol,
         by_socket: hooked && to != far_port,
     };
-    clients.into_iter().flat_map(|client| frontends.map(|to| case(client, to))).collect()
+    let pairs = clients.into_iter().flat_map(|client| frontends.map(|to| (client, to)));
+    pairs.flat_map(|(client, to)| ["TCP", "UDP"].map(|protocol| case(client, to, protocol))).collect()
 }
 
-fn observe(lab: &Lab, dial: Dial) -> Sightings {
-    // A refusal by ICMP may take effect only on the second SYN, after a second.
-    let first = Outcome::of(dial.patience(Duration::from_millis(1500)).try_tcp().map(|stream| stream.reply));
-    if !first.is_answered() {
-        return [(first, None)].into();
-    }
+fn observe(lab: &Lab, dial: Dial, protocol: &str) -> Sightings {
     let sighting = |reply: Reply| {
         let ip = reply.client.ip();
         let source = match lab.nodes().into_iter().find(|node| node.owns(ip)) {
@@ -113,9 +111,13 @@ fn observe(lab: &Lab, dial: Dial) -> Sightings {
         };
         (Outcome::Answered(reply.backend), Some(source))
     };
-    // Both protocols must follow the same rules, so their sightings are pooled.
-    let attempts = (0..TRIES)
-        .map(|turn| if turn % 2 == 0 { dial.try_tcp().map(|stream| stream.reply) } else { dial.udp().try_ask() });
+    let attempt = |dial: Dial| match protocol {
+        "TCP" => dial.try_tcp().map(|stream| stream.reply),
+        _ => dial.udp().try_ask(),
+    };
+    // A refusal by ICMP may take effect only on the second SYN, after a second.
+    let first = attempt(dial.patience(Duration::from_millis(1500)));
+    let attempts = [first].into_iter().chain((1..TRIES).map(|_| attempt(dial)));
     let mut seen = Sightings::new();
     for attempt in attempts {
         match attempt {
@@ -131,7 +133,7 @@ fn observe_all(lab: &Lab, spec: &ProxySpec, cases: &[Case]) -> Vec<Sightings> {
     lab.settle_for(&proxies);
     // A drop takes a while to be sure of, so several clients wait at once.
     thread::scope(|scope| {
-        let work = |chunk: &[Case]| chunk.iter().map(|case| observe(lab, case.dial)).collect::<Vec<_>>();
+        let work = |chunk: &[Case]| chunk.iter().map(|case| observe(lab, case.dial, case.protocol)).collect::<Vec<_>>();
         let workers: Vec<_> = cases.chunks(20).map(|chunk| scope.spawn(move || work(chunk))).collect();
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     })
@@ -159,7 +161,7 @@ fn compare(lab: &Lab, mode: &'static str, seed: u64) {
     let cases: Vec<_> = services.iter().flat_map(|service| cases(lab, service)).collect();
     let theirs = observe_all(lab, &ProxySpec::kube_proxy(mode), &cases);
     // The kernel would go on translating a flow whose ports come up again.
-    lab.nodes().iter().for_each(|node| drop(node.run("conntrack -F")));
+    lab.forget_connections();
     let ours = observe_all(lab, &ProxySpec::shunt(), &cases);
 
     let answered = theirs.iter().filter(|seen| seen.iter().any(|(outcome, _)| outcome.is_answered())).count();
@@ -169,8 +171,8 @@ fn compare(lab: &Lab, mode: &'static str, seed: u64) {
         if theirs.len() != ours.len() || !theirs.iter().zip(ours).all(|(a, b)| a == b || intended(mode, case, a, b)) {
             let objects = case.service.draft().objects();
             differences.push(format!(
-                "{}\n  kube-proxy: {theirs:?}\n  shunt:      {ours:?}\n  {}\n  {}",
-                case.dial, objects[1]["spec"], objects[0]["endpoints"]
+                "{} from {}\n  kube-proxy: {theirs:?}\n  shunt:      {ours:?}\n  {}\n  {}",
+                case.protocol, case.dial, objects[1]["spec"], objects[0]["endpoints"]
             ));
         }
     }

@@ -203,11 +203,11 @@ fn a_flow_whose_backend_is_gone_is_reset(lab: &Lab) {
 fn source_ranges_still_hold(lab: &Lab) {
     let web = consistent(lab, &[&lab.a2]);
     web.change(|web| web.source_ranges(&[&format!("{}/32", lab.outside.ip(V4))]));
-    let (dial, stranger) = (lab.outside.dial(web.load_balancer(V4)), outside_address(lab, V4, 1));
-    assert_eq!(dial.from(stranger).outcome(), Outcome::Dropped);
-    // Nor is a stranger's segment adopted as if its connection had come by another node.
-    let arrivals = lab.a2.count("input", &format!("ip saddr {}", stranger.ip()));
-    let segment = packet::tcp((stranger.ip(), fresh_port()).into(), dial.to, b"mid-stream", |tcp| tcp.ack = true);
+    let (dial, outsider) = (lab.outside.dial(web.load_balancer(V4)), outside_address(lab, V4, 1));
+    assert_eq!(dial.from(outsider).outcome(), Outcome::Dropped);
+    // Nor is an outsider's segment adopted as if its connection had come by another node.
+    let arrivals = lab.a2.count("input", &format!("ip saddr {}", outsider.ip()));
+    let segment = packet::tcp((outsider.ip(), fresh_port()).into(), dial.to, b"mid-stream", |tcp| tcp.ack = true);
     lab.outside.injector(dial.to.ip()).send(&segment);
     assert_source_kept(dial);
     assert_eq!(arrivals.packets(), 0);

@@ -5,6 +5,7 @@
 use std::{
     fs::File,
     io::{self, Write},
+    sync::atomic::{AtomicUsize, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -69,7 +70,7 @@ impl Storm<'_> {
             }
             38..50 if index >= STEADY => service.delete(),
             50..55 if index >= STEADY => service.submit(|draft| draft.backends(&[])),
-            // A node unwraps only for backends that it knows, so DSR cannot reach one that is new to a dead agent.
+            // A node decapsulates only for backends that it knows, so DSR cannot reach one that is new to a dead agent.
             _ if index == STEADY - 1 => service.submit(|draft| draft.annotate("algorithm", algorithm)),
             _ => service.submit(|draft| draft.endpoints(self.endpoints())),
         }
@@ -97,9 +98,19 @@ fn steady_probe(index: usize, dial: Dial<'_>) -> Probe<'_> {
     })
 }
 
-fn fleeting_probe(index: usize, dial: Dial<'_>) -> Probe<'_> {
-    let dial = dial.patience(Duration::from_millis(3));
-    Box::new(move || dial.try_tcp().map_or(Ok(()), |stream| from_its_own_pod(index, dial, stream.reply)))
+/// Its Service may be gone or empty. But a connection that is made must work, and reach that Service's pod.
+fn fleeting_probe<'a>(index: usize, dial: Dial<'a>, answers: &'a AtomicUsize) -> Probe<'a> {
+    Box::new(move || {
+        let socket = dial.socket(socket2::Type::STREAM)?;
+        if socket.connect_timeout(&dial.to.into(), Duration::from_millis(3)).is_err() {
+            return Ok(());
+        }
+        let stream = dial.greet(socket)?;
+        from_its_own_pod(index, dial, stream.reply.clone())?;
+        stream.abort();
+        answers.fetch_add(1, Ordering::Relaxed);
+        Ok(())
+    })
 }
 
 fn churn_and_crashes_lose_no_connection(lab: &Lab) {
@@ -116,9 +127,10 @@ fn churn_and_crashes_lose_no_connection(lab: &Lab) {
 
     let paths = |index: usize| every_path(lab, &services[index]).into_iter().map(move |dial| (index, dial));
     let lasting: Vec<_> = (0..STEADY + FLEETING).flat_map(paths).map(|(_, dial)| dial.tcp()).collect();
+    let answers = AtomicUsize::new(0);
     let probes = (0..STEADY + FLEETING).flat_map(paths).map(|(index, dial)| match index < STEADY {
         true => steady_probe(index, dial),
-        false => fleeting_probe(index, dial),
+        false => fleeting_probe(index, dial, &answers),
     });
     let mut probes: Vec<_> = probes.chain(lasting.iter().map(Stream::probe)).collect();
 
@@ -146,6 +158,8 @@ fn churn_and_crashes_lose_no_connection(lab: &Lab) {
         lab.proxies.iter().for_each(Proxy::wait_ready);
         lab.settle();
     });
+    let answers = answers.load(Ordering::Relaxed);
+    assert!(answers > 100, "the fleeting Services answered only {answers} times");
 
     for (node, agent) in lab.nodes().into_iter().zip(&lab.proxies) {
         let weathered = pins::programmed(node, agent);

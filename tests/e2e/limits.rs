@@ -5,7 +5,7 @@ use shunt_lab::*;
 use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    let watchful = [scenario!(damaged_maps_are_mended_and_counted), scenario!(detached_programs_are_attached_again)];
+    let watchful = [scenario!(damaged_maps_are_repaired_and_counted), scenario!(detached_programs_are_attached_again)];
     let cramped = [
         scenario!(a_service_with_too_many_backends_fails_alone),
         scenario!(a_service_with_no_room_for_its_frontends_fails_alone),
@@ -20,7 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
 
 const REPAIRS: &str = "shunt_drift_repairs_total";
 
-fn damaged_maps_are_mended_and_counted(lab: &Lab) {
+fn damaged_maps_are_repaired_and_counted(lab: &Lab) {
     let (web, agent) = (lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).create(), lab.proxy(&lab.n1));
     assert_eq!(agent.metric(REPAIRS), 0.0, "nothing has drifted yet");
     let whole = pins::programmed(&lab.n1, agent);
@@ -36,8 +36,8 @@ fn damaged_maps_are_mended_and_counted(lab: &Lab) {
         });
 
         wait_until("the repairs to be counted", || agent.metric(REPAIRS) > repairs);
-        // A mended backend set may have a new id.
-        wait_until(&format!("{map} to be mended"), || pins::programmed(&lab.n1, agent) == whole);
+        // A repaired backend set may have a new id.
+        wait_until(&format!("{map} to be repaired"), || pins::programmed(&lab.n1, agent) == whole);
         every_path(lab, &web).iter().for_each(|path| path.reaches(&["a1", "a2"]));
     }
 }

@@ -29,6 +29,7 @@ mod sockets;
 mod support;
 mod tour;
 mod tunnel;
+mod upgrade;
 
 fn main() -> ExitCode {
     let mut all = Vec::new();
@@ -56,5 +57,6 @@ fn main() -> ExitCode {
     all.extend(sockets::scenarios());
     all.extend(tour::scenarios());
     all.extend(tunnel::scenarios());
+    all.extend(upgrade::scenarios());
     shunt_lab::run_scenarios(all)
 }

@@ -40,8 +40,8 @@ fn outside_clients_reach_every_backend(lab: &Lab) {
         .into_iter()
         .for_each(|frontend| lab.outside.reaches(frontend, &["a1", "a2", "n1", "n3"]));
     for family in FAMILIES {
-        for stranger in [&lab.a3, &lab.n3, &lab.a2] {
-            stranger.reaches(web.node_port(&lab.n1, family), &["a1", "a2", "n1", "n3"]);
+        for client in [&lab.a3, &lab.n3, &lab.a2] {
+            client.reaches(web.node_port(&lab.n1, family), &["a1", "a2", "n1", "n3"]);
         }
     }
 }

@@ -2,11 +2,16 @@
 
 use std::{
     io::ErrorKind,
+    mem::MaybeUninit,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
 
-use shunt_lab::{packet::addressed_to, socket2::Type, *};
+use shunt_lab::{
+    packet::addressed_to,
+    socket2::{Domain, Type},
+    *,
+};
 
 use crate::support::*;
 
@@ -14,6 +19,8 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(every_frontend_reaches_every_backend),
         scenario!(the_application_sees_only_the_service_address),
+        scenario!(mptcp_and_the_error_queue_show_only_the_service_address).once(),
+        scenario!(a_socket_with_many_destinations_keeps_each_flow).once().shunt_only(),
         scenario!(a_backend_reaches_itself),
         scenario!(an_empty_service_refuses_at_once).once(),
         scenario!(an_unconnected_socket_keeps_its_backend_while_that_serves).once(),
@@ -60,6 +67,38 @@ fn the_application_sees_only_the_service_address(lab: &Lab) {
         connected_but_using_sendto.ask();
     }
     FAMILIES.into_iter().for_each(|family| assert_source_kept(lab.client.dial(web.cluster_ip(family))));
+}
+
+fn mptcp_and_the_error_queue_show_only_the_service_address(lab: &Lab) {
+    let [web, closed] = [BACKEND_PORT, 9].map(|port| lab.service(&[&lab.a2]).target_port(port).create());
+    for (client, family) in [&lab.client, &lab.n1].into_iter().flat_map(|host| FAMILIES.map(|family| (host, family))) {
+        let dial = client.dial(web.cluster_ip(family));
+        let stream = dial.connect(client.socket(Domain::for_address(dial.to), Type::STREAM, libc::IPPROTO_MPTCP));
+        assert_eq!(stream.unwrap().socket.peer_addr().unwrap(), dial.to);
+
+        let dial = client.dial(closed.cluster_ip(family));
+        let socket = dial.socket(Type::DGRAM).unwrap();
+        let (level, option) = family.pick((libc::SOL_IP, libc::IP_RECVERR), (libc::SOL_IPV6, libc::IPV6_RECVERR));
+        packet::set_option(&socket, level, option, &1_i32.to_ne_bytes());
+        let (_, named) = wait_for("an ICMP error", || {
+            let _ = socket.send_to(b"?", &dial.to.into());
+            socket.recv_from_with_flags(&mut [MaybeUninit::new(0)], libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT)
+        });
+        assert_eq!(named.as_socket(), Some(dial.to));
+    }
+}
+
+fn a_socket_with_many_destinations_keeps_each_flow(lab: &Lab) {
+    let ports = 9100..9130;
+    let _servers: Vec<_> = ports.clone().flat_map(|port| [lab.a2.serve(port), lab.a3.serve(port)]).collect();
+    let services: Vec<_> = ports.map(|port| lab.service(&[&lab.a2, &lab.a3]).target_port(port).submit()).collect();
+    lab.settle();
+    let first = lab.client.dial(services[0].cluster_ip(V4)).udp();
+    let ask_all = || Vec::from_iter(services.iter().map(|one| first.redirected(one.cluster_ip(V4)).ask().backend));
+    let (backends, opened) = (ask_all(), || lab.proxy(&lab.n1).metric("shunt_new_flows_total"));
+    let before = opened();
+    (0..5).for_each(|_| assert_eq!(ask_all(), backends));
+    assert_eq!(opened(), before);
 }
 
 fn a_backend_reaches_itself(lab: &Lab) {

@@ -12,12 +12,12 @@ fn every_path_works_and_outlives_the_agent(lab: &Lab) {
     let web = lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).create();
     let direct = lab.service(&[&lab.a2]).load_balancer(&lab.n1).annotate("forwarding", "dsr");
     let direct = direct.annotate("algorithm", "maglev").create();
-    let wrapped = FAMILIES.map(|family| lab.outside.dial(direct.load_balancer(family)));
-    wrapped.into_iter().for_each(wait_for_dsr);
+    let encapsulated = FAMILIES.map(|family| lab.outside.dial(direct.load_balancer(family)));
+    encapsulated.into_iter().for_each(wait_for_dsr);
 
     let mut paths = every_path(lab, &web);
     paths.iter().for_each(|path| path.reaches(&["a1", "a2"]));
-    paths.extend(wrapped);
+    paths.extend(encapsulated);
     web.set_backends(&[&lab.a2]);
     for path in &paths {
         path.tcp().echo(1 << 18);

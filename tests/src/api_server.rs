@@ -19,7 +19,7 @@ use ureq::{
 use crate::{
     Daemon, Host, PATIENCE, lab_dir,
     network::{SERVICE_CIDRS, SPARE_ROUTER_IP},
-    store::api_paths,
+    object::api_paths,
     wait::wait_within,
 };
 

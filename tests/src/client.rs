@@ -5,7 +5,7 @@ use std::{
     io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream, UdpSocket},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use socket2::{Domain, SockRef, Socket, Type};
@@ -123,9 +123,13 @@ impl<'a> Dial<'a> {
 
     /// Connects a socket that the caller has prepared, and reads the greeting.
     pub fn connect(self, socket: Socket) -> io::Result<Stream> {
-        let label = self.to_string();
-        socket.connect_timeout(&self.to.into(), self.patience).map_err(|error| labelled(&label, error))?;
-        let mut socket = TcpStream::from(socket);
+        socket.connect_timeout(&self.to.into(), self.patience).map_err(|error| labelled(&self.to_string(), error))?;
+        self.greet(socket)
+    }
+
+    /// Reads the greeting from a connected socket.
+    pub fn greet(self, socket: Socket) -> io::Result<Stream> {
+        let (mut socket, label) = (TcpStream::from(socket), self.to_string());
         socket.set_read_timeout(Some(ANSWER))?;
         socket.set_write_timeout(Some(ANSWER))?;
         socket.set_nodelay(true)?;
@@ -204,12 +208,10 @@ impl<'a> Dial<'a> {
         Box::new(move || self.try_tcp_with_no_loss().map(drop))
     }
 
-    /// Fails if the SYN timed out. One that drew a masquerade port which the backend still remembers from an earlier
-    /// story is answered, and repeated at once.
+    /// Fails if the SYN had to be sent again.
     pub fn try_tcp_with_no_loss(self) -> io::Result<Stream> {
-        const SYN_TIMEOUT: Duration = Duration::from_millis(900);
-        let (began, stream) = (Instant::now(), self.try_tcp()?);
-        if stream.retransmissions() > 0 && began.elapsed() >= SYN_TIMEOUT {
+        let stream = self.try_tcp()?;
+        if stream.retransmissions() > 0 {
             return Err(io::Error::other(format!("{self}: the first SYN got no answer")));
         }
         Ok(stream)
@@ -294,6 +296,16 @@ pub struct UdpFlow {
 impl UdpFlow {
     /// The least size of a datagram: room for the greeting, and bytes that tell one request from another.
     pub const SMALLEST: usize = GREETING + 8;
+
+    /// The same unconnected socket, talking to another address.
+    pub fn redirected(&self, to: SocketAddr) -> Self {
+        Self {
+            socket: self.socket.try_clone().unwrap(),
+            to,
+            connected: false,
+            label: format!("{}, then {to}", self.label),
+        }
+    }
 
     #[track_caller]
     pub fn ask(&self) -> Reply {

@@ -3,12 +3,13 @@
 use std::{
     io::{self, Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    sync::Arc,
     thread,
 };
 
 use socket2::{Domain, Socket, Type};
 
-use crate::{FAMILIES, Host};
+use crate::{FAMILIES, Family, Host};
 
 pub const BACKEND_PORT: u16 = 8080;
 
@@ -21,6 +22,17 @@ pub struct Echo {
 }
 
 impl Host {
+    /// Makes this host a backend on [`BACKEND_PORT`].
+    pub fn serving(mut self) -> Self {
+        self.server = Some(Arc::new(self.serve(BACKEND_PORT)));
+        self
+    }
+
+    /// Where this host answers as a backend.
+    pub fn address(&self, family: Family) -> SocketAddr {
+        SocketAddr::new(self.ip(family), BACKEND_PORT)
+    }
+
     /// Answers on another port of this host's addresses.
     pub fn serve(&self, port: u16) -> Echo {
         self.serve_as(&self.name, port)

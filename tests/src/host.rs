@@ -4,7 +4,7 @@ use std::{
     ffi::OsStr,
     fs::{self, File},
     io::{self, Write},
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
@@ -15,7 +15,7 @@ use std::{
 use nix::sched::{CloneFlags, setns};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Addresses, BACKEND_PORT, Echo, Family, Ran, socket_maker::SocketMaker};
+use crate::{Addresses, Family, Ran, socket_maker::SocketMaker};
 
 /// A handle to a namespace, which is deleted with the last handle.
 #[derive(Clone)]
@@ -26,7 +26,8 @@ pub struct Host {
     pub node_name: Option<String>,
     /// The other end of this host's `eth0`: on the node for a pod, otherwise on the router.
     pub peer_device: String,
-    echo: Option<Arc<Echo>>,
+    /// Lives as long as any handle does.
+    pub(crate) server: Option<Arc<dyn Send + Sync>>,
     namespace: Arc<Namespace>,
 }
 
@@ -49,7 +50,7 @@ impl Host {
         let sockets = SocketMaker::start(&file, cgroup).unwrap();
         let namespace = Arc::new(Namespace { name: name.into(), file, cgroup: cgroup.map(Into::into), sockets });
         let peer_device = format!("to-{name}");
-        let host = Self { name: name.into(), addresses, node_name: None, peer_device, echo: None, namespace };
+        let host = Self { name: name.into(), addresses, node_name: None, peer_device, server: None, namespace };
         // Addresses work at once, and no ICMP error that a test waits for is held back.
         host.sysctl(&[
             "ipv6/conf/all/accept_dad=0",
@@ -63,19 +64,8 @@ impl Host {
         host
     }
 
-    /// Makes this host a backend on [`BACKEND_PORT`].
-    pub fn serving(mut self) -> Self {
-        self.echo = Some(Arc::new(self.serve(BACKEND_PORT)));
-        self
-    }
-
     pub fn ip(&self, family: Family) -> IpAddr {
         self.addresses.of(family)
-    }
-
-    /// Where this host answers as a backend.
-    pub fn address(&self, family: Family) -> SocketAddr {
-        SocketAddr::new(self.ip(family), BACKEND_PORT)
     }
 
     /// A socket that belongs to this host's namespace and cgroup.

@@ -15,7 +15,7 @@ use socket2::Type;
 
 use crate::{
     Addresses, ApiServer, Backend, Draft, FAMILIES, Host, Node, Proxy, ProxySpec, Source, Store, Wiring,
-    isolation::is_isolated, network, wait_for,
+    isolation::is_isolated, network, service::Site, wait_for,
 };
 
 /// The names of the Services by which [`Lab::settle`] watches the proxies start with this.
@@ -129,12 +129,22 @@ impl Lab {
     /// Has this proxy, or none, run on every node. Proxies that already run as asked are kept.
     #[track_caller]
     pub fn use_proxies(&mut self, spec: Option<&ProxySpec>) {
-        if self.proxies.is_empty()
-            || !self.proxies.iter().all(|proxy| proxy.is_running() && Some(&proxy.spec()) == spec)
-        {
+        let is_fit = |proxy: &Proxy| proxy.is_running() && !proxy.was_removed() && Some(&proxy.spec()) == spec;
+        if self.proxies.is_empty() || !self.proxies.iter().all(is_fit) {
             self.proxies.clear();
+            self.forget_connections();
             self.proxies = spec.map(|spec| self.start_everywhere(spec).into()).unwrap_or_default();
         }
+    }
+
+    /// A new proxy does not know which SNAT ports the last one used. A backend that still knew one would turn a SYN away.
+    pub fn forget_connections(&self) {
+        for host in
+            [&self.vm, &self.a1, &self.a2, &self.b2, &self.a3].into_iter().chain(self.nodes().map(|node| &**node))
+        {
+            host.run("ss --kill --tcp state connected '( sport >= :8000 and sport < :10000 )'");
+        }
+        self.nodes().iter().for_each(|node| drop(node.run("conntrack -F; conntrack -F -f ipv6")));
     }
 
     /// The proxy that [`Lab::use_proxies`] put on this node.
@@ -227,6 +237,20 @@ impl Lab {
             host.sysctl(&["ipv4/route/flush=1"]);
             host.run("ip -6 route flush cache");
         }
+    }
+}
+
+impl Site for Lab {
+    fn store(&self) -> &Store {
+        &self.store
+    }
+
+    fn settle(&self) {
+        self.settle();
+    }
+
+    fn route(&self, targets: &[Addresses], via: Addresses) {
+        self.route(targets, via);
     }
 }
 

@@ -35,6 +35,7 @@ mod http;
 mod isolation;
 mod lab;
 mod network;
+mod object;
 pub mod packet;
 mod process;
 mod proxy;

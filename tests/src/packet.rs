@@ -108,3 +108,28 @@ pub fn get_option<const N: usize>(socket: &impl std::os::fd::AsRawFd, level: i32
     assert_eq!(status, 0, "getsockopt({level}, {name}): {}", std::io::Error::last_os_error());
     value
 }
+
+/// Cuts a packet that has no options or extension headers into pieces of `len` bytes after their IP headers.
+pub fn fragments(packet: &[u8], id: u16, len: usize) -> Vec<Vec<u8>> {
+    let (headers, body) = etherparse::IpHeaders::from_slice(packet).unwrap();
+    let piece = |(index, piece): (usize, &[u8])| {
+        let (offset, more) = (((index * len / 8) as u16).try_into().unwrap(), (index + 1) * len < body.payload.len());
+        let header = match headers.clone() {
+            etherparse::IpHeaders::Ipv4(mut ip, _) => {
+                (ip.identification, ip.fragment_offset, ip.more_fragments, ip.dont_fragment) =
+                    (id, offset, more, false);
+                ip.set_payload_len(piece.len()).unwrap();
+                ip.header_checksum = ip.calc_header_checksum();
+                ip.to_bytes().to_vec()
+            }
+            etherparse::IpHeaders::Ipv6(mut ip, _) => {
+                let fragment = etherparse::Ipv6FragmentHeader::new(ip.next_header, offset, more, id.into()).to_bytes();
+                ip.next_header = etherparse::IpNumber::IPV6_FRAGMENTATION_HEADER;
+                ip.set_payload_length(fragment.len() + piece.len()).unwrap();
+                [&ip.to_bytes()[..], &fragment].concat()
+            }
+        };
+        [&header, piece].concat()
+    };
+    body.payload.chunks(len).enumerate().map(piece).collect()
+}

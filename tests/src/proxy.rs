@@ -49,6 +49,12 @@ impl ProxySpec {
         Self { program: Program::Shunt, flags: Vec::new(), config: json!({}), binary: None }
     }
 
+    /// The last release of shunt: `$SHUNT_RELEASED_BIN`.
+    pub fn released() -> Self {
+        let binary = env::var_os("SHUNT_RELEASED_BIN").expect("SHUNT_RELEASED_BIN=$(cargo xtask released) is not set");
+        Self { binary: Some(binary.into()), ..Self::shunt() }
+    }
+
     pub fn kube_proxy(mode: &'static str) -> Self {
         Self { program: Program::KubeProxy(mode), ..Self::shunt() }
     }
@@ -105,6 +111,7 @@ pub struct Proxy {
     spec: Mutex<ProxySpec>,
     daemon: Mutex<Option<Arc<Daemon>>>,
     installed: AtomicBool,
+    was_removed: AtomicBool,
 }
 
 impl Proxy {
@@ -123,6 +130,7 @@ impl Proxy {
             spec: Mutex::new(spec.clone()),
             daemon: Mutex::default(),
             installed: false.into(),
+            was_removed: false.into(),
         }
     }
 
@@ -174,7 +182,11 @@ impl Proxy {
         if spec.program == Program::Shunt {
             command.args(&spec.flags);
             // The lab has no bandwidth plugin to wait for, unless a story brings one.
-            if env::var_os("LAB_VM").is_some() && spec.flag("--pod-device-wait").is_none() {
+            let is_released = spec
+                .binary
+                .as_ref()
+                .is_some_and(|binary| *binary == env::var_os("SHUNT_RELEASED_BIN").unwrap_or_default());
+            if env::var_os("LAB_VM").is_some() && spec.flag("--pod-device-wait").is_none() && !is_released {
                 command.args(["--pod-device-wait", "0s"]);
             }
             if from_files && spec.flag("--manifests").is_none() {
@@ -267,6 +279,7 @@ impl Proxy {
         if !self.installed.swap(false, Ordering::Relaxed) {
             return;
         }
+        self.was_removed.store(true, Ordering::Relaxed);
         let spec = self.spec();
         let ran = self.cli(&match (spec.program, spec.proxy_name()) {
             (Program::Shunt, Some(name)) => format!("cleanup --service-proxy-name {name}"),
@@ -277,6 +290,11 @@ impl Proxy {
         if spec.program == Program::Shunt && !thread::panicking() {
             ran.success();
         }
+    }
+
+    /// It has forgotten flows that their backends may still know.
+    pub(crate) fn was_removed(&self) -> bool {
+        self.was_removed.load(Ordering::Relaxed)
     }
 
     /// Where this proxy serves `/metrics`, and shunt its own `/healthz`.

@@ -8,7 +8,14 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{Addresses, BACKEND_PORT, Backend, Endpoint, FAMILIES, Family, Host, Lab};
+use crate::{Addresses, BACKEND_PORT, Backend, Endpoint, FAMILIES, Family, Host, Store};
+
+/// What a Service needs of the lab that it is in.
+pub(crate) trait Site: Sync {
+    fn store(&self) -> &Store;
+    fn settle(&self);
+    fn route(&self, targets: &[Addresses], via: Addresses);
+}
 
 pub const SERVICE_PORT: u16 = 80;
 pub(crate) const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -17,7 +24,7 @@ pub(crate) const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-n
 #[derive(Clone)]
 #[must_use = "nothing happens until `create`"]
 pub struct Draft<'a> {
-    lab: &'a Lab,
+    lab: &'a dyn Site,
     name: String,
     /// Decides the addresses and the node port, so that none is soon used twice.
     serial: u32,
@@ -34,7 +41,7 @@ pub struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub(crate) fn new(lab: &'a Lab, serial: u32) -> Self {
+    pub(crate) fn new(lab: &'a dyn Site, serial: u32) -> Self {
         Self {
             lab,
             name: format!("svc-{serial}"),
@@ -151,7 +158,7 @@ impl<'a> Draft<'a> {
 
     #[track_caller]
     fn write(&self) {
-        self.objects().iter().for_each(|object| self.lab.store.put(object));
+        self.objects().iter().for_each(|object| self.lab.store().put(object));
         if let Some(entry) = self.entry {
             self.lab.route(&[self.load_balancer_ips(), self.external_ips()], entry);
         }
@@ -247,7 +254,7 @@ impl<'a> Draft<'a> {
 
 /// A Service that exists, until the lab is reset.
 pub struct Service<'a> {
-    lab: &'a Lab,
+    lab: &'a dyn Site,
     pub name: String,
     draft: Mutex<Draft<'a>>,
 }
@@ -313,7 +320,7 @@ impl<'a> Service<'a> {
         new.write();
         let kept = new.objects();
         let is_kept = |object: &Value| kept.iter().any(|other| other["metadata"]["name"] == object["metadata"]["name"]);
-        old.objects().iter().filter(|object| !is_kept(object)).for_each(|object| self.lab.store.delete(object));
+        old.objects().iter().filter(|object| !is_kept(object)).for_each(|object| self.lab.store().delete(object));
         *self.draft.lock().unwrap() = new;
     }
 
@@ -325,6 +332,6 @@ impl<'a> Service<'a> {
     /// Deletes the objects, and does not wait.
     #[track_caller]
     pub fn delete(&self) {
-        self.draft().objects().iter().rev().for_each(|object| self.lab.store.delete(object));
+        self.draft().objects().iter().rev().for_each(|object| self.lab.store().delete(object));
     }
 }

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fs, path::PathBuf, sync::Mutex};
 
 use serde_json::Value;
 
-use crate::{ApiServer, Host, lab_dir};
+use crate::{
+    ApiServer, Host, lab_dir,
+    object::{api_paths, identity},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -72,25 +75,7 @@ impl Store {
     }
 }
 
-fn identity(object: &Value) -> [&str; 3] {
-    let metadata = &object["metadata"];
-    [&object["kind"], &metadata["namespace"], &metadata["name"]].map(|field| field.as_str().unwrap_or_default())
-}
-
 fn file_name(object: &Value) -> String {
     let parts: Vec<_> = identity(object).into_iter().filter(|part| !part.is_empty()).collect();
     format!("{}.json", parts.join("-").to_lowercase())
-}
-
-/// The paths of the object's collection and of the object.
-pub(crate) fn api_paths(object: &Value) -> (String, String) {
-    let [kind, namespace, name] = identity(object);
-    let collection = match kind {
-        "Node" => "/api/v1/nodes".into(),
-        "Service" => format!("/api/v1/namespaces/{namespace}/services"),
-        "EndpointSlice" => format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"),
-        _ => panic!("the store does not keep objects of kind {kind:?}"),
-    };
-    let path = format!("{collection}/{name}");
-    (collection, path)
 }

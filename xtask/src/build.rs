@@ -1,65 +1,31 @@
 //! Builds the agent. Its build script compiles and embeds the bytecode.
 
 use std::{
-    env, fs,
+    fs,
     path::PathBuf,
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, bail};
-use clap::ValueEnum;
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::{
+    arch::Arch,
     setup::{self, Need},
     shell::{self, Run},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Arch {
-    #[value(alias = "x86_64", alias = "x86-64")]
-    Amd64,
-    #[value(alias = "aarch64")]
-    Arm64,
-}
-
-impl Arch {
-    pub fn host() -> Result<Self> {
-        match env::consts::ARCH {
-            "x86_64" => Ok(Self::Amd64),
-            "aarch64" => Ok(Self::Arm64),
-            other => bail!("shunt is packaged for x86-64 and arm64, and this machine is {other}"),
-        }
-    }
-
-    /// As Go, Debian and image registries spell it.
-    pub fn go_name(self) -> &'static str {
-        match self {
-            Self::Amd64 => "amd64",
-            Self::Arm64 => "arm64",
-        }
-    }
-
-    /// As GCC, QEMU and Rust spell it.
-    pub fn gnu_name(self) -> &'static str {
-        match self {
-            Self::Amd64 => "x86_64",
-            Self::Arm64 => "aarch64",
-        }
-    }
-
-    fn cross_compiler(self) -> Need {
-        Need::Programs(match self {
-            Self::Amd64 => &[
-                ("x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu"),
-                ("/usr/x86_64-linux-gnu/lib/libc.a", "libc6-dev-amd64-cross"),
-            ],
-            Self::Arm64 => &[
-                ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
-                ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
-            ],
-        })
-    }
+fn cross_compiler(arch: Arch) -> Need {
+    Need::Programs(match arch {
+        Arch::Amd64 => &[
+            ("x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu"),
+            ("/usr/x86_64-linux-gnu/lib/libc.a", "libc6-dev-amd64-cross"),
+        ],
+        Arch::Arm64 => &[
+            ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+            ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+        ],
+    })
 }
 
 /// Returns the path of the binary.
@@ -93,7 +59,7 @@ pub fn static_cargo(arch: Arch, target: &[&str]) -> Result<Command> {
     let mut cargo = shell::cargo();
     cargo.arg("rustc").args(REPORT).args(target);
     if arch != Arch::host()? {
-        setup::ensure(&[arch.cross_compiler()])?;
+        setup::ensure(&[cross_compiler(arch)])?;
         let triple = format!("{}-unknown-linux-gnu", arch.gnu_name());
         let linker = format!("target.{triple}.linker='{}-linux-gnu-gcc'", arch.gnu_name());
         cargo.args(["--target", &triple, "--config", &linker]);

@@ -9,14 +9,13 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use crate::{
+    arch::Arch,
     archive::{self, Tar},
-    build::{self, Arch},
-    image, licences,
+    artifacts::{add_licences, folder, save, stem},
+    build, image,
     setup::{self, Need},
     shell::{self, Run},
 };
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// No architectures means all.
 pub fn run(only: &[Arch]) -> Result<()> {
@@ -37,29 +36,6 @@ pub fn run(only: &[Arch]) -> Result<()> {
     }
     checksums.sort();
     save("SHA256SUMS", checksums.concat().as_bytes()).map(drop)
-}
-
-fn folder() -> PathBuf {
-    shell::target_dir().join("dist")
-}
-
-pub fn stem(arch: Arch) -> String {
-    format!("shunt-{VERSION}-linux-{}", arch.go_name())
-}
-
-pub fn save(name: &str, content: &[u8]) -> Result<PathBuf> {
-    let path = folder().join(name);
-    fs::create_dir_all(folder())?;
-    fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))?;
-    eprintln!("{}: {:.1} MiB", path.display(), content.len() as f64 / f64::from(1 << 20));
-    Ok(path)
-}
-
-pub fn add_licences(tar: &mut Tar, folder: &str) -> Result<()> {
-    for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
-        tar.file(&format!("{folder}/{name}"), &fs::read(shell::workspace().join(name))?)?;
-    }
-    tar.file(&format!("{folder}/THIRD-PARTY"), licences::notices()?.as_bytes())
 }
 
 fn write_archive(arch: Arch, binary: &Path) -> Result<PathBuf> {

@@ -10,9 +10,9 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use crate::{
+    arch::Arch,
     archive::{self, Tar},
-    build::{self, Arch},
-    dist, shell,
+    artifacts, build, shell,
 };
 
 pub const DEFAULT_NAME: &str = concat!("localhost/shunt:", env!("CARGO_PKG_VERSION"));
@@ -57,7 +57,7 @@ pub fn write(arch: Arch, binary: &Path, name: &str) -> Result<PathBuf> {
         },
     });
     let image = pack(arch, name, config, &layer(arch, binary)?, Layer::Gzip)?;
-    dist::save(&format!("{}.oci.tar", dist::stem(arch)), &image)
+    artifacts::save(&format!("{}.oci.tar", artifacts::stem(arch)), &image)
 }
 
 /// How an image holds its layer.
@@ -119,7 +119,7 @@ fn layer(arch: Arch, binary: &Path) -> Result<Vec<u8>> {
     for folder in ["licenses", "usr", "usr/local", "usr/local/bin"] {
         layer.folder(folder)?;
     }
-    dist::add_licences(&mut layer, "licenses")?;
+    artifacts::add_licences(&mut layer, "licenses")?;
     layer.program("usr/local/bin/shunt", &program)?;
     // Where kubeadm's DaemonSet looks for it.
     layer.symlink("usr/local/bin/kube-proxy", "shunt")?;

@@ -10,7 +10,8 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::{
-    build::{self, Arch},
+    arch::Arch,
+    build,
     setup::{self, Need},
     shell::{self, Run},
 };

@@ -1,6 +1,8 @@
 //! `cargo xtask`: builds, tests and packages shunt.
 
+mod arch;
 mod archive;
+mod artifacts;
 mod bench;
 mod build;
 mod chart;
@@ -11,6 +13,7 @@ mod image;
 mod lab;
 mod licences;
 mod lint;
+mod released;
 mod setup;
 mod shell;
 mod test;
@@ -32,6 +35,8 @@ enum Task {
         #[arg(long)]
         release: bool,
     },
+    /// Build the last release's agent, which the tests upgrade from, and print its path
+    Released,
     /// Show shunt at work in a few network namespaces, with no cluster
     Demo(lab::Demo),
     /// Check formatting, clippy, documentation, licences and the chart
@@ -53,7 +58,7 @@ enum Task {
     Dist {
         /// [default: both]
         #[arg(long)]
-        arch: Vec<build::Arch>,
+        arch: Vec<arch::Arch>,
     },
     /// Render the plain manifests in deploy/ from the chart
     Manifests,
@@ -63,6 +68,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup => setup::ensure(setup::Need::ALL),
         Task::Build { release } => build::agent(release).map(|binary| println!("{}", binary.display())),
+        Task::Released => released::agent().map(|binary| println!("{}", binary.display())),
         Task::Demo(options) => lab::demo(options),
         Task::Lint => lint::run(),
         Task::Test(options) => test::run(&options),

@@ -6,10 +6,10 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use crate::{
-    build::{self, Arch},
-    cluster_test,
+    arch::Arch,
+    build, cluster_test,
     guest::Kernel,
-    image, lint,
+    image, lint, released,
     setup::{self, Need},
     shell::{self, Run},
     vm_test,
@@ -89,9 +89,11 @@ fn end_to_end(harness_args: &[String]) -> Result<()> {
     let arch = Arch::host()?;
     let binary = build::static_agent(arch)?;
     let image = image::write(arch, &binary, image::DEFAULT_NAME)?;
+    let released = released::agent()?;
     shell::step("Running the end-to-end tests");
     let mut test = cargo_test()?;
     test.env("SHUNT_BIN", binary)
+        .env("SHUNT_RELEASED_BIN", released)
         .env("SHUNT_IMAGE", image)
         .args(["--package", "shunt-lab", "--"])
         .args(harness_args)

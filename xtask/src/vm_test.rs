@@ -4,9 +4,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::{
-    build::{self, Arch},
+    arch::Arch,
+    build,
     guest::{Guest, Kernel, Payload},
-    lab, shell,
+    lab, released, shell,
 };
 
 #[derive(Args, Default)]
@@ -32,12 +33,16 @@ pub fn run(options: Options) -> Result<()> {
     let payload = Payload::new(include_str!("../scripts/vm-test.sh"))?;
     payload.copy("shunt", &lab::agent(|| build::static_agent(arch))?)?;
     payload.copy("e2e", &lab::static_executable(arch, lab::PACKAGE, "--test", "e2e")?)?;
+    if arch == Arch::host()? {
+        payload.copy("shunt-released", &released::agent()?)?;
+    }
     payload.script("shunt-without-btf", include_str!("../scripts/shunt-without-btf.sh"))?;
     payload.write("filters", options.filters.iter().map(|filter| format!("{filter}\n")).collect::<String>())?;
     let (agent, btf) =
         if kernel == Kernel::Linux6_1 { ("shunt-without-btf", "hidden from") } else { ("shunt", "shown to") };
     let list = if options.all { "all" } else { "1" };
-    payload.write("environment", format!("export SHUNT_BIN=/payload/{agent} LAB_VM={list}\n"))?;
+    let environment = format!("SHUNT_BIN=/payload/{agent} SHUNT_RELEASED_BIN=/payload/shunt-released LAB_VM={list}");
+    payload.write("environment", format!("export {environment}\n"))?;
 
     let guest = Guest::new(arch, kernel, &PACKAGES, &payload)?;
     shell::step(format!("Booting Linux {kernel} for {}, with its BTF {btf} the agent", arch.go_name()));

@@ -9,9 +9,9 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use shunt_common::{flow::Path, node::control, tcp::Marks, wire::Proto};
+use shunt_common::{flow::Path, node::control, tcp::DirectionFlags, wire::Proto};
 
-use super::{handover::Handover, say};
+use super::{console::say, handover::Handover};
 use crate::{
     config::parse,
     datapath::{Maps, Mode, Places, State, flows, kernel_flows},
@@ -127,7 +127,8 @@ fn start_draining(args: &DrainArgs, state: &State, maps: &Maps) -> Result<()> {
 fn live_connections(maps: &Maps) -> Result<usize> {
     let is_live = |flow: &&flows::Tracked| {
         // A SYN that nobody answered is no connection, and a second stage is not another.
-        let is_answered = flow.is_established || flow.client.has_partner() && flow.reply.marks.contains(Marks::SEEN);
+        let is_answered =
+            flow.is_live() || !flow.client.rule.is_one_way() && flow.reply.flags.contains(DirectionFlags::SEEN);
         flow.key.proto == Proto::TCP && is_answered && !flow.is_closed() && flow.client.rule.path != Path::MASQUERADE
     };
     Ok(flows::read(maps)?.iter().filter(is_live).count())

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use super::say;
+use super::console::say;
 use crate::{
     datapath::Maps,
     kube_proxy::{self, Answer, BIND_TIME, ports, rules},

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod console;
 mod drain;
 mod handover;
 mod takeover;
@@ -15,7 +16,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
-use nix::sys::signal::{SigSet, Signal};
+use console::wait_for_termination;
 
 use crate::{
     config::{RunArgs, parse},
@@ -75,7 +76,7 @@ enum Command {
     /// Show new flows and drops as they happen
     #[command(after_help = monitor::EXAMPLES)]
     Monitor(monitor::MonitorArgs),
-    /// Check that this node suits shunt, and say how to mend it
+    /// Check that this node suits shunt, and say how to fix it
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::DoctorArgs),
     /// Remove all that shunt attached, pinned or changed on this node
@@ -181,20 +182,6 @@ fn run(args: RunArgs, places: Places, log: &mut LogArgs) -> Result<()> {
         return Ok(());
     }
     crate::run::run(settings)
-}
-
-/// Prints progress, which is a courtesy: a closed pipe must not end a wait.
-fn say(line: &str) {
-    let _ = writeln!(io::stdout(), "{line}");
-}
-
-/// The first process of a container gets only the signals that it asks for.
-fn wait_for_termination() -> Result<()> {
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
-    signals.thread_block()?;
-    tracing::info!("the node is clean; waiting to be stopped");
-    signals.wait()?;
-    Ok(())
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<()> {

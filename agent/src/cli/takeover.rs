@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Subcommand;
 use shunt_common::node::control;
 
-use super::{say, wait_for_termination};
+use super::console::{say, wait_for_termination};
 use crate::{
     config::parse,
     datapath::{Mode, Places, State},

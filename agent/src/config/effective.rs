@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use super::{Settings, SourceArgs, file, source::EXTERNAL_IPS_GATE};
+use super::{file, settings::Settings, source::EXTERNAL_IPS_GATE, source::SourceArgs};
 use crate::datapath::{self, PodDetector};
 
 /// A KubeProxyConfiguration that asks for these settings. `mode` names the kube-proxy mode whose defaults apply.

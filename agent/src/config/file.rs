@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::Notes;
+use super::notes::Notes;
 
 pub const KIND: &str = "KubeProxyConfiguration";
 pub const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";

@@ -13,7 +13,7 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
 
-use super::{GoSwitch, file::File, parse};
+use super::{file::File, parse, switch::GoSwitch};
 
 /// In the run directory: what `restore` needs.
 const JOURNAL: &str = "sysctls.json";

@@ -3,9 +3,12 @@
 mod effective;
 mod file;
 pub mod host;
+mod notes;
 pub mod parse;
 mod ports;
+mod settings;
 mod source;
+mod switch;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -14,18 +17,11 @@ mod unused;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
-use clap::{Arg, Args, ValueEnum};
+use clap::{Args, ValueEnum};
 use serde_json::Value;
-use tracing::{info, warn};
 
-pub use self::source::SourceArgs;
-use self::{
-    file::File,
-    host::{Host, HostArgs},
-    ports::PortArgs,
-    traffic::TrafficArgs,
-    unused::UnusedFlags,
-};
+use self::{file::File, host::HostArgs, ports::PortArgs, switch::GoSwitch, traffic::TrafficArgs, unused::UnusedFlags};
+pub use self::{notes::Notes, settings::Settings, source::SourceArgs};
 use crate::{
     datapath::{
         self, Algorithm, ConnectedUdp, ExternalPath, Forwarding, Mode, Places, PodDetector, Routing, SizeOverrides,
@@ -34,45 +30,6 @@ use crate::{
     health,
     logging::{Format, LogArgs},
 };
-
-/// Everything that the agent runs with.
-pub struct Settings {
-    pub source: shunt_services::Source,
-    pub view: shunt_services::Options,
-    pub datapath: datapath::Options,
-    pub health: health::Options,
-    pub host: Host,
-}
-
-/// What to say about the configuration, once it has set up logging.
-#[derive(Debug, Default)]
-pub struct Notes {
-    unused: Vec<String>,
-    remarks: Vec<String>,
-    warnings: Vec<String>,
-}
-
-impl Notes {
-    pub fn log(&self) {
-        if !self.unused.is_empty() {
-            info!("ignoring kube-proxy settings that do not apply: {}", self.unused.join(", "));
-        }
-        self.remarks.iter().for_each(|remark| info!("{remark}"));
-        self.warnings.iter().for_each(|warning| warn!("{warning}"));
-    }
-}
-
-/// A boolean flag in Go's style: `--flag` or `--flag=false`.
-trait GoSwitch {
-    fn go_switch(self) -> Self;
-}
-
-impl GoSwitch for Arg {
-    fn go_switch(self) -> Self {
-        let optional = self.num_args(0..=1).require_equals(true).default_missing_value("true");
-        optional.value_name("BOOL").value_parser(parse::boolean)
-    }
-}
 
 #[derive(Args, Debug)]
 pub struct RunArgs {
@@ -151,7 +108,7 @@ struct DatapathArgs {
     /// Before Linux 6.6, how long an idle new pod's device is left free for the CNI bandwidth plugin; 0s if it is not used
     #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "2m")]
     pod_device_wait: Duration,
-    /// How often maps and attachments are checked and mended [default: kube-proxy's sync period, 30s]
+    /// How often maps and attachments are checked and repaired [default: kube-proxy's sync period, 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse::period)]
     check_interval: Option<Duration>,
     /// Count new flows for each Service

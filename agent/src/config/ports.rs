@@ -6,9 +6,9 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{
-    GoSwitch,
     file::File,
     parse::{self, Bind},
+    switch::GoSwitch,
 };
 use crate::health::Ports;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
-use super::{GoSwitch, Notes, file::File, parse};
+use super::{file::File, notes::Notes, parse, switch::GoSwitch};
 use crate::datapath::{Algorithm, NodePortAddresses, PodDetector};
 
 const DEFAULT_SYNC_PERIOD: Duration = Duration::from_secs(30);

@@ -45,7 +45,9 @@ pub struct UnusedFlags(pub Vec<String>);
 impl Args for UnusedFlags {
     fn augment_args(command: Command) -> Command {
         let hidden = |name: &&'static str| Arg::new(*name).long(*name).action(ArgAction::Append).hide(true);
-        command.args(WITH_VALUE.iter().map(hidden)).args(SWITCHES.iter().map(hidden).map(super::GoSwitch::go_switch))
+        command
+            .args(WITH_VALUE.iter().map(hidden))
+            .args(SWITCHES.iter().map(hidden).map(super::switch::GoSwitch::go_switch))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -1,14 +1,12 @@
 //! Takes shunt off the node.
 
-use std::{fs, io, path::Path};
-
 use anyhow::{Context, Result};
 
 use super::{
     Places, State,
     attach::{cgroup, link, tc::Tc},
     nftables::Table,
-    state::names_in,
+    state::{names_in, remove_tree},
 };
 
 /// Removes the state of the agent with this name, or of every agent.
@@ -43,11 +41,4 @@ pub fn remove(state: &State) -> Result<()> {
         remove_tree(shared)?;
     }
     Ok(())
-}
-
-fn remove_tree(folder: &Path) -> Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result.with_context(|| format!("cannot remove {}", folder.display())),
-    }
 }

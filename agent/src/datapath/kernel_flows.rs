@@ -10,7 +10,7 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use shunt_common::{
-    Peer, Port,
+    AddrPort, Port,
     flow::{Path, Side, Tuple},
     node::Inherited,
     service::FrontendKey,
@@ -26,7 +26,7 @@ const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 
 struct KernelFlow {
     original: Tuple,
-    backend: Peer,
+    backend: AddrPort,
     seconds_left: u32,
     is_established_tcp: bool,
 }
@@ -39,13 +39,17 @@ pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
     let now = maps::now();
     let mut wanted = HashMap::new();
     for KernelFlow { original, backend, seconds_left, .. } in destination_nat_flows()? {
-        let expires_at = now.wrapping_add(time::seconds(seconds_left.min(1 << 20)));
+        let expires_at = now.wrapping_add(time::seconds(seconds_left.min(1 << 21)).min(Inherited::LONGEST));
+        if original.proto == Proto::UDP && !only_forget {
+            // The programs took its replies for the node's own flow.
+            maps.flows.untranslated.delete(&original)?;
+        }
         let flow = Inherited { backend: backend.addr, backend_port: backend.port, _pad: 0, expires_at };
         wanted.insert(original, flow);
         wanted.extend(as_a_socket_hook_sees_it(&original).map(|key| (key, flow)));
     }
     for flows::Tracked { key, client, .. } in flows::read_udp(maps)? {
-        let (to, expires_at) = (client.rule.delivered(), now.wrapping_add(client.timeout(&client.half)));
+        let (to, expires_at) = (client.rule.delivered(), now.wrapping_add(client.timeout(&client.direction)));
         let flow = Inherited { backend: to.dst, backend_port: to.dst_port, _pad: 0, expires_at };
         if matches!(client.rule.path, Path::STACK | Path::HAIRPIN | Path::NODE) {
             wanted.extend(as_a_socket_hook_sees_it(&key).map(|key| (key, flow)));
@@ -61,17 +65,17 @@ pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
 
 /// A socket hook runs before the source address is chosen, and meets only UDP in mid-flow.
 fn as_a_socket_hook_sees_it(key: &Tuple) -> Option<Tuple> {
-    let unbound = Peer::new(key.src.unspecified(), key.src_port);
+    let unbound = AddrPort::new(key.src.unspecified(), key.src_port);
     (key.proto == Proto::UDP).then(|| Tuple::new(unbound, key.destination(), key.proto, Side::INGRESS))
 }
 
 /// Ends the kernel's UDP flows to shunt's frontends whose backend no longer serves, as kube-proxy would if it were
 /// there. Returns their frontends.
-pub fn remove_stale(maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Vec<Peer>> {
-    let mut stale = Vec::new();
+pub fn remove_stale(maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Vec<AddrPort>> {
+    let (mut stale, tables) = (Vec::new(), maps.tables()?);
     for flow in destination_nat_flows()?.iter().filter(|flow| flow.original.proto == Proto::UDP) {
         let to = flow.original.destination();
-        let is_stale = match maps.find_frontend(to, Proto::UDP)? {
+        let is_stale = match tables.find_frontend(to, Proto::UDP) {
             Some((_, frontend)) => !maps.is_serving(frontend.id, flow.backend)?,
             None => {
                 let was = |addr| removed_frontends.contains(&FrontendKey::new(addr, to.port, Proto::UDP));
@@ -154,7 +158,7 @@ fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {
             _ => {}
         }
     }
-    let peer = |ip: Option<IpAddr>, port: Option<u16>| Some(Peer::new(ip?.into(), Port::new(port?)));
+    let peer = |ip: Option<IpAddr>, port: Option<u16>| Some(AddrPort::new(ip?.into(), Port::new(port?)));
     Some(Tuple::new(peer(src, src_port)?, peer(dst, dst_port)?, proto?, Side::INGRESS))
 }
 

@@ -1,35 +1,30 @@
 //! The pinned maps, opened by their types. The agent and the commands that look inside it share these.
 
 use std::{
-    fs, io,
-    os::fd::OwnedFd,
+    io,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
-use bytemuck::Pod;
+use aya::maps::{MapData, PerCpuArray, RingBuf};
 use nix::time::{ClockId, clock_gettime};
 use shunt_common::{
-    Addr, Peer,
-    flow::{Flow, TCP_TABLE, TimedFlow, Tuple, UDP_TABLE},
-    node::{AddrPair, AddressFlags, Config, Device, Inherited},
+    Addr, AddrPort,
+    conntrack::{Entry, Settings, Ticket, TicketKey, Usage},
+    flow::Tuple,
+    node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
+    policy::{self, Tables},
     report::Counters,
-    routing::Routing,
+    routing::{Routing, RoutingFlags},
     service::{
-        Affinity, AffinityKey, Backend, BackendFlags, Frontend, FrontendKey, FrontendKind, MemberKey, NodeId, Page,
-        PortId, PortInfo, RangeKey, SlotKey,
+        Affinity, AffinityKey, Backend, BackendFlags, Frontend, FrontendKey, MemberKey, NodeId, Page, PortId, PortInfo,
+        RangeKey, SlotKey,
     },
     time::{self, Ticks},
     wire::Proto,
 };
 
-use super::{
-    bpf::{Bytecode, Map, Table, sys},
-    sizes::Sizes,
-};
-
-/// The size at which a table that grows with use begins.
-const FIRST_CAPACITY: u32 = 4096;
+use super::bpf::{Map, Plain, Table};
 
 /// The maps that the planner writes.
 pub struct ServiceMaps {
@@ -49,11 +44,13 @@ pub struct DeviceMaps {
 
 /// The maps that the programs write.
 pub struct FlowMaps {
-    /// Established TCP and SCTP flows.
-    pub tcp: Table<Tuple, TimedFlow>,
-    pub udp: Table<Tuple, TimedFlow>,
-    /// Also holds lapsed entries, and stale copies of established ones.
-    pub new: Table<Tuple, Flow>,
+    pub conntrack: Table<Tuple, Entry>,
+    pub tickets: Table<TicketKey, Ticket>,
+    /// By quota.
+    pub usage: Map<u32, Usage>,
+    pub settings: Map<u32, Settings>,
+    pub server_filter: Map<u32, u32>,
+    pub untranslated: Map<Tuple, Ticks>,
     pub affinity: Table<AffinityKey, Affinity>,
 }
 
@@ -67,58 +64,59 @@ pub struct Maps {
     pub config: Map<u32, Config>,
     /// Indexed by the constants in [`shunt_common::node::control`].
     pub control: Map<u32, u32>,
-    counters: Map<u32, Counters>,
+    routing: Map<u32, Routing>,
+    counters: PerCpuArray<MapData, Plain<Counters>>,
     folder: PathBuf,
 }
 
-fn table<K: Pod, V: Pod>(folder: &Path, name: &str) -> Result<Table<K, V>> {
-    Table::open(folder, name, name, 0)
+impl FlowMaps {
+    pub fn open(folder: &Path) -> Result<Self> {
+        Ok(Self {
+            conntrack: Table::open(folder, "conntrack")?,
+            tickets: Table::open(folder, "tickets")?,
+            usage: Map::open(&folder.join("flow_usage"))?,
+            settings: Map::open(&folder.join("flow_settings"))?,
+            server_filter: Map::open(&folder.join("server_filter"))?,
+            untranslated: Map::open(&folder.join("untranslated"))?,
+            affinity: Table::open(folder, "affinity")?,
+        })
+    }
+
+    pub fn read_settings(&self) -> io::Result<Settings> {
+        Ok(self.settings.get(&0)?.unwrap_or_default())
+    }
+
+    /// By quota.
+    pub fn read_usage(&self) -> io::Result<[Usage; 2]> {
+        Ok([self.usage.get(&0)?, self.usage.get(&1)?].map(Option::unwrap_or_default))
+    }
 }
 
 impl DeviceMaps {
     pub fn open(folder: &Path) -> Result<Self> {
-        Ok(Self { devices: table(folder, "devices")?, addresses: table(folder, "addresses")? })
+        Ok(Self { devices: Table::open(folder, "devices")?, addresses: Table::open(folder, "addresses")? })
     }
 }
 
 impl Maps {
-    /// Makes every map, in a folder that appears only once it is complete.
-    pub fn create(folder: &Path, bytecode: &Bytecode, sizes: &Sizes) -> Result<()> {
-        let draft = folder.with_file_name("draft");
-        let _ = fs::remove_dir_all(&draft);
-        fs::create_dir_all(&draft)?;
-        bytecode.create_maps(&draft, |name| match name {
-            "flows" => vec![("tcp_flows".into(), 2 * sizes.tcp_flows), ("udp_flows".into(), 2 * sizes.udp_flows)],
-            "new_flows" => vec![(name.into(), 2 * sizes.new_flows)],
-            "affinity" => vec![(name.into(), sizes.affinity)],
-            "frontends" | "backends" | "members" | "ports" => vec![(name.into(), FIRST_CAPACITY)],
-            _ => vec![(name.into(), FIRST_CAPACITY / 16)],
-        })?;
-        Ok(fs::rename(draft, folder)?)
-    }
-
     pub fn open(folder: &Path) -> Result<Self> {
         Ok(Self {
             services: ServiceMaps {
-                frontends: table(folder, "frontends")?,
-                backends: table(folder, "backends")?,
-                pages: table(folder, "pages")?,
-                members: table(folder, "members")?,
-                ports: table(folder, "ports")?,
+                frontends: Table::open(folder, "frontends")?,
+                backends: Table::open(folder, "backends")?,
+                pages: Table::open(folder, "pages")?,
+                members: Table::open(folder, "members")?,
+                ports: Table::open(folder, "ports")?,
                 ranges: Map::open(&folder.join("ranges"))?,
             },
             devices: DeviceMaps::open(folder)?,
-            flows: FlowMaps {
-                tcp: Table::open(folder, "tcp_flows", "flows", TCP_TABLE)?,
-                udp: Table::open(folder, "udp_flows", "flows", UDP_TABLE)?,
-                new: table(folder, "new_flows")?,
-                affinity: table(folder, "affinity")?,
-            },
-            nodes: table(folder, "nodes")?,
-            inherited: table(folder, "inherited")?,
+            flows: FlowMaps::open(folder)?,
+            nodes: Table::open(folder, "nodes")?,
+            inherited: Table::open(folder, "inherited")?,
             config: Map::open(&folder.join("config"))?,
             control: Map::open(&folder.join("control"))?,
-            counters: Map::open(&folder.join("counters"))?,
+            routing: Map::open(&folder.join("routing"))?,
+            counters: aya::maps::Map::PerCpuArray(open_data(folder, "counters")?).try_into()?,
             folder: folder.to_owned(),
         })
     }
@@ -135,55 +133,84 @@ impl Maps {
         Ok(self.control.get(&index)?.unwrap_or(0))
     }
 
-    /// The first release's datapath has no such map, and acts as if it were empty.
     pub fn read_routing(&self) -> Result<Routing> {
-        let pin = self.folder.join("routing");
-        Ok(if pin.exists() { Map::<u32, Routing>::open(&pin)?.get(&0)? } else { None }.unwrap_or_default())
+        Ok(self.routing.get(&0)?.unwrap_or_default())
     }
 
     /// The totals over all CPUs.
-    pub fn read_counters(&self) -> io::Result<Counters> {
+    pub fn read_counters(&self) -> Result<Counters> {
         let mut total = Counters::default();
         let sums: &mut [u64] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut total));
-        for cpu in self.counters.get_per_cpu(&0)? {
+        for &Plain(cpu) in self.counters.get(&0, 0)?.iter() {
             sums.iter_mut().zip(bytemuck::cast_slice::<_, u64>(&[cpu])).for_each(|(sum, count)| *sum += count);
         }
         Ok(total)
     }
 
     /// `events` or `wakeups`. A ring buffer can have only one reader.
-    pub fn ring(&self, name: &str) -> Result<aya::maps::RingBuf<aya::maps::MapData>> {
-        let map = aya::maps::MapData::from_fd(self.open_other(name)?)?;
-        Ok(aya::maps::Map::RingBuf(map).try_into()?)
+    pub fn ring(&self, name: &str) -> Result<RingBuf<MapData>> {
+        Ok(aya::maps::Map::RingBuf(open_data(&self.folder, name)?).try_into()?)
     }
 
-    pub fn open_other(&self, name: &str) -> Result<OwnedFd> {
-        sys::open_pinned(&self.folder.join(name)).with_context(|| format!("cannot open the map {name}"))
+    /// The maps as policy reads them, with the settings of this moment.
+    pub fn tables(&self) -> Result<PolicyTables<'_>> {
+        let (config, routing) = (self.read_config()?, self.read_routing()?.flags);
+        Ok(PolicyTables { maps: self, config, routing, is_draining: self.read_control(control::DRAINING)? != 0 })
     }
 
-    /// The frontend that the programs find for a destination, with its key.
-    pub fn find_frontend(&self, to: Peer, proto: Proto) -> io::Result<Option<(FrontendKey, Frontend)>> {
-        let mut on_node = self.devices.addresses.get(&to.addr)?;
-        if on_node.is_none() && to.addr.is_v4() && to.addr.is_loopback() {
-            let localhost = self.devices.addresses.get(&Addr::LOCALHOST)?;
-            on_node = localhost.filter(|flags| flags.contains(AddressFlags::LOOPBACK_RANGE));
-        }
-        let key = FrontendKey::new(to.addr, to.port, proto);
-        if let Some(frontend) = self.services.frontends.get(&key)? {
-            let is_left_alone =
-                to.addr.is_unspecified() || frontend.kind == FrontendKind::CLUSTER_IP && on_node.is_some();
-            return Ok((!is_left_alone).then_some((key, frontend)));
-        }
-        if !on_node.is_some_and(|flags| flags.contains(AddressFlags::NODE_PORTS)) {
-            return Ok(None);
-        }
-        let key = FrontendKey::new(to.addr.unspecified(), to.port, proto);
-        Ok(self.services.frontends.get(&key)?.map(|frontend| (key, frontend)))
-    }
-
-    pub fn is_serving(&self, id: PortId, peer: Peer) -> io::Result<bool> {
-        let member = self.services.members.get(&MemberKey { id, peer })?;
+    pub fn is_serving(&self, id: PortId, address: AddrPort) -> io::Result<bool> {
+        let member = self.services.members.get(&MemberKey { id, address })?;
         Ok(member.is_some_and(|member| member.flags.contains(BackendFlags::SERVING)))
+    }
+}
+
+fn open_data(folder: &Path, name: &str) -> Result<MapData> {
+    MapData::from_pin(folder.join(name)).with_context(|| format!("cannot open the map {name}"))
+}
+
+/// As for the programs, a lookup in an open map can only find or miss.
+pub struct PolicyTables<'a> {
+    maps: &'a Maps,
+    config: Config,
+    routing: RoutingFlags,
+    is_draining: bool,
+}
+
+impl PolicyTables<'_> {
+    /// The frontend that the programs find for a destination, with its key.
+    pub fn find_frontend(&self, to: AddrPort, proto: Proto) -> Option<(FrontendKey, Frontend)> {
+        let (mut key, mut frontend) = (FrontendKey::new(to.addr, to.port, proto), bytemuck::Zeroable::zeroed());
+        policy::frontend::find(self, &mut key, &mut frontend).then_some((key, frontend))
+    }
+}
+
+impl Tables for PolicyTables<'_> {
+    fn config(&self) -> &Config {
+        &self.config
+    }
+
+    fn routing(&self) -> RoutingFlags {
+        self.routing
+    }
+
+    fn is_draining(&self) -> bool {
+        self.is_draining
+    }
+
+    fn address(&self, addr: &Addr) -> Option<AddressFlags> {
+        self.maps.devices.addresses.get(addr).ok()?
+    }
+
+    fn is_listed(&self, list: u64, addr: &Addr) -> bool {
+        matches!(self.maps.services.ranges.get(&RangeKey::host(list, addr)), Ok(Some(_)))
+    }
+
+    fn node_address(&self, node: NodeId, v6: bool) -> Addr {
+        self.maps.nodes.get(&node).ok().flatten().unwrap_or_default().of(v6)
+    }
+
+    fn read_frontend(&self, key: &FrontendKey, into: &mut Frontend) -> bool {
+        self.maps.services.frontends.get(key).ok().flatten().map(|found| *into = found).is_some()
     }
 }
 

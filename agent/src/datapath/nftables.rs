@@ -19,7 +19,10 @@ use netlink_packet_netfilter::{
     none::ControlMessage,
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
-use shunt_common::routing::{DNAT_PRIORITY, FLIPPED_PORT_BIT, MASQUERADE_MARK};
+use shunt_common::{
+    flow::FLIPPED_PORT_BIT,
+    routing::{DNAT_PRIORITY, MASQUERADE_MARK},
+};
 
 use crate::{
     netlink::{self, Netlink},

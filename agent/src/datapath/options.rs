@@ -140,7 +140,7 @@ pub struct NodePortAddresses {
 
 /// Map capacities. What is not given follows the node's memory.
 #[derive(Args, Clone, Copy, Debug, Default)]
-#[command(next_help_heading = "Map sizes (defaults follow the node's memory)")]
+#[command(next_help_heading = "Map sizes (defaults follow the node's memory and cores)")]
 pub struct SizeOverrides {
     /// Frontends: each address, port and protocol of each Service
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -151,13 +151,13 @@ pub struct SizeOverrides {
     /// Source ranges of all load-balancer frontends
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_source_ranges: Option<u32>,
-    /// Established TCP and SCTP flows on the packet path
+    /// TCP and SCTP flows in conntrack. Closed and unanswered ones make room for new ones
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_tcp_flows: Option<u32>,
-    /// Established UDP flows on the packet path
+    /// UDP flows in conntrack. Finished and unanswered ones make room for new ones
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_udp_flows: Option<u32>,
-    /// Flows that are still being set up; the oldest make room for the newest
+    /// How many of each of those may be unanswered; the oldest make room for the newest
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
     pub max_new_flows: Option<u32>,
     /// Clients remembered for session affinity; the oldest make room for the newest
@@ -165,7 +165,7 @@ pub struct SizeOverrides {
     pub max_affinity: Option<u32>,
 }
 
-/// The UDP port of wrapped DSR packets. Geneve CNIs have 6081.
+/// The UDP port of encapsulated DSR packets. Geneve CNIs have 6081.
 pub const DEFAULT_DSR_PORT: u16 = 6091;
 
 #[derive(Clone, Debug)]

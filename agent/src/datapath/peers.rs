@@ -33,7 +33,7 @@ pub fn write(maps: &mut Maps, view: &NodeView) -> Result<usize> {
     let pods = view.peers().flat_map(|(_, peer)| &peer.pod_cidrs);
     let nodes: HashMap<_, _> =
         view.peers().map(|(name, peer)| (node_id(name), pair(peer.ips.iter().copied()))).collect();
-    // Clients inside the cluster must be known before anything can be wrapped.
+    // Clients inside the cluster must be known before anything can be encapsulated.
     Ok(set_list(maps, RangeKey::NODES, addresses.map(|&ip| ip.into()))?
         + set_list(maps, RangeKey::CLUSTER_PODS, pods.copied())?
         + maps.nodes.set_all(nodes)?)

@@ -3,12 +3,14 @@
 use std::fs;
 
 use ipnet::IpNet;
-use shunt_common::node::{Config, ConfigFlags, PortRange};
+use shunt_common::{
+    node::{ConfigFlags, PortRange},
+    snat::{DEFAULT_NODE_PORTS, FIRST_PORT},
+};
 use shunt_services::NodeView;
 
 use super::{ConnectedUdp, ExternalPath, Mode, Options, PodDetector, SocketLb};
 
-const DEFAULT_NODE_PORTS: PortRange = PortRange { first: 30_000, last: 32_767 };
 const FEWEST_SNAT_PORTS: u32 = 20_000;
 
 impl Options {
@@ -60,12 +62,11 @@ pub fn ephemeral_ports() -> PortRange {
     }
 }
 
-/// What SNAT keeps off: the NodePorts and the ephemeral ports, or as much of them as leaves it enough.
+/// What SNAT keeps off while it can: the NodePorts and the ephemeral ports, or as much of them as leaves it enough.
 pub fn reserved_ports(node_ports: PortRange, ephemeral: PortRange) -> PortRange {
     let node_ports = node_ports.hull(DEFAULT_NODE_PORTS);
-    let clamp = |range: PortRange| PortRange { first: range.first.max(Config::FIRST_SNAT_PORT), ..range };
-    let leaves_enough =
-        |range: &PortRange| 0x1_0000 - u32::from(Config::FIRST_SNAT_PORT) - range.count() >= FEWEST_SNAT_PORTS;
+    let clamp = |range: PortRange| PortRange { first: range.first.max(FIRST_PORT), ..range };
+    let leaves_enough = |range: &PortRange| 0x1_0000 - u32::from(FIRST_PORT) - range.count() >= FEWEST_SNAT_PORTS;
     [node_ports.hull(ephemeral), node_ports].map(clamp).into_iter().find(leaves_enough).unwrap_or(DEFAULT_NODE_PORTS)
 }
 

@@ -17,7 +17,7 @@ use netlink_packet_sock_diag::{
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use nix::sched::{CloneFlags, setns};
-use shunt_common::{Peer, service::Translation, wire::Proto};
+use shunt_common::{AddrPort, service::Translation, wire::Proto};
 
 use super::{Maps, bpf::Map};
 use crate::netlink::Netlink;
@@ -26,11 +26,11 @@ use crate::netlink::Netlink;
 type Stale = HashMap<u64, Translation>;
 
 /// Returns the frontend of each socket that it aborted.
-pub fn abort(maps: &Maps) -> Result<Vec<Peer>> {
-    let sockets: Map<u64, Translation> = Map::new(maps.open_other("udp_sockets")?)?;
-    let mut stale = Stale::new();
+pub fn abort(maps: &Maps) -> Result<Vec<AddrPort>> {
+    let sockets: Map<u64, Translation> = Map::open(&maps.folder().join("udp_sockets"))?;
+    let (mut stale, tables) = (Stale::new(), maps.tables()?);
     for (cookie, translation) in sockets.entries()? {
-        let frontend = maps.find_frontend(translation.frontend, Proto::UDP)?;
+        let frontend = tables.find_frontend(translation.frontend, Proto::UDP);
         if !frontend.map_or(Ok(false), |(_, frontend)| maps.is_serving(frontend.id, translation.backend))? {
             stale.insert(cookie, translation);
         }
@@ -72,7 +72,7 @@ fn namespaces() -> impl Iterator<Item = File> {
         .filter(move |file| file.metadata().is_ok_and(|file| seen.insert(file.ino())))
 }
 
-fn abort_here(stale: &Stale, aborted: &mut Vec<Peer>) -> io::Result<()> {
+fn abort_here(stale: &Stale, aborted: &mut Vec<AddrPort>) -> io::Result<()> {
     let netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
     for (family, any) in [(libc::AF_INET as u8, SocketId::new_v4()), (libc::AF_INET6 as u8, SocketId::new_v6())] {
         let mut connected = Vec::new();
@@ -82,7 +82,7 @@ fn abort_here(stale: &Stale, aborted: &mut Vec<Peer>) -> io::Result<()> {
             }
         })?;
         for socket in connected {
-            let peer = Peer::from(SocketAddr::new(socket.destination_address, socket.destination_port));
+            let peer = AddrPort::from(SocketAddr::new(socket.destination_address, socket.destination_port));
             let Some(found) = stale.get(&u64::from_ne_bytes(socket.cookie)).filter(|found| found.backend == peer)
             else {
                 continue;

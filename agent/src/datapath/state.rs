@@ -1,7 +1,7 @@
 //! Where one agent's state lives, and who may touch it.
 //!
 //! ```text
-//! <bpf-root>/shunt/<scope>/v1/maps/   the maps of layout 1
+//! <bpf-root>/shunt/<scope>/v2/maps/   the maps of layout 2
 //! <bpf-root>/shunt/<scope>/links/     attachments, which outlive a change of layout
 //! <run-dir>/<scope>/                  the lock, the agent's report, the API socket
 //! ```
@@ -18,15 +18,28 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use shunt_common::{LAYOUT_VERSION, node::ConfigFlags};
+use shunt_common::{
+    layout::VERSION,
+    node::{Config, ConfigFlags},
+};
 
-use super::{Algorithm, ExternalPath, Forwarding, Maps, Mode, Places, Sizes, hazards, scope};
+use super::{Algorithm, ExternalPath, Forwarding, Maps, Mode, Places, Sizes, bpf::Map, hazards, scope};
 
 #[derive(Clone, Debug)]
 pub struct State {
     pub scope: String,
     pub pins: PathBuf,
     pub run_dir: PathBuf,
+}
+
+/// Which layout is pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Found {
+    Nothing,
+    Current,
+    /// Layout 1, perhaps with an upgrade that was cut short.
+    Older,
+    Newer(u32),
 }
 
 /// Held by the one process that may change the state.
@@ -74,36 +87,58 @@ impl State {
     }
 
     pub fn maps_dir(&self) -> PathBuf {
-        self.pins.join(format!("v{LAYOUT_VERSION}/maps"))
+        self.layout_dir(VERSION).join("maps")
+    }
+
+    pub fn layout_dir(&self, version: u32) -> PathBuf {
+        self.pins.join(format!("v{version}"))
     }
 
     pub fn links_dir(&self) -> PathBuf {
         self.pins.join("links")
     }
 
-    pub fn check_layout(&self) -> Result<()> {
+    pub fn find(&self) -> Result<Found> {
         let versions = names_in(&self.pins)?.into_iter().filter_map(|name| name.strip_prefix('v')?.parse().ok());
-        let newest = versions.max().unwrap_or(LAYOUT_VERSION);
-        ensure!(
-            newest <= LAYOUT_VERSION,
-            "{} has layout version {newest}, from a newer shunt; this one knows up to {LAYOUT_VERSION} and has changed \
-             nothing. Run the newer release, or `shunt cleanup` to start afresh",
-            self.pins.display()
-        );
-        Ok(())
+        Ok(match versions.max() {
+            Some(newest) if newest > VERSION => Found::Newer(newest),
+            _ if self.layout_dir(1).join("maps").exists() => Found::Older,
+            _ if self.maps_dir().exists() => Found::Current,
+            _ => Found::Nothing,
+        })
+    }
+
+    /// Any layout that this release can take over.
+    pub fn find_known(&self) -> Result<Found> {
+        match self.find()? {
+            Found::Newer(newest) => bail!(
+                "{} has layout version {newest}, from a newer shunt; this one knows up to {VERSION} and has changed \
+                 nothing. Run the newer release, or `shunt cleanup` to start afresh",
+                self.pins.display()
+            ),
+            found => Ok(found),
+        }
     }
 
     pub fn open_maps(&self) -> Result<Maps> {
-        self.check_layout()?;
-        let folder = self.maps_dir();
-        ensure!(folder.exists(), "shunt is not on this node: nothing is pinned in {}", self.pins.display());
-        Maps::open(&folder)
+        let (found, pins) = (self.find_known()?, self.pins.display());
+        ensure!(found != Found::Nothing, "shunt is not on this node: nothing is pinned in {pins}");
+        ensure!(
+            found != Found::Older,
+            "{pins} has layout version 1, from an older shunt: use that release's commands, or start this release's \
+             agent, which upgrades it"
+        );
+        Maps::open(&self.maps_dir())
     }
 
-    /// A datapath is pinned that has had a complete sync.
+    /// A datapath is pinned, in whichever layout, that has had a complete sync.
     pub fn is_serving(&self) -> bool {
-        let config = self.open_maps().and_then(|maps| maps.read_config());
-        config.is_ok_and(|config| config.flags.contains(ConfigFlags::PROGRAMMED))
+        let is_programmed = |version| {
+            let config =
+                Map::<u32, Config>::open(&self.layout_dir(version).join("maps/config")).ok()?.get(&0).ok()??;
+            Some(config.flags.contains(ConfigFlags::PROGRAMMED))
+        };
+        (1..=VERSION).any(|version| is_programmed(version) == Some(true))
     }
 
     /// Locks both folders, since either may be shared when the other is not.
@@ -148,5 +183,13 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>> {
         Ok(entries) => Ok(entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect()),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", folder.display())),
+    }
+}
+
+/// Removes a folder, if it exists.
+pub fn remove_tree(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", folder.display())),
     }
 }

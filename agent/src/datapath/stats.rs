@@ -7,9 +7,9 @@ use super::plan::Usage;
 #[derive(Debug, Default)]
 pub struct Stats {
     /// Map entries that the periodic check found wrong.
-    pub mended_entries: AtomicU64,
+    pub repaired_entries: AtomicU64,
     /// Programs that someone had detached.
-    pub mended_attachments: AtomicU64,
+    pub repaired_attachments: AtomicU64,
     pub frontends: AtomicU64,
     pub backends: AtomicU64,
     pub source_ranges: AtomicU64,
@@ -17,15 +17,15 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub fn count_entries(&self, mended: usize) {
-        if mended > 0 {
-            tracing::warn!("mended {mended} map entries that differed from the desired state");
-            self.mended_entries.fetch_add(mended as u64, Ordering::Relaxed);
+    pub fn count_entries(&self, repaired: usize) {
+        if repaired > 0 {
+            tracing::warn!("repaired {repaired} map entries that differed from the desired state");
+            self.repaired_entries.fetch_add(repaired as u64, Ordering::Relaxed);
         }
     }
 
-    pub fn count_attachments(&self, mended: usize) {
-        self.mended_attachments.fetch_add(mended as u64, Ordering::Relaxed);
+    pub fn count_attachments(&self, repaired: usize) {
+        self.repaired_attachments.fetch_add(repaired as u64, Ordering::Relaxed);
     }
 
     pub fn set_usage(&self, usage: Usage, failed_services: usize) {

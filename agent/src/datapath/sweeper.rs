@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use shunt_common::{Peer, service::FrontendKey};
+use shunt_common::{AddrPort, service::FrontendKey};
 use shunt_services::Family;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -57,7 +57,7 @@ impl Sweeper {
     }
 }
 
-fn sweep(maps: &Path, removed: &[FrontendKey]) -> Result<Vec<Peer>> {
+fn sweep(maps: &Path, removed: &[FrontendKey]) -> Result<Vec<AddrPort>> {
     let maps = Maps::open(maps)?;
     let mut ended = stale_sockets::abort(&maps)?;
     ended.extend(kernel_flows::remove_stale(&maps, removed)?);

@@ -8,39 +8,21 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use clap::Args;
 use serde::{Deserialize, Serialize};
 use shunt_services::{Options, Source, Watcher};
 use tokio::{sync::mpsc, time};
 use tracing::subscriber::NoSubscriber;
 
-use super::{Finding, Findings, Node};
-use crate::{
-    config::{SourceArgs, parse},
-    datapath::State,
-    inspect::output::plural,
+use super::{
+    args::ClusterArgs,
+    finding::{Finding, Findings},
+    node::Node,
 };
+use crate::{config::SourceArgs, datapath::State, inspect::output::plural};
 
 /// In the run directory.
 const FILE: &str = "source.json";
 const LIST_WAIT: Duration = Duration::from_secs(60);
-
-#[derive(Args, Debug)]
-#[command(next_help_heading = "Cluster (by default, what the agent last ran with)")]
-pub struct ClusterArgs {
-    /// A kubeconfig to try
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The API server's addresses, in place of the kubeconfig's
-    #[arg(long, value_name = "URL,...")]
-    master: Vec<String>,
-    /// The name of this Node
-    #[arg(long, value_name = "NAME")]
-    hostname_override: Option<String>,
-    /// How long to wait for the API server to give this Node
-    #[arg(long, value_name = "DURATION", value_parser = parse::period, default_value = "10s")]
-    node_wait: Duration,
-}
 
 /// Where the agent looks for Services. It holds paths and addresses, and no credential.
 #[derive(Default, Serialize, Deserialize)]
@@ -94,7 +76,7 @@ pub fn access(node: &Node) -> Findings {
     // The watcher's log would repeat the finding.
     let listed = tracing::subscriber::with_default(NoSubscriber::new(), || runtime.block_on(list(&args)));
     runtime.shutdown_background();
-    let (from, mend) = match &args.manifests {
+    let (from, remedy) = match &args.manifests {
         Some(path) => (path.display().to_string(), "correct the files; the agent keeps their last good state"),
         None => (
             "the API server".into(),
@@ -104,7 +86,7 @@ pub fn access(node: &Node) -> Findings {
     };
     Ok(vec![match listed {
         Ok(services) => Finding::ok(format!("read the Node and {} from {from}", plural(services, "Service"))),
-        Err(error) => Finding::failure(format!("cannot read from {from}: {error:#}"), mend),
+        Err(error) => Finding::failure(format!("cannot read from {from}: {error:#}"), remedy),
     }])
 }
 

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 use netlink_packet_route::link::{InfoKind, LinkFlags};
 use shunt_common::{flow::Side, node::DeviceFlags, service::FrontendKind};
 
-use super::{Finding, Findings, Node, or_else_ok};
+use super::{
+    finding::{Finding, Findings, or_else_ok},
+    node::Node,
+};
 use crate::{
     node::links::{self, Link},
     text::{plural, some_of},

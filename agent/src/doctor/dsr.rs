@@ -8,12 +8,16 @@ use std::{collections::BTreeMap, net::IpAddr};
 use shunt_common::{
     flow::Path,
     node::ConfigFlags,
-    tcp::Marks,
+    tcp::DirectionFlags,
     time::{self, Ticks},
     wire::Proto,
 };
 
-use super::{Finding, Findings, Node, offloads, or_else_ok};
+use super::{
+    finding::{Finding, Findings, or_else_ok},
+    node::Node,
+    offloads,
+};
 use crate::{
     datapath::{
         flows::{self, Tracked},
@@ -95,7 +99,7 @@ fn merging_uplinks(node: &Node, node_ips: [IpAddr; 2]) -> impl Iterator<Item = F
         let is_on = |offload: &&str| active.iter().any(|one| one == offload);
         let offload = ["rx-udp-gro-forwarding", "rx-gro-list"].into_iter().find(is_on).filter(|_| is_on(&"rx-gro"))?;
         Some(Finding::warning(
-            format!("{offload} on {name} can merge wrapped packets, which shunt cannot take apart"),
+            format!("{offload} on {name} can merge encapsulated packets, which shunt cannot take apart"),
             format!("ethtool -K {name} {offload} off"),
         ))
     })
@@ -103,14 +107,14 @@ fn merging_uplinks(node: &Node, node_ips: [IpAddr; 2]) -> impl Iterator<Item = F
 
 /// The client has acknowledged something, whether or not the table had room for it.
 fn is_heard(flow: &Tracked) -> bool {
-    flow.is_established || flow.client.half.acked != 0
+    flow.client.is_confirmed() || flow.client.direction.acked != 0
 }
 
 fn is_stuck(flow: &Tracked, now: Ticks) -> bool {
-    let client = flow.client.half;
-    let is_overdue = if flow.client.has_partner() {
+    let client = flow.client.direction;
+    let is_overdue = if !flow.client.rule.is_one_way() {
         // The backend answered, and the client asked again. A port scan would not.
-        flow.reply.marks.contains(Marks::SEEN) && time::since(client.advanced_at, client.seen_at) >= OVERDUE
+        flow.reply.flags.contains(DirectionFlags::SEEN) && time::since(client.advanced_at, client.seen_at) >= OVERDUE
     } else {
         time::since(client.seen_at, now) >= OVERDUE
     };

@@ -11,7 +11,10 @@ use std::{
 use anyhow::Result;
 use shunt_common::{node::PortRange, service::FrontendKind};
 
-use super::{Finding, Findings, Node, or_else_ok};
+use super::{
+    finding::{Finding, Findings, or_else_ok},
+    node::Node,
+};
 use crate::{
     datapath::{ExternalPath, routing},
     node::firewall::{Chain, Hook, Rule, Ruleset, Target, Verdict},
@@ -39,9 +42,9 @@ pub fn bypassed(node: &Node) -> Findings {
     );
     let skips_stack = routing::reason_for_stack(node.facts()?, node.context().routing).is_none();
     let effects = [before_dnat].into_iter().chain(skips_stack.then_some(forward));
-    let describe = |(hook, effect, mend)| {
+    let describe = |(hook, effect, remedy)| {
         let chains = dropping_chains(ruleset, hook, &targets);
-        (!chains.is_empty()).then(|| Finding::warning(format!("{} {effect}", some_of(chains, 4)), mend))
+        (!chains.is_empty()).then(|| Finding::warning(format!("{} {effect}", some_of(chains, 4)), remedy))
     };
     or_else_ok(effects.filter_map(describe).collect(), "no rule that shunt would bypass")
 }

@@ -2,7 +2,10 @@
 
 use shunt_common::node::control;
 
-use super::{Finding, Findings, Node, or_else_ok};
+use super::{
+    finding::{Finding, Findings, or_else_ok},
+    node::Node,
+};
 use crate::{
     datapath::{ExternalPath, Mode},
     kube_proxy::{Answer, rules},

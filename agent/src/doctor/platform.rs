@@ -4,13 +4,17 @@ use std::{fs, path::Path};
 
 use anyhow::Result;
 
-use super::{Finding, Findings, Node};
-use crate::datapath::{
-    Maps, Sizes,
-    bpf::{Bytecode, Program, Programs},
-    mounts,
+use super::{
+    finding::{Finding, Findings},
+    node::Node,
 };
-use crate::node::kernel::Kernel;
+use crate::{
+    datapath::{
+        bpf::{Constants, Program, Programs},
+        mounts,
+    },
+    node::kernel::Kernel,
+};
 
 pub fn kernel(node: &Node) -> Findings {
     let kernel = Kernel::running()?;
@@ -27,8 +31,8 @@ pub fn kernel(node: &Node) -> Findings {
     } else if mounts::check_bpf_root(&node.places.bpf_root).is_err() {
         return Ok(vec![Finding::skipped(format!("Linux {release}; the programs cannot be tried without bpffs"))]);
     } else if let Err(error) = try_programs(&node.places.bpf_root) {
-        let mend = "shunt needs Linux 6.1 or later, and the capabilities BPF, PERFMON, NET_ADMIN and SYS_ADMIN";
-        return Ok(vec![Finding::failure(format!("Linux {release} does not load the programs: {error:#}"), mend)]);
+        let remedy = "shunt needs Linux 6.1 or later, and the capabilities BPF, PERFMON, NET_ADMIN and SYS_ADMIN";
+        return Ok(vec![Finding::failure(format!("Linux {release} does not load the programs: {error:#}"), remedy)]);
     } else {
         "accepts the programs"
     };
@@ -42,23 +46,9 @@ pub fn kernel(node: &Node) -> Findings {
 /// Has the verifier judge every program, and attaches none. The maps are pinned only until they are bound.
 fn try_programs(bpf_root: &Path) -> Result<()> {
     let folder = bpf_root.join(format!("shunt-doctor-{}", std::process::id()));
-    let programs = bind(&folder.join("maps"));
+    let programs = Programs::load(&folder, None, Constants::default());
     let _ = fs::remove_dir_all(&folder);
-    let programs = programs?;
-    Program::SOCKET_HOOKS.into_iter().chain(Program::PACKET_PROGRAMS).try_for_each(|one| programs.get(one).map(drop))
-}
-
-fn bind(folder: &Path) -> Result<Programs> {
-    let (bytecode, few) = (Bytecode::parse(false, None)?, 256);
-    let sizes = Sizes {
-        tcp_flows: few,
-        udp_flows: few,
-        new_flows: few,
-        affinity: few,
-        ..Sizes::for_memory(0, &Default::default())
-    };
-    Maps::create(folder, &bytecode, &sizes)?;
-    bytecode.link(folder)
+    programs?.verify(&[&Program::SOCKET_HOOKS[..], &Program::PACKET_PROGRAMS].concat())
 }
 
 pub fn cgroup(node: &Node) -> Findings {
@@ -67,14 +57,14 @@ pub fn cgroup(node: &Node) -> Findings {
     }
     // The agent's path may be one of its container.
     let agents = node.report().and_then(|report| report.cgroup_root.as_deref()).filter(|root| root.exists());
-    let mend = "give --cgroup-root the root of the host's cgroup v2 mount, or run with --socket-lb off";
+    let remedy = "give --cgroup-root the root of the host's cgroup v2 mount, or run with --socket-lb off";
     let root = match mounts::cgroup_root(node.places.cgroup_root.as_deref().or(agents)) {
         Ok(root) => root,
-        Err(error) => return Ok(vec![Finding::failure(format!("{error:#}"), mend)]),
+        Err(error) => return Ok(vec![Finding::failure(format!("{error:#}"), remedy)]),
     };
     let is_empty = fs::read_to_string(root.join("cgroup.events")).is_ok_and(|events| events.contains("populated 0"));
     Ok(vec![if is_empty {
-        Finding::warning(format!("no process is in or below {}, so no socket meets the hooks", root.display()), mend)
+        Finding::warning(format!("no process is in or below {}, so no socket meets the hooks", root.display()), remedy)
     } else {
         Finding::ok(format!("cgroup v2 at {}", root.display()))
     }])

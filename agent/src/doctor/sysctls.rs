@@ -6,7 +6,10 @@ use anyhow::Result;
 use netlink_packet_route::link::InfoKind;
 use shunt_common::node::{Config, ConfigFlags, PortRange};
 
-use super::{Finding, Findings, Node, or_else_ok};
+use super::{
+    finding::{Finding, Findings, or_else_ok},
+    node::Node,
+};
 use crate::{node::links::Link, text::some_of};
 
 fn read(name: &str) -> Option<String> {
@@ -87,7 +90,7 @@ pub fn bridges(node: &Node) -> Findings {
                 .is_ok_and(|on| on.trim() == "1")
         };
         let enable = format!("sysctl -w net.bridge.bridge-nf-call-{tables}=1");
-        let (cause, mend) = match read(&format!("bridge/bridge-nf-call-{tables}")).as_deref() {
+        let (cause, remedy) = match read(&format!("bridge/bridge-nf-call-{tables}")).as_deref() {
             None => ("br_netfilter is not loaded".to_owned(), format!("modprobe br_netfilter && {enable}")),
             Some("0") if !bridges.iter().all(|bridge| asks_itself(&bridge)) => {
                 (format!("bridge-nf-call-{tables} is 0"), enable)
@@ -95,7 +98,7 @@ pub fn bridges(node: &Node) -> Findings {
             Some(_) => continue,
         };
         let effect = "netfilter sees only one direction of a packet-path flow between two pods";
-        findings.push(Finding::warning(format!("{cause}, so {effect} on {}", some_of(&bridges, 3)), mend));
+        findings.push(Finding::warning(format!("{cause}, so {effect} on {}", some_of(&bridges, 3)), remedy));
     }
     or_else_ok(findings, format!("netfilter sees the traffic on {}", some_of(&bridges, 3)))
 }

@@ -16,7 +16,7 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
 };
 use shunt_common::{
-    flow::{TCP_TABLE, UDP_TABLE},
+    conntrack::{State as FlowState, Usage},
     node::{ConfigFlags, control},
     report::{Counters, Reason},
     service::PortId,
@@ -27,8 +27,6 @@ use crate::{
     inspect::{PortName, counts},
     text,
 };
-
-const FLOW_TABLES: [(&str, usize); 2] = [("tcp_flows", TCP_TABLE as usize), ("udp_flows", UDP_TABLE as usize)];
 
 #[derive(Debug)]
 pub struct DatapathMetrics {
@@ -59,6 +57,7 @@ impl ServiceCounts {
 
 struct Reading {
     counters: Counters,
+    usage: [Usage; 2],
     capacities: [(&'static str, u64); 7],
     is_draining: bool,
     by_service: Option<BTreeMap<String, u64>>,
@@ -75,7 +74,8 @@ impl DatapathMetrics {
         let counts_by_service = maps.read_config()?.flags.contains(ConfigFlags::COUNT_BY_SERVICE);
         Ok(Reading {
             counters: maps.read_counters()?,
-            capacities: counts::capacities(&maps, &self.sizes),
+            usage: maps.flows.read_usage()?,
+            capacities: counts::capacities(&self.sizes),
             is_draining: maps.read_control(control::DRAINING)? != 0,
             by_service: counts_by_service.then(|| self.read_services(&maps)).transpose()?,
         })
@@ -89,7 +89,7 @@ impl DatapathMetrics {
     }
 
     fn encode_reading(&self, reading: &Reading, page: &mut Page) -> fmt::Result {
-        let Reading { counters, capacities, is_draining, by_service } = reading;
+        let Reading { counters, usage, capacities, is_draining, by_service } = reading;
         page.counters("shunt_new_flows", "Flows that were given a backend.", "path", counts::new_flows(counters))?;
         page.counters(
             "shunt_drops",
@@ -103,15 +103,15 @@ impl DatapathMetrics {
             help,
             ConstCounter::new(counts::dropped(counters, Reason::PORTS_EXHAUSTED)),
         )?;
-        let refused = FLOW_TABLES.map(|(name, table)| (name, counters.table_full[table]));
-        page.counters("shunt_flow_table_full", "Packets whose flow found its table full.", "map", refused)?;
+        let full = counts::QUOTAS.into_iter().zip(counters.table_full);
+        page.counters("shunt_flow_table_full", "Packets whose new flow found no room.", "map", full)?;
+        encode_flows(usage, page)?;
 
         let Stats { frontends, backends, source_ranges, .. } = &*self.stats;
         let written = [("frontends", frontends), ("backends", backends), ("source_ranges", source_ranges)];
         // Counted as they come and go: walking a large table would hold up the agent.
-        let flows =
-            |(name, table): (_, usize)| (name, counters.established[table].saturating_sub(counters.removed[table]));
-        let entries = written.map(|(name, count)| (name, load(count))).into_iter().chain(FLOW_TABLES.map(flows));
+        let live = counts::QUOTAS.into_iter().zip(usage.map(|usage| usage.live().max(0).unsigned_abs().into()));
+        let entries = written.map(|(name, count)| (name, load(count))).into_iter().chain(live);
         page.gauges("shunt_map_entries", "What each map that can fill up holds.", "map", entries)?;
         page.gauges("shunt_map_capacity", "What each map may hold.", "map", *capacities)?;
         page.single(
@@ -129,9 +129,9 @@ impl DatapathMetrics {
 impl Collector for DatapathMetrics {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let mut page = Page(encoder);
-        let Stats { mended_entries, mended_attachments, failed_services, .. } = &*self.stats;
-        let repairs = [("entry", load(mended_entries)), ("attachment", load(mended_attachments))];
-        page.counters("shunt_drift_repairs", "Map entries and attachments that were mended.", "kind", repairs)?;
+        let Stats { repaired_entries, repaired_attachments, failed_services, .. } = &*self.stats;
+        let repairs = [("entry", load(repaired_entries)), ("attachment", load(repaired_attachments))];
+        page.counters("shunt_drift_repairs", "Map entries and attachments that were repaired.", "kind", repairs)?;
         let failed = ConstGauge::new(load(failed_services).cast_signed());
         page.single("shunt_failed_services", "Services that do not fit in the maps.", failed)?;
         match self.read() {
@@ -143,6 +143,22 @@ impl Collector for DatapathMetrics {
             }
         }
     }
+}
+
+fn encode_flows(usage: &[Usage; 2], page: &mut Page) -> fmt::Result {
+    let quotas = || counts::QUOTAS.into_iter().zip(usage);
+    let mut family = page.0.encode_descriptor("shunt_flows", "Flows in conntrack.", None, MetricType::Gauge)?;
+    for ((map, usage), &state) in quotas().flat_map(|quota| FlowState::ALL[1..].iter().map(move |state| (quota, state)))
+    {
+        let count = ConstGauge::new(i64::from(usage.count(state).max(0)));
+        count.encode(family.encode_family(&[("map", map), ("state", state.label())])?)?;
+    }
+    let help = "Flows that were removed before their time, to make room or to free a port.";
+    let mut family = page.0.encode_descriptor("shunt_flow_evictions", help, None, MetricType::Counter)?;
+    for (map, (state, count)) in quotas().flat_map(|(map, usage)| counts::evictions(usage).map(move |one| (map, one))) {
+        ConstCounter::new(count).encode(family.encode_family(&[("map", map), ("state", state)])?)?;
+    }
+    Ok(())
 }
 
 fn load(count: &AtomicU64) -> u64 {

@@ -17,7 +17,7 @@ use prometheus_client::{
 };
 use shunt_services::{Delta, Family, FrontendKind, Service, ServiceName, TrafficPolicy};
 
-use super::process::Process;
+use super::process::{Process, unix_seconds};
 
 type Label = (&'static str, &'static str);
 type ByFamily<M> = Labelled<[Label; 1], M>;
@@ -90,10 +90,6 @@ fn label(family: Family) -> Label {
         Family::V4 => ("ip_family", "IPv4"),
         Family::V6 => ("ip_family", "IPv6"),
     }
-}
-
-pub fn unix_seconds(time: SystemTime) -> f64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
 impl Metrics {

@@ -5,6 +5,7 @@ mod listener;
 mod metrics;
 mod pages;
 mod process;
+mod state;
 #[cfg(test)]
 mod tests;
 
@@ -20,12 +21,14 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prometheus_client::{collector::Collector, registry::Registry};
 use serde_json::{Value, json};
 use shunt_services::{Delta, Family, Node, Service, ServiceName};
+use tokio::runtime::Handle;
 
 pub use self::{datapath::DatapathMetrics, metrics::ApiRequests, pages::SERVER_NAME};
 use self::{
     listener::{Handler, Listener},
     metrics::Metrics,
     pages::Page,
+    state::State,
 };
 use crate::datapath::NodePortAddresses;
 
@@ -53,27 +56,6 @@ pub struct Options {
     pub shunt_config: Value,
 }
 
-/// What the pages are made from.
-struct State {
-    /// The datapath carries traffic, whether this agent programmed it or an earlier one.
-    serving: bool,
-    node_eligible: bool,
-    last_sync: Option<SystemTime>,
-    waiting_since: Option<Instant>,
-    longest_wait: Duration,
-    /// For each healthCheckNodePort, its Service's local endpoints. Only manifests can give one port to several.
-    health_checks: HashMap<u16, BTreeMap<ServiceName, usize>>,
-    configz: Value,
-    metrics: Metrics,
-    registry: Registry,
-}
-
-impl State {
-    fn is_live(&self) -> bool {
-        self.waiting_since.is_none_or(|since| since.elapsed() < self.longest_wait)
-    }
-}
-
 #[derive(Clone)]
 struct SharedState(Arc<Mutex<State>>);
 
@@ -88,8 +70,10 @@ impl SharedState {
     }
 }
 
-/// Serves the ports until it is dropped. The agent's main loop tells it what happens.
+/// Serves the ports until it is dropped. The reconciler tells it what happens.
 pub struct Health {
+    /// Where the listeners run, whichever thread opens them.
+    runtime: Handle,
     state: SharedState,
     ports: Ports,
     replaces_kube_proxy: bool,
@@ -125,6 +109,7 @@ impl Health {
         let status =
             options.ports.status.map(|at| Listener::open("the status port", at, state.handler(pages::status_port)));
         let mut health = Self {
+            runtime: Handle::current(),
             state,
             ports: options.ports,
             replaces_kube_proxy: options.replaces_kube_proxy,
@@ -157,7 +142,8 @@ impl Health {
             return;
         }
         self.holds_kube_proxy_ports = serve;
-        let wanted = self.kube_proxy_ports().filter(|_| serve);
+        let runtime = self.runtime.clone();
+        let (_inside, wanted) = (runtime.enter(), self.kube_proxy_ports().filter(|_| serve));
         self.kube_proxy = wanted.map(|(purpose, at, handler)| Listener::open(purpose, at, handler)).collect();
         self.update_all_health_check_listeners();
     }
@@ -246,7 +232,7 @@ impl Health {
             self.health_check_listeners.remove(&port);
             return;
         }
-        let listeners = self.health_check_listeners.entry(port).or_default();
+        let (_inside, listeners) = (self.runtime.enter(), self.health_check_listeners.entry(port).or_default());
         listeners.retain(|address, _| self.node_port_addresses.contains(address));
         for &address in &self.node_port_addresses {
             listeners.entry(address).or_insert_with(|| {

@@ -9,7 +9,7 @@ use hyper::{
 use prometheus_client::{encoding::prometheus_text, registry::Registry};
 use serde_json::{Value, json};
 
-use super::State;
+use super::state::State;
 
 pub type Page = Response<String>;
 

@@ -12,7 +12,9 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
 };
 
-use super::metrics::unix_seconds;
+pub fn unix_seconds(time: SystemTime) -> f64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
 
 #[derive(Debug)]
 pub struct Process {
@@ -40,6 +42,7 @@ impl Collector for Process {
         let max_files = getrlimit(Resource::RLIMIT_NOFILE).ok().map(|(soft, _)| soft as f64);
         for (name, help, value) in [
             ("process_resident_memory_bytes", "Resident memory, without the BPF maps.", bytes("VmRSS:")),
+            ("shunt_anonymous_memory_bytes", "The agent's heap and stacks.", bytes("RssAnon:")),
             ("process_virtual_memory_bytes", "Virtual memory.", bytes("VmSize:")),
             ("process_open_fds", "Open file descriptors.", open_files),
             ("process_max_fds", "The limit on open file descriptors.", max_files),

@@ -1,6 +1,8 @@
 //! The programs' counters and the maps' limits, under the names that both `status` and the metrics use.
 
+use anyhow::Result;
 use shunt_common::{
+    conntrack::{State, Usage},
     flow::Path,
     report::{Counters, Reason},
 };
@@ -21,20 +23,35 @@ pub fn dropped(counters: &Counters, reason: Reason) -> u64 {
     counters.drops[usize::from(reason.0)]
 }
 
-/// In the units of the `--max` flags. A flow takes two entries.
-pub fn capacities(maps: &Maps, sizes: &Sizes) -> [(&'static str, u64); 7] {
-    let [tcp, udp, new, affinity] = flow_capacities(maps);
-    let [frontends, backends, ranges] = [sizes.frontends, sizes.backends, sizes.source_ranges].map(u64::from);
-    [("frontends", frontends), ("backends", backends), ("source_ranges", ranges), tcp, udp, new, affinity]
+/// The names of the two quotas, as the `--max` flags have them.
+pub const QUOTAS: [&str; 2] = ["tcp_flows", "udp_flows"];
+
+/// Flows that were removed to make room, in each state that can be.
+pub fn evictions(usage: &Usage) -> impl Iterator<Item = (&'static str, u64)> {
+    [State::CLOSED, State::ANSWERED, State::OPENING]
+        .into_iter()
+        .map(|state| (state.label(), usage.evicted[usize::from(state.0)]))
 }
 
-/// These maps know their own limits, whereas the Service maps grow up to limits that only the agent knows.
-pub fn flow_capacities(maps: &Maps) -> [(&'static str, u64); 4] {
-    let flows = &maps.flows;
+/// In the units of the `--max` flags.
+pub fn capacities(sizes: &Sizes) -> [(&'static str, u64); 7] {
+    let &Sizes { frontends, backends, source_ranges, tcp_flows, udp_flows, new_flows, affinity } = sizes;
     [
-        ("tcp_flows", (flows.tcp.capacity() / 2).into()),
-        ("udp_flows", (flows.udp.capacity() / 2).into()),
-        ("new_flows", (flows.new.capacity() / 2).into()),
-        ("affinity", flows.affinity.capacity().into()),
+        ("frontends", frontends),
+        ("backends", backends),
+        ("source_ranges", source_ranges),
+        ("tcp_flows", tcp_flows),
+        ("udp_flows", udp_flows),
+        ("new_flows", new_flows),
+        ("affinity", affinity),
     ]
+    .map(|(name, capacity)| (name, capacity.into()))
+}
+
+/// The programs' limits as they stand, for when the agent has left no report.
+pub fn flow_capacities(maps: &Maps) -> Result<[(&'static str, u64); 4]> {
+    let [tcp, udp] = maps.flows.read_settings()?.limits;
+    let limits = [("tcp_flows", tcp.flows), ("udp_flows", udp.flows), ("new_flows", tcp.new_flows)];
+    let [tcp, udp, new] = limits.map(|(name, limit)| (name, limit.unsigned_abs().into()));
+    Ok([tcp, udp, new, ("affinity", maps.flows.affinity.capacity().into())])
 }

@@ -10,10 +10,10 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 use shunt_common::{
+    conntrack::State,
     flow::{FlowFlags, Path},
     service::FrontendKey,
-    tcp::Marks,
-    wire::Proto,
+    tcp::DirectionFlags,
 };
 
 use super::{
@@ -86,7 +86,7 @@ pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
         if !args.filter.admits(service.as_deref(), key.proto, [key.src, key.dst, rule.to.dst].map(IpAddr::from)) {
             continue;
         }
-        let translated = if flow.client.has_partner() { rule.to.source() } else { key.source() };
+        let translated = if rule.is_one_way() { key.source() } else { rule.to.source() };
         rows.push(Row {
             backend: pods.name(&agent, service.as_deref(), rule.backend().into()),
             service: service.clone(),
@@ -126,12 +126,11 @@ fn service_at(maps: &Maps, key: &FrontendKey) -> Result<Option<String>> {
 }
 
 fn state(flow: &Tracked) -> &'static str {
-    let is_answered = flow.client.has_partner() && flow.reply.marks.contains(Marks::SEEN);
     if flow.is_closed() {
         "closed"
-    } else if (flow.client.half.marks | flow.reply.marks).contains(Marks::FIN) {
+    } else if (flow.client.direction.flags | flow.reply.flags).contains(DirectionFlags::FIN) {
         "closing"
-    } else if flow.is_established || is_answered && flow.key.proto == Proto::UDP {
+    } else if flow.client.is_confirmed() || flow.client.state() == State::ANSWERED {
         "established"
     } else {
         "opening"

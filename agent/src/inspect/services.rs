@@ -90,7 +90,7 @@ fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
             continue;
         }
         let mut name = |backends: Vec<Backend>| -> Vec<Named> {
-            backends.iter().map(|backend| pods.name(agent, service.as_deref(), backend.peer().into())).collect()
+            backends.iter().map(|backend| pods.name(agent, service.as_deref(), backend.address().into())).collect()
         };
         let is_guarded = frontend.flags.contains(FrontendFlags::SOURCE_RANGES);
         rows.push(Row {
@@ -99,7 +99,7 @@ fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
             service,
             port_name,
             kind: frontend.kind.label(),
-            address: key.peer().into(),
+            address: key.address().into(),
             protocol: key.proto.label(),
             traffic_policy: if is_local { "Local" } else { "Cluster" },
             algorithm: frontend.algorithm.label(),

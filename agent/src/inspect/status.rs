@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 use shunt_common::{
+    conntrack::State,
     node::{ConfigFlags, DeviceFlags, control},
     routing::RoutingFlags,
     service::RangeKey,
@@ -71,6 +72,8 @@ pub struct Status {
     maps: BTreeMap<&'static str, Usage>,
     new_flows: BTreeMap<&'static str, u64>,
     drops: BTreeMap<&'static str, u64>,
+    /// Flows that made room for others, by their state.
+    evictions: BTreeMap<&'static str, u64>,
     failed_services: BTreeMap<String, String>,
     pub problems: Vec<Problem>,
     /// What fails only for some uses of the node. These do not change the exit status.
@@ -95,7 +98,8 @@ struct Usage {
 #[derive(Serialize)]
 pub struct Problem {
     pub message: String,
-    pub mend: String,
+    #[serde(rename = "mend")]
+    pub remedy: String,
 }
 
 pub fn status(args: &StatusArgs, places: &Places) -> Result<ExitCode> {
@@ -135,6 +139,7 @@ impl Status {
             maps: usage(agent)?,
             new_flows: counts::new_flows(&counters).collect(),
             drops: counts::drops(&counters).collect(),
+            evictions: evictions(agent)?,
             failed_services: report.map(|report| report.failed_services.clone()).unwrap_or_default(),
             problems: Vec::new(),
             warnings: Vec::new(),
@@ -149,19 +154,19 @@ impl Status {
             (true, reason) => self.routing_reason = reason.or(Some("the node needed it when the agent last looked")),
             (false, Some(reason)) => self.problems.push(Problem {
                 message: format!("packets skip the node's network stack, although {reason}"),
-                mend: "start the agent, which follows the node's routing".into(),
+                remedy: "start the agent, which follows the node's routing".into(),
             }),
             (false, None) => {}
         }
         for Hazard { is_failure, message, remedy, .. } in hazards::find(facts, context) {
             let list = if is_failure { &mut self.problems } else { &mut self.warnings };
-            list.push(Problem { message, mend: remedy.into() });
+            list.push(Problem { message, remedy: remedy.into() });
         }
     }
 
     fn find_problems(&self, agent: &Agent) -> Vec<Problem> {
         let mut problems = Vec::new();
-        let mut add = |message: String, mend: &str| problems.push(Problem { message, mend: mend.into() });
+        let mut add = |message: String, remedy: &str| problems.push(Problem { message, remedy: remedy.into() });
         if !self.agent_running {
             let effect = if self.programmed { "the datapath serves its last state" } else { "it never synced" };
             add(format!("the agent is not running: {effect}"), "start it, or remove the datapath with `shunt cleanup`");
@@ -217,15 +222,16 @@ impl Status {
                 if self.serves_outside { word(forwarding) } else { "outside clients left to the kernel".into() };
             facts.fact("Defaults", cell(format!("{}, {outside}", word(algorithm))));
         }
-        for (label, counts) in [("New flows", &self.new_flows), ("Drops", &self.drops)] {
+        for (label, counts) in [("New flows", &self.new_flows), ("Drops", &self.drops), ("Evictions", &self.evictions)]
+        {
             let counted = counts.iter().filter(|(_, count)| **count > 0).map(|(name, count)| format!("{count} {name}"));
             facts.fact(label, optional(Some(some_of(counted, usize::MAX))));
         }
-        for Problem { message, mend } in &self.problems {
-            facts.fact("Problem", styled(format!("{message}; {mend}"), BAD));
+        for Problem { message, remedy } in &self.problems {
+            facts.fact("Problem", styled(format!("{message}; {remedy}"), BAD));
         }
-        for Problem { message, mend } in &self.warnings {
-            facts.fact("Warning", styled(format!("{message}; {mend}"), DOUBTFUL));
+        for Problem { message, remedy } in &self.warnings {
+            facts.fact("Warning", styled(format!("{message}; {remedy}"), DOUBTFUL));
         }
         let mut maps = Table::new(&["MAP", "ENTRIES", "CAPACITY", "USED"]);
         for (name, usage) in &self.maps {
@@ -277,26 +283,36 @@ fn waiting_devices(agent: &Agent, network: &Network) -> Result<Vec<String>> {
         .collect())
 }
 
+fn evictions(agent: &Agent) -> Result<BTreeMap<&'static str, u64>> {
+    let mut sums = BTreeMap::new();
+    for (state, count) in agent.maps.flows.read_usage()?.iter().flat_map(counts::evictions) {
+        *sums.entry(state).or_default() += count;
+    }
+    Ok(sums)
+}
+
 fn usage(agent: &Agent) -> Result<BTreeMap<&'static str, Usage>> {
     let maps = &agent.maps;
     let capacities: BTreeMap<_, _> = match &agent.report {
-        Some(report) => counts::capacities(maps, &report.sizes).into(),
-        None => counts::flow_capacities(maps).into(),
+        Some(report) => counts::capacities(&report.sizes).into(),
+        None => counts::flow_capacities(maps)?.into(),
     };
     let mut ranges = 0;
     maps.services.ranges.scan(|key, _| ranges += usize::from(key.list() > RangeKey::LAST_RESERVED))?;
     let flows = flows::read(maps)?;
-    let established = |is_udp| {
-        let is_in_table = |flow: &&flows::Tracked| (flow.key.proto == Proto::UDP) == is_udp;
-        flows.iter().filter(|flow| flow.is_established).filter(is_in_table).count()
+    let count = |is_udp, is_counted: fn(&flows::Tracked) -> bool| {
+        flows.iter().filter(|flow| (flow.key.proto == Proto::UDP) == is_udp && is_counted(flow)).count()
     };
+    // Finished flows make room by themselves, so they are not counted.
+    let established = |is_udp| count(is_udp, flows::Tracked::is_live);
+    let opening = |is_udp| count(is_udp, |flow| flow.client.state() == State::OPENING);
     let entries = [
         ("frontends", maps.services.frontends.count()?),
         ("backends", maps.services.members.count()?),
         ("source_ranges", ranges),
         ("tcp_flows", established(false)),
         ("udp_flows", established(true)),
-        ("new_flows", flows.iter().filter(|flow| !flow.is_established).count()),
+        ("new_flows", opening(false).max(opening(true))),
         ("affinity", maps.flows.affinity.count()?),
     ];
     Ok(entries

@@ -1,23 +1,25 @@
 //! Start-up. The programs load while the lists download, and a start that fails leaves the node as it was.
 
-use std::{
-    thread::{self, JoinHandle},
-    time::Instant,
-};
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use shunt_services::{Delta, Watcher};
 use tokio::{
     io::unix::AsyncFd,
+    runtime::Builder,
     signal::unix::{SignalKind, signal},
     sync::oneshot,
 };
 
-use super::{Agent, TICK, memory, peer_watch::PeerWatch};
+use super::{memory, peer_watch::PeerWatch, reconciler::Reconciler};
 use crate::{
     api,
     config::Settings,
-    datapath::{Datapath, Forwarding, Loaded, State, bpf::Program, cleanup, load},
+    datapath::{
+        Datapath, Forwarding, Found, Loaded, State,
+        bpf::{Program, Role},
+        cleanup, load,
+    },
     health::{DatapathMetrics, Health},
 };
 
@@ -27,12 +29,12 @@ pub fn run(mut settings: Settings) -> Result<()> {
     let cgroup_root = load::preflight(&settings.datapath, &state)?;
     let _lock = state.lock()?;
     let is_adopting = state.is_serving();
-    let had_pins = state.maps_dir().exists();
+    let is_first_on_node = state.find()? == Found::Nothing && !state.links_dir().exists();
     if is_adopting {
         // Giving up would gain nothing: the datapath is serving meanwhile.
         settings.view.node_wait = None;
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = Builder::new_current_thread().enable_all().build()?;
     let mut loader = None;
     let result = runtime.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -45,7 +47,8 @@ pub fn run(mut settings: Settings) -> Result<()> {
         Ok(())
     });
     runtime.shutdown_background();
-    if result.is_err() && !is_adopting && (!had_pins || loader.is_some()) && !state.is_serving() {
+    // What was there before may be serving, however damaged it looks.
+    if result.is_err() && is_first_on_node && !state.is_serving() {
         let _ = loader.map(JoinHandle::join);
         cleanup::remove(&state).unwrap_or_else(|error| tracing::error!("cannot undo the failed start: {error:#}"));
     }
@@ -64,14 +67,15 @@ async fn start(
     let mut watcher = Watcher::start(source, view).await?;
     let wants_dsr = options.forwarding != Forwarding::Snat;
     watcher.watch_peers(wants_dsr);
-    let health = Health::start(health)?;
-    let api = api::Server::start(&api::socket_path(&options.places, options.proxy_name.as_deref()), watcher.view())?;
+    let health = on_own_thread("health", || Health::start(health))?;
+    let socket = api::socket_path(&options.places, options.proxy_name.as_deref());
+    let api = on_own_thread("api", || api::Server::start(&socket, watcher.view()))?;
 
     let (sender, loaded) = oneshot::channel();
     let (for_loader, state_for_loader) = (options.clone(), state.clone());
     let load = move || drop(sender.send(load::load(&for_loader, &state_for_loader, cgroup_root)));
     *loader = Some(thread::Builder::new().name("loader".into()).spawn(load)?);
-    let (loaded, mut first) = load_while_listing(loaded, &mut watcher).await?;
+    let (loaded, first) = load_while_listing(loaded, &mut watcher).await?;
     if options.trace {
         log_datapath(&loaded)?;
     }
@@ -79,38 +83,20 @@ async fn start(
     health.register(DatapathMetrics::new(state.clone(), loaded.sizes, loaded.stats.clone()));
     let datapath = Datapath::new(options.clone(), state.clone(), loaded)?;
     let peers = PeerWatch::new(&datapath, options.dsr_port, wants_dsr)?;
-    let check_interval = options.check_interval;
-    let mut agent = Agent {
-        watcher,
-        datapath,
-        health,
-        api,
-        peers,
-        check_interval,
-        next_check: Instant::now(),
-        is_yielding_ports: false,
-        assessment: None,
-    };
-    agent.yield_ports_if_asked()?;
-    if is_adopting {
-        tracing::info!("took over the pinned datapath, which keeps serving until the lists are complete");
-        agent.health.adopted();
-    }
-    // Nothing is written, and so nothing pruned, before the view is complete.
-    let first = loop {
-        tokio::select! {
-            biased;
-            Some(delta) = async { first.take() } => break delta,
-            delta = agent.watcher.next() => break delta?,
-            happening = agent.datapath.happening() => agent.notice(happening?),
-            () = tokio::time::sleep(TICK) => agent.yield_ports_if_asked()?,
-        }
-    };
-    agent.sync(&first)?;
-    drop(first);
+    let mut reconciler = Reconciler::new((watcher, health, api), datapath, peers, options.check_interval)?;
+    reconciler.sync_first(first, is_adopting).await?;
     host.apply(&state.run_dir);
     memory::release_what_start_up_used();
-    agent.serve().await
+    reconciler.serve().await
+}
+
+/// Calls `start`, and runs the tasks that it spawns on a new thread.
+fn on_own_thread<T>(name: &str, start: impl FnOnce() -> Result<T>) -> Result<T> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    thread::Builder::new().name(name.into()).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    let _inside = handle.enter();
+    start()
 }
 
 /// Returns the first delta too, if it came first.
@@ -128,7 +114,7 @@ async fn load_while_listing(
 }
 
 fn log_datapath(loaded: &Loaded) -> Result<()> {
-    let logger = aya_log::EbpfLogger::init_from_id(loaded.programs.info(Program::Ingress)?.id)?;
+    let logger = aya_log::EbpfLogger::init_from_id(loaded.programs.id(Program::Ingress, Role::Classifier)?)?;
     // SAFETY: the logger owns its descriptor, which stays open and the same for as long as the logger lives.
     let mut logger = unsafe { AsyncFd::register(logger) }.map_err(std::io::Error::from)?;
     tokio::spawn(async move {

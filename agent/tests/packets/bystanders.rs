@@ -19,7 +19,7 @@ fn packets_that_miss_a_frontend_by_one_field_are_untouched() {
         for packet in packets {
             node.cross(&[Hook::In(UPLINK), Hook::Out(UPLINK)], &packet.bytes()).assert_untouched(&[]);
         }
-        assert_eq!(node.maps.flows.new.count().unwrap(), 0);
+        assert_eq!(node.entries(), 0);
     });
 }
 

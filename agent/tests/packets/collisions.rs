@@ -1,16 +1,79 @@
 //! No two flows may look alike after translation.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use shunt::datapath::DEFAULT_DSR_PORT;
-use shunt_common::{node::PortRange, report::Reason};
-use shunt_services::{Protocol, ServiceName};
+use shunt_common::{node::PortRange, report::Reason, time};
+use shunt_services::{Family, Protocol, ServiceName};
 
 use crate::{harness::*, *};
 
-/// Leaves SNAT the ports from 1024 to 1027, and from 65532 up.
+/// Leaves SNAT the ports from 1024 to 1027, and from 65532 up: the others are NodePorts.
 fn leave_eight_ports(node: &Node) {
-    node.configure(|config| config.reserved_ports = PortRange { first: 1028, last: 65_531 });
+    let others = PortRange { first: 1028, last: 65_531 };
+    node.configure(|config| (config.reserved_ports, config.node_ports) = (others, others));
+}
+
+/// Sends first packets until one gets a port. With so few, the search can miss the free one.
+fn take_a_port(node: &mut Node, port: u16, protocol: Protocol) -> Connection {
+    let first = node.first_packet(port, SNAT, protocol).bytes();
+    assert!((0..5000).any(|_| node.run(Hook::In(UPLINK), &first).verdict != Verdict::Drop));
+    node.connect_from(port, SNAT, protocol)
+}
+
+/// The backend closes first, and so keeps the tuple in TIME_WAIT.
+fn close_at_backend(node: &mut Node, connection: &Connection) {
+    node.carry(connection, &connection.backend_segment(FIN | ACK, BACKEND_SEQ));
+    let transport = Transport::tcp(FIN | ACK, CLIENT_SEQ, BACKEND_SEQ + 1);
+    node.carry(connection, &Packet { transport, ..connection.request() });
+}
+
+#[test]
+fn no_port_is_reused_while_its_backend_holds_it_in_time_wait() {
+    // Whether or not the table has room to remember the closed flows.
+    for room in [100_000, 1000] {
+        in_family(Family::V4, |node| {
+            node.limit_flows(room, room);
+            node.serve(&node.service_for(SNAT, Protocol::Tcp));
+            let mut closed_at = HashMap::new();
+            for flow in 0..75_000 {
+                if flow % 600 == 0 {
+                    node.skip(1);
+                }
+                let syn = Packet { src: nth_client(node.family, flow), ..node.first_packet(0, SNAT, Protocol::Tcp) };
+                let connection = node.open_with(&syn, SNAT, Protocol::Tcp);
+                node.establish(&connection);
+                close_at_backend(node, &connection);
+                let (port, now) = (connection.source.port(), node.now());
+                let rest = closed_at.insert(port, now).map(|then| time::since(then, now));
+                assert!(rest.is_none_or(|rest| rest > time::seconds(60)), "port {port} was free for {rest:?} ticks");
+            }
+        });
+    }
+}
+
+#[test]
+fn one_backend_takes_sixty_thousand_connections() {
+    in_family(Family::V4, |node| {
+        node.limit_flows(100_000, 100_000);
+        node.serve(&node.service_for(SNAT, Protocol::Tcp));
+        let (syn, count) = (node.first_packet(0, SNAT, Protocol::Tcp), 60_000);
+        let open =
+            |index| node.open_with(&Packet { src: nth_client(Family::V4, index), ..syn.clone() }, SNAT, Protocol::Tcp);
+        let ports: BTreeSet<u16> = (0..count).map(open).map(|connection| connection.source.port()).collect();
+        assert_eq!((ports.len(), ports.range(30_000..32_768).count()), (count as usize, 0));
+    });
+}
+
+#[test]
+fn a_reply_to_a_datagram_that_left_from_a_node_ports_number_is_no_new_flow() {
+    each_family(|node| {
+        node.serve(&node.service_for(BY_NODE_PORT, Protocol::Udp));
+        let question = Packet::new(node.at(NODE, NODE_PORT), node.at(OTHER_CLIENT, 53), Transport::UDP);
+        node.run(Hook::Out(UPLINK), &question.bytes()).assert_untouched(&[]);
+        node.run(Hook::In(UPLINK), &question.between(question.dst, question.src).bytes()).assert_untouched(&[]);
+        node.connect_from(54, Way { client: OTHER_CLIENT, ..BY_NODE_PORT }, Protocol::Udp);
+    });
 }
 
 #[test]
@@ -29,9 +92,9 @@ fn snat_ports_are_distinct_and_outside_the_reserved_range() {
 #[test]
 fn exhaustion_is_counted_and_harms_no_old_flow() {
     each_protocol(|node, protocol| {
-        leave_eight_ports(node);
         node.serve(&node.service_for(SNAT, protocol));
-        let old: Vec<_> = (0..8).map(|port| node.connect_from(40_000 + port, SNAT, protocol)).collect();
+        leave_eight_ports(node);
+        let old: Vec<_> = (0..8).map(|port| take_a_port(node, 40_000 + port, protocol)).collect();
         let ports: BTreeSet<u16> = old.iter().map(|connection| connection.source.port()).collect();
         assert_eq!(ports, (1024..1028).chain(65_532..=u16::MAX).collect());
         let ninth = node.first_packet(41_000, SNAT, protocol);
@@ -39,18 +102,19 @@ fn exhaustion_is_counted_and_harms_no_old_flow() {
         old.iter().for_each(|connection| node.assert_carries(connection));
         // Each backend has the whole range.
         node.serve(&node.service(protocol, &[SPARE_POD]));
+        node.configure(|config| config.reserved_ports = RESERVED_PORTS);
         node.connect_from(41_000, Way { backend: SPARE_POD, ..SNAT }, protocol);
     });
 }
 
 #[test]
-fn a_closed_flows_port_is_reused_at_once() {
+fn a_reset_flows_port_is_reused_at_once() {
     each_family(|node| {
-        leave_eight_ports(node);
         node.serve(&node.service_for(SNAT, Protocol::Tcp));
-        let old: Vec<_> = (0..8).map(|port| node.connect_from(40_000 + port, SNAT, Protocol::Tcp)).collect();
+        leave_eight_ports(node);
+        let old: Vec<_> = (0..8).map(|port| take_a_port(node, 40_000 + port, Protocol::Tcp)).collect();
         node.carry(&old[0], &old[0].client_segment(RST, CLIENT_SEQ));
-        let new = node.connect_from(41_000, SNAT, Protocol::Tcp);
+        let new = take_a_port(node, 41_000, Protocol::Tcp);
         assert_eq!(new.source, old[0].source);
         // The old client must not reach the new one's connection.
         node.run(Hook::In(UPLINK), &old[0].request().bytes()).assert_untouched(&[]);

@@ -2,29 +2,41 @@
 
 use std::time::Duration;
 
-use shunt_common::flow::TCP_TABLE;
-use shunt_services::{Protocol, Service};
+use shunt::datapath::SizeOverrides;
+use shunt_common::{time, wire::Proto};
+use shunt_services::{Protocol, Service, ServiceName};
 
 use crate::{harness::*, *};
 
+/// A flow that both ends have gone on using.
+fn stream(node: &mut Node, protocol: Protocol) -> Connection {
+    let connection = node.connect(SNAT, protocol);
+    node.idle_for(3);
+    node.assert_carries(&connection);
+    connection
+}
+
 #[test]
-fn an_idle_flow_is_removed_by_its_timer_and_no_sooner() {
-    each_protocol(|node, protocol| {
-        let timeout = match protocol {
-            Protocol::Tcp => 24 * 3600,
-            Protocol::Udp => 120,
-            Protocol::Sctp => 600,
-        };
-        let connection = node.connect(SNAT, protocol);
-        // Either direction keeps the flow alive.
-        for packet in [connection.reply(), connection.request()] {
-            node.idle_for(timeout - 15);
-            node.carry(&connection, &packet);
-        }
-        assert_eq!(node.established_entries(), 2);
-        node.idle_for(timeout + 1);
-        assert_eq!(node.established_entries() + node.maps.flows.new.count().unwrap(), 0);
-    });
+fn an_idle_flow_expires_at_its_timeout_also_when_the_clock_wraps() {
+    for seconds_to_wrap in [1, 100, 1000, 100_000, 10_000_000] {
+        each_protocol(|node, protocol| {
+            let timeout = match protocol {
+                Protocol::Tcp => 24 * 3600,
+                Protocol::Udp => 120,
+                Protocol::Sctp => 600,
+            };
+            node.set_clock(time::seconds(seconds_to_wrap).wrapping_neg());
+            let connection = stream(node, protocol);
+            // Either direction keeps the flow alive.
+            for packet in [connection.reply(), connection.request()] {
+                node.idle_for(timeout - 15);
+                node.carry(&connection, &packet);
+            }
+            assert_eq!(node.live_entries(), 2);
+            node.idle_for(timeout + 1);
+            assert_eq!((node.entries(), node.maps.flows.tickets.count().unwrap()), (0, 0));
+        });
+    }
 }
 
 #[test]
@@ -32,56 +44,71 @@ fn an_unanswered_flow_lapses() {
     each_protocol(|node, protocol| {
         node.serve(&node.service_for(SNAT, protocol));
         let connection = node.open(40_000, SNAT, protocol);
-        node.idle_for(31);
+        node.skip(if protocol == Protocol::Udp { 31 } else { 121 });
         node.run(Hook::In(UPLINK), &connection.reply().bytes()).assert_untouched(&[]);
+        assert_eq!(node.entries(), 0);
     });
 }
 
 #[test]
-fn half_a_flow_does_not_outlive_its_timer() {
+fn half_a_flow_does_not_outlive_its_ticket() {
     each_family(|node| {
-        node.connect(SNAT, Protocol::Udp);
-        let table = &node.maps.flows.udp;
-        let (reply, _) = table.entries().unwrap().into_iter().find(|(_, entry)| entry.flow.is_reply()).unwrap();
+        node.connect(SNAT, Protocol::Tcp);
+        let table = &node.maps.flows.conntrack;
+        let (reply, _) = table.entries().unwrap().into_iter().find(|(_, entry)| entry.rule.is_reply()).unwrap();
         table.delete(&reply).unwrap();
-        node.idle_for(0);
-        assert_eq!(node.established_entries(), 0);
-        node.connect(SNAT, Protocol::Udp);
+        node.idle_for(75);
+        assert_eq!(node.entries(), 0);
+        node.connect(SNAT, Protocol::Tcp);
     });
 }
 
 #[test]
-fn a_flood_of_new_flows_costs_no_established_one() {
+fn new_flows_remove_the_expired_while_the_agent_is_down() {
+    each_family(|node| {
+        node.serve(&node.service_for(SNAT, Protocol::Udp));
+        for round in 0..5 {
+            (0..200).for_each(|port| _ = node.open(1000 * round + port, SNAT, Protocol::Udp));
+            assert_eq!(node.entries(), 400);
+            node.skip(35);
+        }
+        assert_eq!(node.usage(Proto::UDP).evicted, [0; 8]);
+    });
+}
+
+#[test]
+fn flows_survive_a_resize_and_the_filters_renewal() {
+    each_way(|node, way, protocol| {
+        let connection = node.connect(way, protocol);
+        let conntrack = node.size_tables(&SizeOverrides::default(), 0);
+        (0..3).for_each(|_| conntrack.refresh_filter().unwrap());
+        node.assert_carries(&connection);
+    });
     each_family(|node| {
         let connection = node.connect(SNAT, Protocol::Tcp);
-        // Each flow has two entries, so this fills the table twice.
-        for port in 0..node.maps.flows.new.capacity().min(0xffff) as u16 {
-            let syn = node.first_packet(port, Way { client: STRANGER, ..SNAT }, Protocol::Tcp);
-            assert_eq!(node.run(Hook::In(UPLINK), &syn.bytes()).verdict, Verdict::Redirect);
+        for (flows, capacity) in [(2000, 8000), (9000, 36_000), (1000, 4096)] {
+            let flags = SizeOverrides { max_tcp_flows: Some(flows), max_udp_flows: Some(flows), ..Default::default() };
+            node.size_tables(&flags, 0);
+            assert_eq!(node.maps.flows.conntrack.capacity(), capacity);
+            node.assert_carries(&connection);
         }
-        assert_eq!(node.established_entries(), 2);
-        node.assert_carries(&connection);
-        node.connect_from(40_001, SNAT, Protocol::Tcp);
+        node.idle_for(25 * 3600);
+        assert_eq!(node.entries(), 0);
     });
 }
 
 #[test]
-fn a_full_table_is_counted_and_its_overflow_still_served() {
+fn a_udp_flow_leaves_its_service_when_the_address_passes_to_another() {
     each_family(|node| {
-        let oldest = node.connect(FROM_POD, Protocol::Tcp);
-        let full = |node: &Node| node.counters().table_full[TCP_TABLE as usize];
-        let before = full(node);
-        for port in 1..MAX_FLOWS as u16 {
-            node.connect_from(port, FROM_POD, Protocol::Tcp);
-        }
-        assert_eq!(full(node), before);
-        let overflow = node.connect_from(40_001, FROM_POD, Protocol::Tcp);
-        assert_eq!(full(node), before + 1);
-        node.assert_carries(&overflow);
-        node.assert_carries(&oldest);
-        // UDP has a table of its own.
-        node.connect(FROM_POD, Protocol::Udp);
-        assert_eq!(node.established_entries(), 2 * MAX_FLOWS as usize + 2);
+        let old = node.connect(FROM_POD, Protocol::Udp);
+        let mut previous = node.service_for(FROM_POD, Protocol::Udp);
+        previous.ports[0].frontends.iter_mut().for_each(|frontend| frontend.address.set_port(81));
+        let mut next = node.service(Protocol::Udp, &[REMOTE_POD, SPARE_POD]);
+        next.name = ServiceName::new("test", "next");
+        next.ports[0].endpoints[0].in_cluster_set = shunt_services::Selection::Terminating;
+        node.serve(&next);
+        node.serve(&previous);
+        node.open(old.client.port(), Way { backend: SPARE_POD, ..FROM_POD }, Protocol::Udp);
     });
 }
 

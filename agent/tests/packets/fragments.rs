@@ -1,5 +1,8 @@
 //! Later fragments have no ports, and must follow their first.
 
+use std::collections::BTreeSet;
+
+use etherparse::IpHeaders;
 use shunt_common::report::Reason;
 use shunt_services::Protocol;
 
@@ -7,13 +10,37 @@ use crate::{harness::*, *};
 
 const PIECE: usize = 64;
 
+fn id_of(fragment: &[u8]) -> u32 {
+    match IpHeaders::from_slice(fragment).unwrap().0 {
+        IpHeaders::Ipv4(header, _) => header.identification.into(),
+        IpHeaders::Ipv6(_, extensions) => extensions.fragment.unwrap().identification,
+    }
+}
+
+/// Returns the id that the fragments leave with, which only SNAT may change.
 #[track_caller]
-fn carry_in_pieces(node: &mut Node, connection: &Connection, packet: &Packet, len: usize) {
+fn carry_in_pieces(node: &mut Node, connection: &Connection, packet: &Packet, len: usize) -> u32 {
     let (leg, expected) = connection.translation(packet);
-    let pieces = packet.fragments(len);
-    assert!(pieces.len() > 1);
-    for (piece, expected) in pieces.iter().zip(expected.fragments(len)) {
-        node.cross(leg.hooks, piece).assert_is(leg.verdict, &expected);
+    let outcomes: Vec<_> = packet.fragments(len).iter().map(|piece| node.cross(leg.hooks, piece)).collect();
+    assert!(outcomes.len() > 1);
+    let is_masqueraded = packet.src == connection.client && expected.src.ip() != packet.src.ip();
+    let id = if is_masqueraded { id_of(&outcomes[0].packet) } else { packet.id.into() };
+    for (outcome, expected) in outcomes.iter().zip(expected.fragments_with_id(len, id)) {
+        outcome.assert_is(leg.verdict, &expected);
+    }
+    id
+}
+
+#[test]
+fn two_clients_fragments_never_share_an_id_after_snat() {
+    for way in [SNAT, MASQUERADED] {
+        each_family(|node| {
+            let one = node.connect(way, Protocol::Udp);
+            let other = node.connect_from(40_000, Way { client: OTHER_CLIENT, ..way }, Protocol::Udp);
+            let mut carry = |flow: &Connection| carry_in_pieces(node, flow, &flow.request().carrying(200), PIECE);
+            let ids: BTreeSet<u32> = [one, other].repeat(500).iter().map(&mut carry).collect();
+            assert_eq!(ids.len(), 1000);
+        });
     }
 }
 
@@ -64,11 +91,14 @@ fn interleaved_datagrams_keep_to_their_own_backends() {
         service.ports[0].endpoints[0].in_cluster_set = shunt_services::Selection::Terminating;
         node.serve(&service);
         let other = node.connect_from(40_001, to_spare, Protocol::Udp);
+        let mut snat_ids = [None; 2];
         for index in [0, 3, 1, 2] {
-            for (id, connection) in [(1, one), (2, other)] {
+            for ((id, connection), snat_id) in [(1, one), (2, other)].into_iter().zip(&mut snat_ids) {
                 let packet = Packet { id, ..connection.request().carrying(200) };
-                let expected = &connection.translation(&packet).1.fragments(PIECE)[index];
-                node.run(Hook::In(UPLINK), &packet.fragments(PIECE)[index]).assert_is(Verdict::Redirect, expected);
+                let outcome = node.run(Hook::In(UPLINK), &packet.fragments(PIECE)[index]);
+                let snat_id = *snat_id.get_or_insert(id_of(&outcome.packet));
+                let expected = connection.translation(&packet).1.fragments_with_id(PIECE, snat_id);
+                outcome.assert_is(Verdict::Redirect, &expected[index]);
             }
         }
     });

@@ -28,9 +28,9 @@ fn every_truncation_is_counted_and_untouched() {
         let connection = node.connect(SNAT, protocol);
         let left = connection.translation(&connection.request()).1;
         let error = left.error(ROUTER.ip(node.family), port_unreachable(node.family), 999);
-        let wrapped = node.wrapped_for_here(&connection.request().bytes());
+        let encapsulated = node.encapsulated_for_here(&connection.request().bytes());
         let first = node.first_packet(40_001, SNAT, protocol);
-        for packet in [elaborate(first), elaborate(connection.request()), connection.reply(), error, wrapped] {
+        for packet in [elaborate(first), elaborate(connection.request()), connection.reply(), error, encapsulated] {
             let bytes = packet.bytes();
             for len in node.basic_header_len()..bytes.len() {
                 for hook in [Hook::In(UPLINK), Hook::Out(UPLINK)] {
@@ -71,11 +71,11 @@ fn an_error_that_quotes_too_little_is_untouched() {
 }
 
 #[test]
-fn a_wrapper_around_part_of_a_packet_stays_on() {
+fn an_outer_header_around_part_of_a_packet_stays_on() {
     each_protocol(|node, protocol| {
         node.serve(&node.dsr_service(protocol, &[LOCAL_POD], "random"));
         let inner = elaborate(node.first_packet(40_000, SNAT, protocol)).bytes();
-        let whole = node.wrapped_for_here(&inner);
+        let whole = node.encapsulated_for_here(&inner);
         // Up to here it could be any UDP packet.
         for len in 16..whole.payload.len() {
             let short = Packet { payload: whole.payload[..len].to_vec(), ..whole.clone() }.bytes();
@@ -137,7 +137,7 @@ fn mutated_packets_are_never_lost_uncounted_nor_damaged() {
             connection.reply().carrying(9),
             elaborate(node.first_packet(40_001, SNAT, protocol)),
             left.error(ROUTER.ip(node.family), port_unreachable(node.family), 999),
-            node.wrapped_for_here(&connection.request().bytes()),
+            node.encapsulated_for_here(&connection.request().bytes()),
         ];
         for seed in seeds.map(|seed| seed.bytes()).iter().cycle().take(2500) {
             let mut packet = seed.clone();

@@ -5,12 +5,7 @@ use shunt_services::Protocol::Tcp;
 use crate::{harness::*, *};
 
 /// Longer than a closed flow is kept.
-const A_MINUTE: u32 = 60;
-
-fn close(node: &mut Node, connection: &Connection) {
-    node.carry(connection, &connection.client_segment(FIN | ACK, CLIENT_SEQ));
-    node.carry(connection, &connection.backend_segment(FIN | ACK, BACKEND_SEQ));
-}
+const A_WHILE: u32 = 75;
 
 #[test]
 fn a_reset_in_sequence_ends_the_flow() {
@@ -21,7 +16,7 @@ fn a_reset_in_sequence_ends_the_flow() {
                 [connection.client_segment(RST, CLIENT_SEQ), connection.backend_segment(RST, BACKEND_SEQ)];
             node.carry(&connection, if is_from_client { &client } else { &backend });
             node.idle_for(11);
-            assert_eq!(node.established_entries(), 0);
+            assert_eq!(node.live_entries(), 0);
             node.run(Hook::In(UPLINK), &connection.request().bytes()).assert_untouched(&[]);
         });
     }
@@ -37,7 +32,7 @@ fn a_reset_out_of_window_is_forwarded_and_ends_nothing() {
                 node.carry(&connection, &connection.backend_segment(flags, BACKEND_SEQ.wrapping_add(offset)));
             }
         }
-        node.idle_for(A_MINUTE);
+        node.idle_for(A_WHILE);
         node.assert_carries(&connection);
     });
 }
@@ -53,7 +48,7 @@ fn a_stray_segment_does_not_make_way_for_a_stray_reset() {
             node.carry(&connection, &connection.client_segment(flags, stray));
             node.carry(&connection, &connection.client_segment(RST, stray));
             node.carry(&connection, &connection.client_segment(RST, stray + 1));
-            node.idle_for(A_MINUTE);
+            node.idle_for(A_WHILE);
             node.assert_carries(&connection);
         });
     }
@@ -66,7 +61,7 @@ fn a_reset_that_the_backend_challenges_ends_nothing() {
         node.carry(&connection, &connection.request().carrying(500));
         node.carry(&connection, &connection.client_segment(RST, CLIENT_SEQ.wrapping_add(250)));
         node.carry(&connection, &connection.reply());
-        node.idle_for(A_MINUTE);
+        node.idle_for(A_WHILE);
         node.assert_carries(&connection);
     });
 }
@@ -77,11 +72,11 @@ fn one_fin_leaves_the_flow_open_and_two_end_it() {
         each_family(|node| {
             let connection = node.connect(way, Tcp);
             node.carry(&connection, &connection.client_segment(FIN | ACK, CLIENT_SEQ));
-            node.idle_for(10 * A_MINUTE);
+            node.idle_for(3500);
             node.carry(&connection, &connection.backend_segment(FIN | ACK, BACKEND_SEQ));
             node.carry(&connection, &connection.client_segment(ACK, CLIENT_SEQ + 1));
-            node.idle_for(A_MINUTE);
-            assert_eq!(node.established_entries(), 0);
+            node.idle_for(A_WHILE);
+            assert_eq!(node.entries(), 0);
         });
     }
 }
@@ -89,7 +84,7 @@ fn one_fin_leaves_the_flow_open_and_two_end_it() {
 #[test]
 fn a_reused_port_reaches_a_live_backend_at_its_first_syn() {
     let endings: [fn(&mut Node, &Connection); 3] = [
-        close,
+        Node::close,
         |node, connection| drop(node.carry(connection, &connection.client_segment(RST, CLIENT_SEQ))),
         // The client went away without a word.
         |_, _| (),
@@ -100,9 +95,9 @@ fn a_reused_port_reaches_a_live_backend_at_its_first_syn() {
             end(node, &old);
             let new = node.connect(Way { backend: SPARE_POD, ..way }, Tcp);
             assert_eq!(new.client, old.client);
-            node.idle_for(A_MINUTE);
+            node.idle_for(A_WHILE);
             node.assert_carries(&new);
-            assert_eq!(node.established_entries(), 2);
+            assert_eq!(node.live_entries(), 2);
         });
     }
 }
@@ -141,8 +136,8 @@ fn only_a_client_that_heard_the_syn_ack_establishes_a_flow() {
         node.carry(&connection, &connection.backend_segment(SYN | ACK, BACKEND_SEQ - 1));
         let guess = Packet { transport: Transport::tcp(ACK, CLIENT_SEQ, 1 << 31), ..connection.request() };
         node.carry(&connection, &guess);
-        assert_eq!(node.established_entries(), 0);
+        assert_eq!(node.live_entries(), 0);
         node.carry(&connection, &connection.request());
-        assert_eq!(node.established_entries(), 2);
+        assert_eq!(node.live_entries(), 2);
     });
 }

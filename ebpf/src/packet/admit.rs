@@ -1,337 +1,330 @@
-//! Decides what a packet with no flow starts: which backend it gets, and by which way.
+//! Opens a flow for a packet that has none, by the policy in `shunt_common`.
 
 use shunt_common::{
-    Addr, Peer, Port,
-    flow::{Action, FlowFlags, Path, Rule, Side},
-    node::{AGENT_SOCKET_PRIORITY, Config, ConfigFlags, Device, DeviceFlags},
+    Addr, AddrPort, Port,
+    flow::{FLIPPED_PORT_BIT, FlowFlags, Path, Rule, Side, Tuple},
+    node::{AGENT_SOCKET_PRIORITY, Config, ConfigFlags, DeviceFlags},
+    policy::packet::{self as policy, Exit, Request, Routes, Way},
     report::Reason,
-    routing::{FLIPPED_PORT_BIT, RoutingFlags},
-    service::{BackendFlags, FrontendFlags, FrontendKey, FrontendKind, RangeKey},
-    tcp::{Half, TcpFlags},
-    time,
+    routing::RoutingFlags,
+    service::{BackendFlags, FrontendKey, FrontendKind, RangeKey},
+    tcp::{Direction, TcpFlags},
+    time::{self, Ticks},
     wire::Proto,
 };
 
 use super::{
-    Stage, Verdict, conntrack,
-    deliver::{self, Exit},
-    dsr, open,
-    skb::{PACKET_HOST, Skb},
-    state::{Marks, State},
-    tables,
+    headers::{Flags, Packet},
+    hook::Hook,
+    ipsec, link,
+    review::Outcome,
+    route::{self, Lookup},
+    skb::{PACKET_HOST, Route, Skb},
+    track::Flow,
+    verdict::{Staged, Stop},
 };
 use crate::{
-    kernel,
-    maps::{self, FRONTENDS, INHERITED, NODES},
+    conntrack::{
+        filter,
+        open::{self, Claim, Draft, FirstPort, Opened},
+        table,
+    },
+    maps::{self, DEVICES, FRONTENDS, INHERITED, Maps},
+    select::Choice,
 };
+
+/// The values that this stage works out, in order.
+#[repr(C)]
+pub struct Admission {
+    /// What became of the packet's last flow. The caller sets it.
+    pub previous: Outcome,
+    is_from_pod: bool,
+    pub choice: Choice,
+    way: Way,
+    /// A tuple to ask conntrack or the kernel about.
+    probe: Tuple,
+    route: Route,
+    draft: Draft,
+}
 
 /// The cheap test that lets other people's packets go.
 #[inline(always)]
-pub fn may_concern_us<const INGRESS: bool>(s: &mut State, config: &Config) -> bool {
-    if !s.has(Marks::OPENS) {
+pub fn may_concern_us<const INGRESS: bool>(skb: Skb, packet: &Packet, config: &Config) -> bool {
+    let tuple = &packet.tuple;
+    if !packet.has(Flags::OPENS) {
         if !INGRESS {
             // A rerouted flow gets its SNAT stage in mid-stream.
-            return s.has(Marks::HINTED) && !s.has(Marks::PASSENGER) && maps::routing_has(RoutingFlags::STACK);
+            return maps::routing().flags.contains(RoutingFlags::STACK)
+                && !packet.has(Flags::RELATED)
+                && filter::may_have(&tuple.destination());
         }
-        if !(config.flags.contains(ConfigFlags::ADOPTS_FLOWS) || s.has(Marks::WRAPPED)) {
+        if !(config.flags.contains(ConfigFlags::ADOPTS_FLOWS) || packet.has(Flags::ENCAPSULATED)) {
             return false;
         }
-    } else if !INGRESS && could_clash_with_snat(s, config) {
-        // UDP has no handshake to reveal a clash, so SNAT is told to keep off this tuple.
-        tables::note_foreign(&s.key);
-    }
-    s.has(Marks::WRAPPED)
-        || s.has(Marks::HINTED) && s.has(Marks::OPENS)
-        || config.node_ports.contains(s.key.dst_port)
-        || config.may_serve(s.key.dst_port, s.key.proto) && {
-            s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
-            maps::find(&FRONTENDS, &s.choice.key).is_some()
+    } else if !INGRESS && tuple.proto == Proto::UDP {
+        // SNAT can look for the node's own sockets, but not for the flows that the kernel masquerades.
+        if skb.ingress_ifindex() != 0 || config.node_ports.contains(tuple.src_port) {
+            note_if_from_node(tuple);
         }
+    }
+    packet.has(Flags::ENCAPSULATED)
+        || packet.has(Flags::OPENS) && filter::may_have(&tuple.destination())
+        || config.node_ports.contains(tuple.dst_port)
+        || config.may_serve(tuple.dst_port, tuple.proto) && is_frontend(tuple)
 }
 
-/// A datagram that leaves from an address and port that SNAT could give to a flow.
-#[inline(always)]
-fn could_clash_with_snat(s: &State, config: &Config) -> bool {
-    s.key.proto == Proto::UDP && config.is_snat_port(s.key.src_port) && maps::is_node_address(&s.key.src)
-}
-
-/// Leaves a rule in the state, and a flow in the tables.
 #[inline(never)]
-pub fn new_flow<const INGRESS: bool>(skb: Skb, s: &mut State) -> Stage {
-    s.now = kernel::now();
+fn is_frontend(tuple: &Tuple) -> bool {
+    maps::find(&FRONTENDS, &FrontendKey::new(tuple.dst, tuple.dst_port, tuple.proto)).is_some()
+}
+
+/// UDP has no handshake to show whose a reply is, so its tuple is kept from SNAT and from the NodePorts.
+#[inline(never)]
+fn note_if_from_node(tuple: &Tuple) {
+    if maps::is_own_address(&tuple.src) {
+        let mut reply_key = tuple.reversed();
+        reply_key.side = Side::INGRESS;
+        // Those are answers to clients that the kernel's NAT is serving.
+        if maps::find(&INHERITED, &reply_key).is_none() {
+            open::note_untranslated(&reply_key, maps::now());
+        }
+    }
+}
+
+/// Leaves the new flow in `flow`, which has the previous one if that is rerouted. Returns whether to count it.
+#[inline(always)]
+pub fn new_flow<const INGRESS: bool>(
+    skb: Skb,
+    packet: &Packet,
+    hook: &Hook,
+    admission: &mut Admission,
+    flow: &mut Flow,
+) -> Staged<bool> {
     // Read before the backend is, so that a change meanwhile is noticed by the next packet.
-    s.entry.flow.epoch = maps::config().ok_or(Verdict::NEXT)?.epoch;
-    s.rule =
-        Rule { to: s.key, ifindex: skb.ifindex(), action: Action::PASS, path: Path::REMAP, flags: FlowFlags::empty() };
-    s.rule.to.side = if INGRESS { Side::EGRESS } else { Side::INGRESS };
-    s.reply.rule.action = Action::PASS;
-    s.choice.key = FrontendKey::new(s.key.dst, s.key.dst_port, s.key.proto);
-    (s.choice.client, s.choice.client_port) = (s.key.src, s.key.src_port);
-
-    if INGRESS && s.has(Marks::WRAPPED) {
-        dsr::accept(skb, s)?;
-        to_backend(s);
-        (s.rule.path, s.reply.rule.action) = (Path::DSR_BACKEND, Action::PASS);
-    } else if !INGRESS && !s.has(Marks::REROUTES) && is_second_stage(s)? {
-        (s.rule.path, s.rule.to.src) = (Path::MASQUERADE, s.device.source.of(s.is_v6()));
-    } else if s.choice.find_frontend() && (is_ours::<INGRESS>(skb, s) || s.has(Marks::REROUTES)) {
-        choose_backend(skb, s)?;
-        if INGRESS {
-            plan_arrival(skb, s)
-        } else {
-            plan_departure(skb, s)?
-        }
-        if s.has(Marks::REROUTES) {
-            s.rule.to.src_port = s.kept_port;
-            s.rule.flags |= FlowFlags::REROUTED;
-            s.unmark(Marks::MOVE_PORT);
-        }
-    } else {
-        step_aside(s)?;
-    }
-    if maps::routing_has(RoutingFlags::NETFILTER_DNAT) && meets_firewall::<INGRESS>(s) {
-        s.rule.to.dst_port = s.rule.to.dst_port.xor(FLIPPED_PORT_BIT);
-        s.rule.flags |= FlowFlags::PORT_FLIPPED;
-    }
-    if s.has(Marks::PASSENGER) {
+    admission.draft.original.epoch = Maps::get().ok_or(Stop::PASS)?.0.epoch;
+    plan::<INGRESS>(skb, packet, hook, admission, flow)?;
+    let Admission { way, choice, draft, .. } = admission;
+    way.suit_firewall(&Maps::get().ok_or(Stop::PASS)?, &packet.tuple, &hook.device);
+    way.rule.flags.set(FlowFlags::ADOPTED, !packet.has(Flags::OPENS));
+    (flow.rule, flow.service) = (way.rule, choice.frontend.id);
+    if packet.has(Flags::RELATED) {
         // An ICMP error follows the flow's hash, but is no reason to remember it.
-        return if s.rule.action == Action::WRAP { Ok(()) } else { Err(Verdict::NEXT) };
+        return if way.rule.is_one_way() { Ok(false) } else { Err(Stop::PASS) };
     }
-    s.reply.macs = conntrack::reply_macs(skb, s);
-    s.reply.half = Half::unseen(s.now);
-    open::flow(skb, s)
-}
-
-/// The translated packet enters the stack as if from another machine.
-#[inline(always)]
-fn meets_firewall<const INGRESS: bool>(s: &State) -> bool {
-    s.rule.path.is_to_frontend()
-        && match s.rule.action {
-            Action::PASS => INGRESS && !s.is_at(DeviceFlags::POD_SIDE),
-            Action::TURN => !INGRESS && !s.is_at(DeviceFlags::LOOPBACK),
-            action => action == Action::REENTER,
-        }
-}
-
-/// Whether this hook should serve a packet to the frontend in `s.choice`.
-#[inline(always)]
-fn is_ours<const INGRESS: bool>(skb: Skb, s: &mut State) -> bool {
-    let Some(config) = maps::config() else { return false };
-    let is_pod_side = s.is_at(DeviceFlags::POD_SIDE);
-    if s.is_at(DeviceFlags::DETECTED) && INGRESS || maps::in_ranges(RangeKey::PODS, &s.key.src) {
-        s.mark(Marks::FROM_POD);
-    }
-    s.choice.inside = !INGRESS || s.has(Marks::FROM_POD);
-    let is_cluster_ip = s.choice.frontend.kind == FrontendKind::CLUSTER_IP;
-    let is_wanted = if INGRESS {
-        let is_for_this_node = skb.pkt_type() == PACKET_HOST || s.is_at(DeviceFlags::RECEIVES_FOR_OTHERS);
-        is_for_this_node
-            && (is_pod_side || config.flags.contains(ConfigFlags::SERVE_OUTSIDE))
-            && !s.key.dst.is_loopback()
-            && (s.has(Marks::OPENS) || can_adopt(s))
-    } else {
-        let is_local_client = s.has(Marks::FROM_POD) || maps::is_node_address(&s.key.src) || s.key.src.is_loopback();
-        s.has(Marks::OPENS) && (is_cluster_ip || is_local_client && skb.priority() != AGENT_SOCKET_PRIORITY)
+    draft.first_port = match admission.previous {
+        Outcome::Contested => FirstPort::Random,
+        _ if way.moves_port => FirstPort::Next,
+        _ => FirstPort::Kept,
     };
-    is_wanted && s.key.src.is_unicast() && !maps::is_draining() && !(INGRESS && is_inherited(s))
+    (draft.original.service, draft.reply.service) = (flow.service, flow.service);
+    fill_draft(skb, packet, hook.now, way, draft);
+    let opened = draft.store(skb.raw()).map_err(Stop::drop)?;
+    flow.rule = draft.original.rule;
+    Ok(matches!(opened, Opened::New) && flow.rule.path != Path::MASQUERADE)
+}
+
+#[inline(never)]
+fn fill_draft(skb: Skb, packet: &Packet, now: Ticks, way: &Way, draft: &mut Draft) {
+    let Draft { key, original, reply, .. } = draft;
+    *key = packet.tuple;
+    (original.rule, original.opened_at) = (way.rule, now);
+    original.direction = Direction::starting_with(&packet.segment, now);
+    reply.rule = Rule { to: packet.tuple.reversed(), action: way.reply_action, ..way.rule };
+    (reply.direction, reply.opened_at) = (Direction::unseen(now), now);
+    reply.macs = link::reply_macs(skb, packet.link_len);
+}
+
+/// Works out `admission.way`.
+#[inline(never)]
+fn plan<const INGRESS: bool>(skb: Skb, packet: &Packet, hook: &Hook, admission: &mut Admission, old: &Flow) -> Staged {
+    admission.way = Way::new(&packet.tuple, skb.ifindex());
+    admission.choice.begin(&packet.tuple);
+    let is_rerouted = admission.previous == Outcome::Rerouted;
+    if INGRESS && packet.has(Flags::ENCAPSULATED) {
+        return accept_encapsulated(packet, admission);
+    }
+    if !INGRESS && !is_rerouted && is_second_stage(packet, hook, admission)? {
+        return Ok(());
+    }
+    if !(admission.choice.find_frontend() && (is_ours::<INGRESS>(skb, packet, hook, admission) || is_rerouted)) {
+        return remap(packet, hook.now, admission);
+    }
+    if admission.previous == Outcome::Rerouted {
+        // It stays, whether or not it is still an endpoint.
+        let (choice, backend) = (&mut admission.choice, old.rule.backend());
+        choice.backend.flags = choice.read_member(&backend);
+        (choice.backend.addr, choice.backend.port) = (backend.addr, backend.port);
+    } else {
+        choose_backend(&mut admission.choice)?;
+    }
+    find_way::<INGRESS>(skb, packet, hook, admission)?;
+    if admission.previous == Outcome::Rerouted {
+        let way = &mut admission.way;
+        (way.rule.to.src_port, way.moves_port) = (old.rule.to.src_port, false);
+        way.rule.flags |= FlowFlags::REROUTED;
+    }
+    Ok(())
+}
+
+/// Admits an encapsulated packet's flow, only to a backend that the same client could have reached from here.
+#[inline(never)]
+fn accept_encapsulated(packet: &Packet, Admission { choice, way, .. }: &mut Admission) -> Staged {
+    // Another node's NodePort may be at an address that its Node object does not list.
+    let is_frontend = choice.find_frontend() || choice.find_node_port();
+    if !is_frontend
+        || choice.frontend.kind == FrontendKind::CLUSTER_IP
+        || !choice.read_member(&packet.named_backend).contains(BackendFlags::LOCAL)
+    {
+        return Err(Stop::ignore(Reason::DSR_NO_SUCH_BACKEND));
+    }
+    way.aim_at(&choice.frontend, &choice.backend);
+    way.rule.path = Path::DSR_BACKEND;
+    if choice.admits_client() { Ok(()) } else { Err(Stop::drop(Reason::SOURCE_RANGE)) }
+}
+
+/// Whether this hook should serve a packet to the frontend that was found.
+#[inline(never)]
+fn is_ours<const INGRESS: bool>(skb: Skb, packet: &Packet, hook: &Hook, admission: &mut Admission) -> bool {
+    let Some(maps) = Maps::get() else { return false };
+    admission.is_from_pod = policy::is_from_pod(&maps, &packet.tuple, &hook.device);
+    let (choice, is_from_pod) = (&mut admission.choice, admission.is_from_pod);
+    let request = Request {
+        tuple: &packet.tuple,
+        device: &hook.device,
+        frontend: &choice.frontend,
+        is_from_pod,
+        is_rerouted: false,
+    };
+    let is_wanted = if INGRESS {
+        (skb.pkt_type() == PACKET_HOST || hook.is_at(DeviceFlags::RECEIVES_FOR_OTHERS))
+            && (packet.has(Flags::OPENS) || can_adopt(packet, &request) && request.suits_dsr(&maps))
+    } else {
+        let is_agents = skb.priority() == AGENT_SOCKET_PRIORITY && choice.frontend.kind != FrontendKind::CLUSTER_IP;
+        packet.has(Flags::OPENS) && !is_agents
+    };
+    let is_wanted = is_wanted && request.is_for_this_hook(&maps);
+    choice.inside = request.is_inside();
+    is_wanted && !(INGRESS && is_left_to_kernel(packet, hook.now, choice))
 }
 
 #[inline(always)]
-fn can_adopt(s: &State) -> bool {
-    let is_mid_stream = s.has(Marks::ICMP_ERROR) || s.key.proto != Proto::TCP || !s.segment.has(TcpFlags::SYN);
-    s.choice.frontend.adopts_flows() && is_mid_stream && !s.has(Marks::LATER_FRAGMENT) && dsr::suits_client(s)
+fn can_adopt(packet: &Packet, request: &Request) -> bool {
+    let is_syn =
+        !packet.has(Flags::ICMP_ERROR) && packet.tuple.proto == Proto::TCP && packet.segment.has(TcpFlags::SYN);
+    request.frontend.adopts_flows() && !is_syn && !packet.has(Flags::LATER_FRAGMENT)
 }
 
-/// The kernel's own NAT was carrying this flow before shunt came, and keeps it while its backend serves.
+/// The kernel's own NAT was carrying this flow before shunt came, and keeps it while its backend serves. Or the packet
+/// answers a datagram that left the node from a NodePort's number.
 #[inline(never)]
-fn is_inherited(s: &mut State) -> bool {
-    let Some(flow) = maps::find(&INHERITED, &s.key) else { return false };
-    if s.key.proto != Proto::UDP {
-        return !s.has(Marks::OPENS);
+fn is_left_to_kernel(packet: &Packet, now: Ticks, choice: &mut Choice) -> bool {
+    let is_udp = packet.tuple.proto == Proto::UDP;
+    let Some(flow) = maps::find(&INHERITED, &packet.tuple) else {
+        return is_udp && open::is_untranslated_reply(&packet.tuple, now);
+    };
+    if !is_udp {
+        return !packet.has(Flags::OPENS);
     }
-    let backend = Peer::new(flow.backend, flow.backend_port);
-    let is_live =
-        time::since(s.now, flow.expires_at) != 0 && s.choice.read_member(&backend).contains(BackendFlags::SERVING);
-    flow.expires_at = s.now.wrapping_add(if is_live { time::seconds(120) } else { 0 });
+    let backend = AddrPort::new(flow.backend, flow.backend_port);
+    let is_live = flow.is_current(now) && choice.read_member(&backend).contains(BackendFlags::SERVING);
+    flow.expires_at = if is_live { now.wrapping_add(time::seconds(120)) } else { 0 };
     is_live
 }
 
 #[inline(always)]
-fn choose_backend(skb: Skb, s: &mut State) -> Stage {
-    s.mark(Marks::HAS_FRONTEND);
-    if s.has(Marks::REROUTES) {
-        // It stays, whether or not it is still an endpoint.
-        let named = s.named;
-        s.choice.backend.flags = s.choice.read_member(&named);
-        (s.choice.backend.addr, s.choice.backend.port) = (named.addr, named.port);
-        to_backend(s);
+fn choose_backend(choice: &mut Choice) -> Staged {
+    if !choice.admits_client() {
+        return Err(Stop::drop(Reason::SOURCE_RANGE));
+    }
+    match choice.pick() {
+        Ok(()) => {}
+        Err(Reason::NO_ENDPOINTS) => return Err(Stop::reject(Reason::NO_ENDPOINTS)),
+        Err(reason) => return Err(Stop::drop(reason)),
+    }
+    // Masqueraded, a client's datagram would pass for one that this node had encapsulated.
+    let is_dsr_port = choice.key.proto == Proto::UDP
+        && Maps::get().is_some_and(|maps| maps.0.dsr_port == choice.backend.port)
+        && maps::in_ranges(RangeKey::NODES, &choice.backend.addr);
+    if is_dsr_port { Err(Stop::drop(Reason::DSR_NOT_FROM_NODE)) } else { Ok(()) }
+}
+
+struct KernelRoutes<'a> {
+    skb: Skb,
+    packet: &'a Packet,
+    probe: &'a mut Tuple,
+    route: &'a mut Route,
+}
+
+impl Routes<'static> for KernelRoutes<'_> {
+    #[inline(always)]
+    fn exit(&mut self, rule: &Rule) -> Exit<'static> {
+        match route::look_up(self.skb, &rule.to, self.packet.ip.tos, 1, self.route) {
+            Lookup::Found => maps::find(&DEVICES, &self.route.ifindex)
+                .filter(|device| device.flags.contains(DeviceFlags::WATCHED))
+                .map_or(Exit::Unseen, |device| Exit::Watched(device)),
+            Lookup::NeedsStack => Exit::Stack,
+            Lookup::TooBig | Lookup::Failed => Exit::Unseen,
+        }
+    }
+
+    #[inline(always)]
+    fn meets_ipsec(&mut self, rule: &Rule) -> bool {
+        ipsec::forbids_dsr(self.skb, &self.packet.tuple, rule, self.probe)
+    }
+}
+
+#[inline(never)]
+fn find_way<const INGRESS: bool>(skb: Skb, packet: &Packet, hook: &Hook, admission: &mut Admission) -> Staged {
+    let maps = Maps::get().ok_or(Stop::PASS)?;
+    let Admission { choice: Choice { frontend, backend, .. }, way, probe, route, .. } = admission;
+    let (is_from_pod, is_rerouted) = (admission.is_from_pod, admission.previous == Outcome::Rerouted);
+    let request = Request { tuple: &packet.tuple, device: &hook.device, frontend, is_from_pod, is_rerouted };
+    let mut routes = KernelRoutes { skb, packet, probe, route };
+    way.aim_at(frontend, backend);
+    if INGRESS {
+        way.plan_arrival(&maps, &mut routes, &request, backend);
         return Ok(());
     }
-    if !s.choice.admits_client() {
-        return Err(s.drop(skb, Reason::SOURCE_RANGE));
-    }
-    match s.choice.pick() {
-        Ok(()) => {}
-        Err(Reason::NO_ENDPOINTS) => return Err(s.refuse(Reason::NO_ENDPOINTS)),
-        Err(reason) => return Err(s.drop(skb, reason)),
-    }
-    // Masqueraded, a client's datagram would pass for one that this node had wrapped.
-    if dsr::is_tunnel_end(s) {
-        return Err(s.drop(skb, Reason::DSR_STRANGER));
-    }
-    to_backend(s);
-    Ok(())
+    way.plan_departure(&maps, &mut routes, &request, backend).map_err(|_| Stop::drop(Reason::NO_ROUTE))
 }
 
+/// The flags of the reply entry that would take this packet's replies, if they came from `port` and met `side`.
 #[inline(always)]
-fn to_backend(s: &mut State) {
-    (s.rule.to.dst, s.rule.to.dst_port) = (s.choice.backend.addr, s.choice.backend.port);
-    s.rule.flags.set(FlowFlags::NODE_PORT, s.choice.frontend.kind == FrontendKind::NODE_PORT);
-    s.rule.flags.set(FlowFlags::ADOPTED, !s.has(Marks::OPENS));
+fn claimant(packet: &Packet, side: Side, port: Port, probe: &mut Tuple) -> Option<FlowFlags> {
+    *probe = packet.tuple.reversed();
+    (probe.side, probe.src_port) = (side, port);
+    table::find(probe).map(|entry| entry.rule.flags).filter(|flags| flags.contains(FlowFlags::REPLY))
 }
 
-#[inline(always)]
-fn masquerade(s: &mut State, source: Addr) {
-    s.rule.to.src = source;
-    s.mark(Marks::MOVE_PORT);
-}
-
-/// A client whose packet has just arrived at the node.
+/// Whether the packet was translated as it arrived, and is yet to be masqueraded. If so, plans that.
 #[inline(never)]
-fn plan_arrival(skb: Skb, s: &mut State) {
-    let is_pod_side = s.is_at(DeviceFlags::POD_SIDE);
-    let is_host = maps::is_node_address(&s.rule.to.dst);
-    let is_local = is_host || s.choice.backend.flags.contains(BackendFlags::LOCAL);
-    s.rule.path = Path::STACK;
-    if !is_pod_side {
-        s.reply.rule.action = Action::RETURN;
-    }
-    let is_hairpin = s.rule.to.dst == s.key.src && (is_pod_side || is_local);
-    // An ipvlan's parent cannot send a packet back to the pod that it came from.
-    if is_hairpin && !s.is_at(DeviceFlags::IPVLAN_PARENT) {
-        (s.rule.path, s.rule.action, s.reply.rule.action) = (Path::HAIRPIN, Action::TURN, Action::TURN);
-        s.rule.to.side = Side::INGRESS;
-        return masquerade(s, s.key.dst);
-    }
-    if s.choice.frontend.flags.contains(FrontendFlags::DSR) && !s.has(Marks::REROUTES) && dsr::suits_client(s) {
-        if is_local {
-            s.rule.path = Path::DSR_BACKEND;
-            return;
-        }
-        s.rule.to.src = maps::find(&NODES, &s.choice.backend.node).map_or(Addr::ZERO, |node| node.of(s.is_v6()));
-        if s.rule.to.src != Addr::ZERO && !dsr::meets_ipsec(skb, s) {
-            (s.rule.path, s.rule.action) = (Path::DSR_ENTRY, Action::WRAP);
-            return;
-        }
-        s.rule.to.src = s.key.src;
-    }
-    if is_host || !(needs_masquerade(s) || is_hairpin || s.has(Marks::REROUTES)) {
-        return;
-    }
-    // A pod's traffic, in or out, goes through the stack so that NetworkPolicy sees it. So does an overlay's, whose
-    // replies may need a route's `encap`.
-    let is_from_overlay = s.is_at(DeviceFlags::TUNNEL) && !s.is_at(DeviceFlags::L3);
-    if !(is_local || is_pod_side || is_from_overlay)
-        && let Exit::Watched(exit) = deliver::exit_towards_backend(skb, s)
-        && (!can_need_fragments(s) || exit.mtu == s.device.mtu)
-        && masquerade_by_route(s, exit)
-    {
-        (s.rule.path, s.rule.to.side, s.reply.rule.action) = (Path::SNAT, Side::INGRESS, Action::RETURN);
-    } else {
-        s.rule.flags |= FlowFlags::MASQUERADE;
-        // Between the two stages the tuple must not be one that a direct connection would have.
-        s.mark(Marks::MOVE_PORT);
-    }
-}
-
-#[inline(always)]
-fn needs_masquerade(s: &State) -> bool {
-    if s.choice.frontend.kind != FrontendKind::CLUSTER_IP {
-        return !s.choice.frontend.flags.contains(FrontendFlags::LOCAL_POLICY);
-    }
-    let detects = if s.is_v6() { ConfigFlags::DETECTS_V6_PODS } else { ConfigFlags::DETECTS_V4_PODS };
-    maps::config().is_some_and(|config| {
-        config.flags.contains(ConfigFlags::MASQUERADE_ALL) || config.flags.contains(detects) && !s.has(Marks::FROM_POD)
-    })
-}
-
-/// IPv4 datagrams and SCTP may count on a router to cut them up, which the stack does and a redirect does not.
-#[inline(always)]
-fn can_need_fragments(s: &State) -> bool {
-    s.key.proto != Proto::TCP && !s.is_v6()
-}
-
-/// Sends the flow straight to the device that leads to the backend, if that has an address.
-#[inline(always)]
-fn masquerade_by_route(s: &mut State, exit: &Device) -> bool {
-    let source = exit.source.of(s.is_v6());
-    if source != Addr::ZERO {
-        s.rule.action = Action::ROUTE;
-        masquerade(s, source);
-    }
-    source != Addr::ZERO
-}
-
-/// A client on the node, or behind a device with no programs, whose packet is about to leave.
-#[inline(never)]
-fn plan_departure(skb: Skb, s: &mut State) -> Stage {
-    (s.rule.path, s.reply.rule.action) = (Path::NODE, Action::INJECT);
-    let is_host = maps::is_node_address(&s.rule.to.dst);
-    if !is_host {
-        s.rule.flags.set(FlowFlags::STAYS_ON_NODE, s.choice.backend.flags.contains(BackendFlags::LOCAL));
-        match deliver::exit_towards_backend(skb, s) {
-            Exit::Watched(exit) if masquerade_by_route(s, exit) => return Ok(()),
-            Exit::Stack => {}
-            _ if s.rule.flags.contains(FlowFlags::STAYS_ON_NODE) => {}
-            _ => return Err(s.drop(skb, Reason::NO_ROUTE)),
-        }
-        s.rule.flags |= FlowFlags::MASQUERADE;
-    }
-    // The packet enters the stack again, from a source whose replies are routed out to these programs. The frontend is
-    // such a source, unless it is the node's own address.
-    let needs_other_source = !is_host && s.is_at(DeviceFlags::LOOPBACK);
-    s.rule.action = if needs_other_source { Action::REENTER } else { Action::TURN };
-    s.rule.to.side = Side::EGRESS;
-    masquerade(s, if needs_other_source { Addr::dummy(s.is_v6()) } else { s.key.dst });
-    Ok(())
-}
-
-/// The reply entry of a live flow that would take this packet's replies, if they came from `port`. Removes one that
-/// is over.
-#[inline(always)]
-fn claimant(s: &mut State, side: Side, port: Port) -> Option<FlowFlags> {
-    s.other = s.key.reversed();
-    (s.other.side, s.other.src_port) = (side, port);
-    let flags = if s.has(Marks::HINTED) { open::occupant(s) } else { FlowFlags::empty() };
-    flags.contains(FlowFlags::REPLY).then_some(flags)
-}
-
-/// Whether the packet was translated as it arrived, and is yet to be masqueraded.
-#[inline(never)]
-fn is_second_stage(s: &mut State) -> Result<bool, Verdict> {
-    let first_stage = claimant(s, Side::EGRESS, s.key.dst_port).or_else(|| {
-        let flags = claimant(s, Side::EGRESS, s.key.dst_port.xor(FLIPPED_PORT_BIT))?;
+fn is_second_stage(packet: &Packet, hook: &Hook, Admission { way, probe, .. }: &mut Admission) -> Staged<bool> {
+    let port = packet.tuple.dst_port;
+    let first_stage = claimant(packet, Side::EGRESS, port, probe).or_else(|| {
+        let flags = claimant(packet, Side::EGRESS, port.xor(FLIPPED_PORT_BIT), probe)?;
         flags.contains(FlowFlags::PORT_FLIPPED).then_some(flags)
     });
     let Some(flags) = first_stage else { return Ok(false) };
-    let is_rerouted = flags.contains(FlowFlags::REROUTED);
-    let is_due = flags.contains(FlowFlags::MASQUERADE) && (is_rerouted || s.has(Marks::OPENS));
-    if !is_due || s.device.source.of(s.is_v6()) == Addr::ZERO {
-        return Err(Verdict::NEXT);
+    let (is_rerouted, source) = (flags.contains(FlowFlags::REROUTED), hook.device.source.of(packet.is_v6()));
+    if !flags.contains(FlowFlags::MASQUERADE) || !(is_rerouted || packet.has(Flags::OPENS)) || source == Addr::ZERO {
+        return Err(Stop::PASS);
     }
-    s.rule.flags.set(FlowFlags::ADOPTED, !s.has(Marks::OPENS));
-    if !is_rerouted {
-        s.mark(Marks::MOVE_PORT);
-    }
+    way.masquerade(source);
+    (way.rule.path, way.moves_port) = (Path::MASQUERADE, !is_rerouted);
     Ok(true)
 }
 
-/// Someone else's new flow gets another port if a translated flow would take its replies.
-#[inline(always)]
-fn step_aside(s: &mut State) -> Stage {
-    if !s.has(Marks::OPENS) || claimant(s, s.rule.to.side, s.key.dst_port).is_none() {
-        return Err(Verdict::NEXT);
+/// Someone else's new flow gets another port if a translated flow would take its replies, or its backend's memory.
+#[inline(never)]
+fn remap(packet: &Packet, now: Ticks, Admission { choice, way, probe, .. }: &mut Admission) -> Staged {
+    choice.frontend.id = 0;
+    if !packet.has(Flags::OPENS) || claimant(packet, way.rule.to.side, packet.tuple.dst_port, probe).is_none() {
+        return Err(Stop::PASS);
     }
-    s.mark(Marks::MOVE_PORT);
+    if open::claim_on(probe, now) == Claim::Lapsed {
+        table::remove(probe);
+        return Err(Stop::PASS);
+    }
+    way.moves_port = true;
     Ok(())
 }

@@ -1,12 +1,17 @@
 //! Rewrites addresses and ports, and keeps every checksum right.
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
-use shunt_common::{Addr, checksum::Sum, wire::Proto};
+use shunt_common::{
+    Addr,
+    checksum::Sum,
+    flow::{Rule, Tuple},
+    wire::Proto,
+};
 
 use super::{
-    icmp, sctp,
-    skb::{Done, Refused, Skb},
-    state::{Marks, State},
+    frame::{Done, Frame, Refused},
+    headers::{Flags, Packet},
+    sctp,
 };
 
 #[inline(always)]
@@ -14,62 +19,142 @@ pub fn checksum_offset(proto: Proto) -> u32 {
     if proto == Proto::TCP { 16 } else { 6 }
 }
 
-/// Turns the packet's tuple into `s.rule.to`.
+/// Gives the packet the rule's tuple, and lowers its TTL by `hops`.
 #[inline(always)]
-pub fn translate(skb: Skb, s: &mut State) -> Done {
-    if s.has(Marks::ICMP_ERROR) {
-        return icmp::translate(skb, s);
+pub fn translate(frame: impl Frame, packet: &Packet, rule: &Rule, hops: u32, sctp: &mut sctp::Checksum) -> Done {
+    let (to, old_ports, ip) = (&rule.to, packet.tuple.ports(), &packet.ip);
+    if packet.has(Flags::ICMP_ERROR) {
+        return translate_error(frame, packet, to, hops);
     }
-    let (to, old_ports) = (&s.rule.to, s.key.ports());
-    let is_routine = !s.has(Marks::LATER_FRAGMENT.or(Marks::NO_CHECKSUM)) && s.key.proto != Proto::SCTP;
+    let is_routine = !packet.has(Flags::LATER_FRAGMENT.or(Flags::NO_CHECKSUM)) && to.proto != Proto::SCTP;
     // Each write is a call into the kernel, so ports that follow the addresses go with them.
-    let joins_ports = is_routine && s.ip.l4 == s.ip.l3 + 20;
-    let addresses = write_addresses(skb, s, &to.src, &to.dst, joins_ports.then_some(to.ports()))?;
-    if !is_routine {
-        return translate_odd_ports(skb, s);
+    let joins_ports = is_routine && ip.l4 == ip.l3 + 20;
+    let addresses = write_addresses(frame, packet, [&to.src, &to.dst], hops, joins_ports.then_some(to.ports()))?;
+    if packet.has(Flags::FRAGMENT) && !rule.is_reply() && to.src != ip.src {
+        replace_ip_id(frame, packet)?;
     }
-    let field = s.ip.l4 + checksum_offset(s.key.proto);
+    if !is_routine {
+        return translate_odd_ports(frame, packet, to, sctp);
+    }
+    let field = ip.l4 + checksum_offset(to.proto);
     // A UDP checksum must not become zero, which means none.
-    let flags = if s.key.proto == Proto::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
-    skb.patch_l4_checksum(field, addresses, flags | BPF_F_PSEUDO_HDR)?;
+    let flags = if to.proto == Proto::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
+    frame.patch_l4_checksum(field, addresses, flags | BPF_F_PSEUDO_HDR)?;
     if old_ports == to.ports() {
         return Ok(());
     }
     if !joins_ports {
-        skb.write(s.ip.l4, &to.ports())?;
+        frame.write(ip.l4, &to.ports())?;
     }
-    skb.patch_l4_checksum(field, Sum::ZERO.change(old_ports, to.ports()).fold32(), flags)
+    frame.patch_l4_checksum(field, Sum::ZERO.change(old_ports, to.ports()).fold32(), flags)
 }
 
-/// Writes the IP header's addresses, and its TTL after a [`Marks::HOP`]. Returns the change to the pseudo-header.
+/// Writes the IP header's addresses and TTL. Returns the change to the pseudo-header.
 #[inline(always)]
-pub fn write_addresses(skb: Skb, s: &State, src: &Addr, dst: &Addr, v4_ports: Option<u32>) -> Result<u32, Refused> {
-    let (old, hops) = (s.ip.ttl_word, u32::from(s.has(Marks::HOP)));
-    if s.is_v6() {
+pub fn write_addresses(
+    frame: impl Frame,
+    packet: &Packet,
+    [src, dst]: [&Addr; 2],
+    hops: u32,
+    v4_ports: Option<u32>,
+) -> Result<u32, Refused> {
+    let (ip, old) = (&packet.ip, packet.ip.ttl_word);
+    if packet.is_v6() {
         let ([a, b, c, d], [e, f, g, h]) = (src.words(), dst.words());
         // IPv6 has no header checksum to make up for the change.
-        skb.write_summed(s.ip.l3 + 4, &[old.wrapping_sub(hops << 24), a, b, c, d, e, f, g, h])?;
-        return Ok(Sum::ZERO.change_addr(&s.ip.src, src).change_addr(&s.ip.dst, dst).fold32());
+        frame.write_summed(ip.l3 + 4, &[old.wrapping_sub(hops << 24), a, b, c, d, e, f, g, h])?;
+        return Ok(Sum::ZERO.change_addr(&ip.src, src).change_addr(&ip.dst, dst).fold32());
     }
     let (src, dst) = (src.last_word(), dst.last_word());
-    let change = Sum::ZERO.change(s.ip.src.last_word(), src).change(s.ip.dst.last_word(), dst);
+    let change = Sum::ZERO.change(ip.src.last_word(), src).change(ip.dst.last_word(), dst);
     let ttl_and_proto = old.wrapping_sub(hops) & 0xffff;
     let third = ttl_and_proto | u32::from(change.change(old & 0xffff, ttl_and_proto).patch((old >> 16) as u16)) << 16;
     match v4_ports {
-        Some(ports) => skb.write(s.ip.l3 + 8, &[third, src, dst, ports])?,
-        None => skb.write(s.ip.l3 + 8, &[third, src, dst])?,
+        Some(ports) => frame.write(ip.l3 + 8, &[third, src, dst, ports])?,
+        None => frame.write(ip.l3 + 8, &[third, src, dst])?,
     }
     Ok(change.fold32())
 }
 
+/// Behind one source address, two clients' datagrams with one id would be reassembled as one.
+#[inline(never)]
+fn replace_ip_id(frame: impl Frame, packet: &Packet) -> Done {
+    let ip = &packet.ip;
+    if packet.is_v6() {
+        return frame.write_summed(ip.l3 + ip.fragment_id_at, &packet.snat_id);
+    }
+    let (old, new) = ((ip.fragment_id as u16).to_be(), packet.snat_id as u16);
+    frame.write(ip.l3 + 4, &new)?;
+    frame.patch_ip_checksum(ip.l3, Sum::ZERO.change(old.into(), new.into()).fold32())
+}
+
 /// For a packet with no ports, or with no Internet checksum over them.
 #[inline(never)]
-fn translate_odd_ports(skb: Skb, s: &mut State) -> Done {
-    if s.has(Marks::LATER_FRAGMENT) || s.key.ports() == s.rule.to.ports() {
+fn translate_odd_ports(frame: impl Frame, packet: &Packet, to: &Tuple, sctp: &mut sctp::Checksum) -> Done {
+    if packet.has(Flags::LATER_FRAGMENT) || packet.tuple.ports() == to.ports() {
         return Ok(());
     }
-    if s.key.proto == Proto::SCTP {
-        sctp::patch_crc(skb, s)?;
+    if to.proto == Proto::SCTP {
+        sctp.patch(frame, packet, to.ports())?;
     }
-    skb.write_summed(s.ip.l4, &s.rule.to.ports())
+    frame.write_summed(packet.ip.l4, &to.ports())
+}
+
+/// Translates an ICMP error's quoted packet back to what its sender sent, and the error's own addresses to match.
+#[inline(never)]
+fn translate_error(frame: impl Frame, packet: &Packet, to: &Tuple, hops: u32) -> Done {
+    let (from, ip, quoted) = (&packet.tuple, &packet.ip, &packet.quoted);
+    let addresses = Sum::ZERO.change_addr(&from.src, &to.src).change_addr(&from.dst, &to.dst).fold32();
+    let ports = Sum::ZERO.change(from.ports(), to.ports()).fold32();
+    frame.write(quoted.l4, &to.ports().rotate_left(16))?;
+    // In IPv4 the quoted header's own checksum makes up for its addresses.
+    let mut payload = Sum::ZERO.plus(ports);
+    if packet.is_v6() {
+        frame.write(quoted.l3 + 8, &to.dst)?;
+        frame.write(quoted.l3 + 24, &to.src)?;
+        payload = payload.plus(addresses);
+    } else {
+        frame.write(quoted.l3 + 12, &[to.dst.last_word(), to.src.last_word()])?;
+        frame.patch_ip_checksum(quoted.l3, addresses)?;
+    }
+    payload = payload.plus(patch_quoted_checksum(frame, packet, Sum::ZERO.plus(addresses).plus(ports).fold32()));
+    frame.patch_l4_checksum(ip.l4 + 2, payload.fold32(), 0)?;
+
+    // A router's address stays, unless the flow's source is hidden from the receiver too.
+    let source = if from.src == to.src { &ip.src } else { &to.src };
+    let outer = write_addresses(frame, packet, [source, &to.dst], hops, None)?;
+    if packet.is_v6() { frame.patch_l4_checksum(ip.l4 + 2, outer, BPF_F_PSEUDO_HDR) } else { Ok(()) }
+}
+
+/// Repairs the quoted transport checksum, if the quote is long enough to have it. Returns the change to that field.
+#[inline(never)]
+fn patch_quoted_checksum(frame: impl Frame, packet: &Packet, change: u32) -> u32 {
+    let proto = packet.tuple.proto;
+    let offset = packet.quoted.l4 + checksum_offset(proto);
+    match frame.read::<u16>(offset) {
+        Some(old) if old != 0 && proto != Proto::SCTP && offset + 2 <= packet.ip.end => {
+            let new = Sum::ZERO.plus(change).patch(old);
+            let new = if new == 0 && proto == Proto::UDP { !0 } else { new };
+            frame.write(offset, &new).map_or(0, |()| Sum::ZERO.change(old.into(), new.into()).fold32())
+        }
+        _ => 0,
+    }
+}
+
+/// Writes a new IP header at `l3`.
+#[inline(never)]
+pub fn write_ip_header(frame: impl Frame, l3: u32, tuple: &Tuple, tos: u8, payload_len: u32) -> Done {
+    const DONT_FRAGMENT: u32 = 0x4000;
+    const TTL: u32 = 64;
+    let (tos, proto) = (u32::from(tos), u32::from(tuple.proto.0));
+    if tuple.is_v6() {
+        frame.write_summed(l3, &[6 << 28 | tos << 20, payload_len << 16 | proto << 8 | TTL].map(u32::to_be))?;
+        frame.write_summed(l3 + 8, &tuple.src)?;
+        return frame.write_summed(l3 + 24, &tuple.dst);
+    }
+    let first = (0x45 << 24 | tos << 16 | (20 + payload_len) & 0xffff).to_be();
+    let (second, third) = (DONT_FRAGMENT.to_be(), (TTL << 24 | proto << 16).to_be());
+    let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
+    let checksum = Sum::ZERO.plus(first).plus(second).plus(third).plus(src).plus(dst).field();
+    frame.write_summed(l3, &[first, second, third | u32::from(checksum) << 16, src, dst])
 }

@@ -1,4 +1,4 @@
-//! The packet. Writes go through the kernel's helpers: direct writes would make every packet pay for a copy-on-write check.
+//! The packet at a TC hook. Writes go through the kernel's helpers: direct writes would make every packet pay for a copy-on-write check.
 
 use core::{
     mem::MaybeUninit,
@@ -11,9 +11,13 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use bytemuck::Pod;
+use shunt_common::{Port, wire::Proto};
 
-use super::{Verdict, state::Route};
-use crate::{kernel, maps};
+use super::{
+    frame::{Done, Frame, Refused},
+    verdict::Verdict,
+};
+use crate::{kernel, maps::CONFIG};
 
 pub const PACKET_HOST: u32 = 0;
 pub const PACKET_OTHERHOST: u32 = 3;
@@ -28,11 +32,13 @@ impl Tag {
     /// Give it the priority that shunt's nftables rule looks for. Arriving at a device resets a priority.
     pub const DNAT: Self = Self(1);
     /// Make it arrive at the device that it is about to leave by.
-    pub const TURN: Self = Self(2);
+    pub const REFLECT: Self = Self(2);
     /// It is encapsulated for DSR, and has the client's address in place of this node's until it leaves the stack.
     pub const ENCAPSULATED: Self = Self(4);
     /// Hand it to the node, by loopback.
     pub const LOOPBACK: Self = Self(8);
+    /// Not a sum of the others: it is a copy, to be made into the early fragment that its mark names.
+    pub const REPLAY: Self = Self(12);
     const ALL: u16 = 15;
 
     #[inline(always)]
@@ -46,14 +52,34 @@ impl Tag {
     }
 }
 
-/// The kernel would not do it.
-pub struct Refused;
-
-pub type Done = Result<(), Refused>;
+/// The kernel's `struct bpf_fib_lookup`, without its unions.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Route {
+    pub family: u8,
+    pub proto: Proto,
+    pub src_port: Port,
+    pub dst_port: Port,
+    /// The packet's length going in; the MTU coming out, if it does not fit.
+    pub length: u16,
+    pub ifindex: u32,
+    pub tos: u32,
+    pub src: [u32; 4],
+    /// The destination going in, the next hop coming out.
+    pub dst: [u32; 4],
+    pub link: [u32; 4],
+}
 
 #[inline(always)]
 fn done(result: i64) -> Done {
     if result as i32 == 0 { Ok(()) } else { Err(Refused) }
+}
+
+/// A length that the verifier can see is from 1 to the size of `T`.
+#[inline(always)]
+fn bounded<T>(len: u32) -> Result<u32, Refused> {
+    let last = kernel::opaque(u64::from(len).wrapping_sub(1));
+    if last < size_of::<T>() as u64 { Ok((kernel::opaque(last) + 1) as u32) } else { Err(Refused) }
 }
 
 #[repr(transparent)]
@@ -61,9 +87,9 @@ fn done(result: i64) -> Done {
 pub struct Skb(*mut __sk_buff);
 
 macro_rules! fields {
-    ($($name:ident),*) => {
+    ($($visibility:vis $name:ident),*) => {
         $(#[inline(always)]
-        pub fn $name(self) -> u32 {
+        $visibility fn $name(self) -> u32 {
             // SAFETY: the context is valid while the program runs. Volatile keeps it one load at a fixed offset.
             unsafe { read_volatile(&raw const (*self.0).$name) }
         })*
@@ -78,8 +104,64 @@ macro_rules! call {
     };
 }
 
+impl Frame for Skb {
+    fields!(len, gso_size);
+
+    #[inline(always)]
+    fn ether_type(self) -> u16 {
+        self.protocol() as u16
+    }
+
+    #[inline(always)]
+    fn peek<'a, const COUNT: usize>(self, offset: u32) -> Option<&'a [u32; COUNT]> {
+        // SAFETY: the verifier allows the access only because of the comparison. BPF loads need no alignment.
+        unsafe {
+            let start = read_volatile(&raw const (*self.0).data) as usize + offset as usize;
+            let end = read_volatile(&raw const (*self.0).data_end) as usize;
+            (start + 4 * COUNT <= end).then(|| &*(start as *const [u32; COUNT]))
+        }
+    }
+
+    #[inline(always)]
+    fn read<T: Pod>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, value.as_mut_ptr().cast(), size_of::<T>() as u32)))
+            .ok()?;
+        // SAFETY: the helper filled it, and any bytes are a valid `Pod`.
+        Some(unsafe { value.assume_init() })
+    }
+
+    #[inline(always)]
+    fn read_into<const LEN: usize, T: Pod>(self, offset: u32, into: &mut T) -> Done {
+        const { assert!(LEN <= size_of::<T>()) };
+        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, from_mut(into).cast(), LEN as u32)))
+    }
+
+    #[inline(always)]
+    fn write<T: Pod>(self, offset: u32, value: &T) -> Done {
+        done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(value).cast(), size_of::<T>() as u32, 0)))
+    }
+
+    #[inline(always)]
+    fn write_summed<T: Pod>(self, offset: u32, value: &T) -> Done {
+        let flags = BPF_F_RECOMPUTE_CSUM.into();
+        done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(value).cast(), size_of::<T>() as u32, flags)))
+    }
+
+    #[inline(always)]
+    fn patch_ip_checksum(self, l3: u32, change: u32) -> Done {
+        done(call!(bpf_l3_csum_replace(self.0, l3 + 10, 0, change.into(), 0)))
+    }
+
+    #[inline(always)]
+    fn patch_l4_checksum(self, offset: u32, change: u32, flags: u32) -> Done {
+        done(call!(bpf_l4_csum_replace(self.0, offset, 0, change.into(), flags.into())))
+    }
+}
+
 impl Skb {
-    fields!(len, protocol, ifindex, pkt_type, priority, mark, gso_size, tc_index, vlan_present, vlan_tci);
+    fields!(pub ifindex, pub ingress_ifindex, pub pkt_type, pub priority, pub mark);
+    fields!(pub tc_index, protocol, vlan_present, vlan_tci);
 
     #[inline(always)]
     pub fn new(ctx: TcContext) -> Self {
@@ -89,6 +171,11 @@ impl Skb {
     #[inline(always)]
     pub fn context(self) -> TcContext {
         TcContext::new(self.0)
+    }
+
+    #[inline(always)]
+    pub fn raw(self) -> *mut __sk_buff {
+        self.0
     }
 
     #[inline(always)]
@@ -109,14 +196,14 @@ impl Skb {
     }
 
     #[inline(always)]
-    fn set_tc_index(self, index: u16) {
+    pub fn set_tc_index(self, index: u16) {
         // SAFETY: as in `set_priority`.
         unsafe { write_volatile(&raw mut (*self.0).tc_index, index.into()) }
     }
 
     #[inline(always)]
     pub fn set_tag(self, tag: Tag) {
-        if let Some(config) = maps::config() {
+        if let Some(config) = CONFIG.get(0) {
             self.set_tc_index(config.redirect_tag ^ tag.0);
         }
     }
@@ -131,67 +218,26 @@ impl Skb {
         })
     }
 
-    /// Words in the part of the packet that is in one piece. They are valid until a helper changes the packet.
+    /// Reads `len` bytes, which must fit in `into`.
     #[inline(always)]
-    pub fn peek<'a, const COUNT: usize>(self, offset: u32) -> Option<&'a [u32; COUNT]> {
-        // SAFETY: the verifier allows the access only because of the comparison. BPF loads need no alignment.
-        unsafe {
-            let start = read_volatile(&raw const (*self.0).data) as usize + offset as usize;
-            let end = read_volatile(&raw const (*self.0).data_end) as usize;
-            (start + 4 * COUNT <= end).then(|| &*(start as *const [u32; COUNT]))
-        }
+    pub fn read_part<T: Pod>(self, offset: u32, len: u32, into: &mut T) -> Done {
+        let len = bounded::<T>(len)?;
+        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, from_mut(into).cast(), len)))
     }
 
+    /// As [`Frame::write_summed`], for the first `len` bytes of `from`.
     #[inline(always)]
-    pub fn read<T: Pod>(self, offset: u32) -> Option<T> {
-        let mut value = MaybeUninit::<T>::uninit();
-        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, value.as_mut_ptr().cast(), size_of::<T>() as u32)))
-            .ok()?;
-        // SAFETY: the helper filled it, and any bytes are a valid `Pod`.
-        Some(unsafe { value.assume_init() })
-    }
-
-    /// Fills the first `LEN` bytes of `into`.
-    #[inline(always)]
-    pub fn read_into<const LEN: usize, T: Pod>(self, offset: u32, into: &mut T) -> Done {
-        const { assert!(LEN <= size_of::<T>()) };
-        done(call!(bpf_skb_load_bytes(self.0.cast(), offset, from_mut(into).cast(), LEN as u32)))
+    pub fn write_part<T: Pod>(self, offset: u32, len: u32, from: &T) -> Done {
+        let len = bounded::<T>(len)?;
+        done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(from).cast(), len, BPF_F_RECOMPUTE_CSUM.into())))
     }
 
     /// The ones' complement sum of `len` bytes, which must fit in `buffer`.
     #[inline(never)]
     pub fn sum(self, offset: u32, len: u32, buffer: &mut [u64; 20]) -> u32 {
         *buffer = [0; 20];
-        let last = kernel::opaque(u64::from(len).wrapping_sub(1));
-        if last < size_of_val(buffer) as u64 {
-            let len = kernel::opaque(last) + 1;
-            call!(bpf_skb_load_bytes(self.0.cast(), offset, buffer.as_mut_ptr().cast(), len as u32));
-        }
+        let _ = self.read_part(offset, len, buffer);
         call!(bpf_csum_diff(null_mut(), 0, buffer.as_mut_ptr().cast(), size_of_val(buffer) as u32, 0)) as u32
-    }
-
-    /// For a change that a checksum field in the packet makes up for.
-    #[inline(always)]
-    pub fn write<T: Pod>(self, offset: u32, value: &T) -> Done {
-        done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(value).cast(), size_of::<T>() as u32, 0)))
-    }
-
-    /// For any other change: also corrects the sum that a NIC made of the whole packet.
-    #[inline(always)]
-    pub fn write_summed<T: Pod>(self, offset: u32, value: &T) -> Done {
-        let flags = BPF_F_RECOMPUTE_CSUM.into();
-        done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(value).cast(), size_of::<T>() as u32, flags)))
-    }
-
-    #[inline(always)]
-    pub fn patch_ip_checksum(self, l3: u32, change: u32) -> Done {
-        done(call!(bpf_l3_csum_replace(self.0, l3 + 10, 0, change.into(), 0)))
-    }
-
-    /// Without the pseudo-header flag this rightly does nothing to a checksum that the NIC has yet to finish.
-    #[inline(always)]
-    pub fn patch_l4_checksum(self, offset: u32, change: u32, flags: u32) -> Done {
-        done(call!(bpf_l4_csum_replace(self.0, offset, 0, change.into(), flags.into())))
     }
 
     #[inline(always)]
@@ -200,7 +246,7 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn truncate(self, len: u32) -> Done {
+    pub fn resize(self, len: u32) -> Done {
         done(call!(bpf_skb_change_tail(self.0, len, 0)))
     }
 
@@ -218,7 +264,7 @@ impl Skb {
     #[inline(always)]
     fn redirected(self, result: i64) -> Verdict {
         self.set_tag(Tag::DONE);
-        if result as i32 == Verdict::REDIRECT.0.get() { Verdict::REDIRECT } else { Verdict::DROP }
+        if result as i32 == Verdict::REDIRECT.0 { Verdict::REDIRECT } else { Verdict::DROP }
     }
 
     #[inline(always)]
@@ -229,6 +275,12 @@ impl Skb {
     #[inline(always)]
     pub fn send_into(self, ifindex: u32) -> Verdict {
         self.redirected(call!(bpf_redirect(ifindex, BPF_F_INGRESS.into())))
+    }
+
+    /// Has a copy arrive at this device, once the packet itself has gone on.
+    #[inline(always)]
+    pub fn send_copy_in(self) {
+        call!(bpf_clone_redirect(self.0, self.ifindex(), BPF_F_INGRESS.into()));
     }
 
     /// Has the kernel resolve the next hop's MAC, and keep its neighbour entry fresh.

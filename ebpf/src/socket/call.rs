@@ -9,14 +9,17 @@ use aya_ebpf::{
     programs::SockAddrContext,
 };
 use shunt_common::{
-    Addr, Peer, Port,
+    Addr, AddrPort, Port,
+    policy::socket::Socket,
     service::{Translation, Translations},
     wire::Proto,
 };
 
-use super::namespace;
-use crate::maps::{CONNECTED, DATAGRAMS};
+use super::probe;
+use crate::maps::{CONFIG, CONNECTED, DATAGRAMS};
 
+/// What a hook returns to let the call go on.
+pub const PROCEED: i32 = 1;
 const ECONNREFUSED: i32 = 111;
 
 pub struct Call<const V6: bool>(SockAddrContext);
@@ -47,23 +50,17 @@ impl<const V6: bool> Call<V6> {
         field!(self.0.sock_addr, __bindgen_anon_1.sk)
     }
 
-    #[inline(always)]
-    pub fn proto(&self) -> Proto {
-        // MPTCP's number does not fit; its subflows come here as TCP.
-        Proto(u8::try_from(field!(self.0.sock_addr, protocol)).unwrap_or(0))
-    }
-
     /// The address that the call names.
     #[inline(always)]
-    pub fn peer(&self) -> Peer {
+    pub fn address(&self) -> AddrPort {
         let ctx = self.0.sock_addr;
         let addr = if V6 { Addr::v6(words!(ctx, user_ip6)) } else { Addr::v4(field!(ctx, user_ip4)) };
-        Peer::new(addr, Port(field!(ctx, user_port) as u16))
+        AddrPort::new(addr, Port(field!(ctx, user_port) as u16))
     }
 
     #[inline(always)]
-    pub fn set_peer(&self, peer: &Peer) {
-        let (ctx, [a, b, c, d]) = (self.0.sock_addr, peer.addr.words());
+    pub fn set_address(&self, address: &AddrPort) {
+        let (ctx, [a, b, c, d]) = (self.0.sock_addr, address.addr.words());
         // SAFETY: the context is valid during the hook, and these fields are writable in hooks of this family.
         unsafe {
             if V6 {
@@ -74,16 +71,16 @@ impl<const V6: bool> Call<V6> {
             } else {
                 write_volatile(&raw mut (*ctx).user_ip4, d);
             }
-            write_volatile(&raw mut (*ctx).user_port, peer.port.0.into());
+            write_volatile(&raw mut (*ctx).user_port, address.port.0.into());
         }
     }
 
     /// What the socket is bound to so far.
     #[inline(always)]
-    pub fn source(&self) -> Peer {
+    pub fn source(&self) -> AddrPort {
         let socket = self.socket();
         let addr = if V6 { Addr::v6(words!(socket, src_ip6)) } else { Addr::v4(field!(socket, src_ip4)) };
-        Peer::new(addr, Port::new(field!(socket, src_port) as u16))
+        AddrPort::new(addr, Port::new(field!(socket, src_port) as u16))
     }
 
     #[inline(always)]
@@ -94,17 +91,6 @@ impl<const V6: bool> Call<V6> {
     #[inline(always)]
     pub fn priority(&self) -> u32 {
         field!(self.socket(), priority)
-    }
-
-    /// The application has chosen the socket's way out, by an address, a device or a mark.
-    #[inline(always)]
-    pub fn has_own_route(&self) -> bool {
-        !self.source().addr.is_unspecified() || field!(self.socket(), bound_dev_if) | field!(self.socket(), mark) != 0
-    }
-
-    #[inline(always)]
-    pub fn meets_output_hooks(&self) -> bool {
-        namespace::has_output_hooks(self.socket(), self.peer().addr.is_v4())
     }
 
     #[inline(always)]
@@ -121,7 +107,7 @@ impl<const V6: bool> Call<V6> {
 
     /// Fails the call as a closed port would. The default, EPERM, makes kernel NFS clients spin.
     #[inline(always)]
-    pub fn refuse(&self) -> i32 {
+    pub fn reject(&self) -> i32 {
         // SAFETY: the helper takes a plain number.
         unsafe { helpers::bpf_set_retval(-ECONNREFUSED) };
         0
@@ -160,6 +146,38 @@ impl<const V6: bool> Call<V6> {
             if self.proto() == Proto::UDP {
                 let _ = DATAGRAMS.delete(self.socket());
             }
+        }
+    }
+}
+
+impl<const V6: bool> Socket for Call<V6> {
+    #[inline(always)]
+    fn proto(&self) -> Proto {
+        // MPTCP's number does not fit; its subflows come here as TCP.
+        Proto(u8::try_from(field!(self.0.sock_addr, protocol)).unwrap_or(0))
+    }
+
+    #[inline(always)]
+    fn is_on_host(&self) -> bool {
+        CONFIG.get(0).is_some_and(|config| config.host_netns == self.netns())
+    }
+
+    #[inline(always)]
+    fn has_own_route(&self) -> bool {
+        !self.source().addr.is_unspecified() || field!(self.socket(), bound_dev_if) | field!(self.socket(), mark) != 0
+    }
+
+    #[inline(always)]
+    fn meets_output_hooks(&self) -> bool {
+        probe::has_output_hooks(self.socket(), self.address().addr.is_v4())
+    }
+
+    #[inline(always)]
+    fn would_show_backend(&self) -> bool {
+        if self.proto() == Proto::UDP {
+            probe::has_error_queue(self.socket(), self.address().addr.is_v4())
+        } else {
+            probe::is_mptcp_subflow(self.socket())
         }
     }
 }

@@ -1,8 +1,10 @@
-//! The whole cluster, with shunt installed as the docs say and no kube-proxy.
+//! The whole cluster: its nodes, its control plane, and the objects in it.
 
 use std::{
     env,
-    net::{Ipv4Addr, SocketAddr},
+    fs::File,
+    io::Write,
+    net::Ipv4Addr,
     sync::{
         OnceLock,
         atomic::{AtomicU8, Ordering},
@@ -10,16 +12,19 @@ use std::{
     thread,
 };
 
-use shunt_lab::{Host, Probe, Stream};
+use shunt_lab::{BACKEND_PORT, Host, json, lab_dir};
 
-use crate::{AGENTS, ControlPlane, Node, Pod, Service, Transport, docs, eventually, network, node::Guest};
+use crate::{
+    AGENTS, ControlPlane, Node, POD_CIDR, Pod, ROUTER, Service, Transport, eventually, names, network, node::Guest,
+    service::PORT,
+};
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub admin: ControlPlane,
     /// A client beyond the router.
     pub outside: Host,
-    web: OnceLock<Service>,
+    pub(crate) web: OnceLock<Service>,
     balancers: AtomicU8,
 }
 
@@ -34,29 +39,80 @@ impl Cluster {
         Self { nodes, admin, outside, web: OnceLock::new(), balancers: 0.into() }
     }
 
-    /// Joins the nodes, and installs shunt and the workloads.
-    pub(crate) fn populate(&self) {
-        self.on_each_node(|node| node.join(&self.admin));
-        self.nodes[0].import("coredns");
-        // Until a node is ready it counts for no DaemonSet, whose rollout would then end at once.
-        self.admin.run("kubectl wait nodes --all --for=condition=Ready --timeout=10m");
-        self.follow(&docs::section("install.md", "Install with Helm"));
-        self.admin.run("kubectl apply -f tests/cluster/manifests");
-        self.web.get_or_init(|| self.expose("web", "web", "Cluster"));
-        self.await_dns();
-    }
-
-    /// The Service in front of [`Cluster::backends`].
-    pub fn web(&self) -> &Service {
-        self.web.get().expect("a populated cluster")
-    }
-
-    /// Waits until every client can find a Service by its name.
+    /// Runs blocks from the docs as they stand, with the shell variables that the docs ask for.
     #[track_caller]
-    pub fn await_dns(&self) {
-        self.admin.rolled_out("-n kube-system deployment/coredns");
-        for client in self.clients() {
-            eventually("cluster DNS", || client.ask(Transport::Tcp, "web:80"));
+    pub fn follow(&self, blocks: &[String]) {
+        let variables =
+            format!("IMAGE_REPOSITORY=localhost/shunt API_SERVER=https://{ROUTER}:6443 CLUSTER_CIDR={POD_CIDR}");
+        for block in blocks {
+            let mut log = File::options().create(true).append(true).open(lab_dir().join("logs/docs.log")).unwrap();
+            log.write_all(block.as_bytes()).unwrap();
+            let ran = self.admin.try_run(&format!("set -u; {variables}\n{block}"));
+            writeln!(log, "{}{}", ran.stdout, ran.stderr).unwrap();
+            ran.success();
+        }
+    }
+
+    /// Waits until each node has one pod with this label and it is ready. They are in the order of the nodes.
+    #[track_caller]
+    pub fn pods(&self, label: &str) -> Vec<Pod> {
+        eventually(&format!("a ready pod with {label} on each node"), || {
+            let list = self.admin.get(&format!("pods --all-namespaces --selector {label}"));
+            let mut pods =
+                list["items"].as_array().unwrap().iter().map(Pod::if_ready).collect::<Result<Vec<_>, _>>()?;
+            pods.sort_by(|a, b| a.node.cmp(&b.node));
+            let nodes: Vec<_> = pods.iter().map(|pod| pod.node.clone()).collect();
+            if nodes.iter().eq(self.nodes.iter().map(|node| &node.name)) { Ok(pods) } else { Err(format!("{nodes:?}")) }
+        })
+    }
+
+    /// shunt's own pods.
+    #[track_caller]
+    pub fn agents(&self) -> Vec<Pod> {
+        self.pods(AGENTS)
+    }
+
+    #[track_caller]
+    pub fn clients(&self) -> Vec<Pod> {
+        self.pods("app=client")
+    }
+
+    #[track_caller]
+    pub fn backends(&self) -> Vec<Pod> {
+        self.pods("app=web")
+    }
+
+    /// Puts a Service in front of the pods labelled `app`, and waits until it is served. It gets an address as a
+    /// cloud's controller would give it one.
+    #[track_caller]
+    pub fn expose(&self, name: &str, app: &str, external_traffic_policy: &str) -> Service {
+        let ports = ["TCP", "UDP"].map(|protocol| {
+            json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": PORT, "targetPort": BACKEND_PORT})
+        });
+        let spec = json!({
+            "type": "LoadBalancer",
+            "selector": {"app": app},
+            "ports": ports,
+            "externalTrafficPolicy": external_traffic_policy,
+        });
+        self.admin.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}));
+        let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": self.next_balancer_ip()}]}}});
+        self.admin.run(&format!("kubectl patch service {name} --subresource=status --type=merge -p '{status}'"));
+        let service = Service { app: app.into(), object: self.admin.get(&format!("service {name}")) };
+        self.await_service(&service);
+        service
+    }
+
+    /// Waits until every node leads the Service's addresses to its ready pods, and to no others.
+    #[track_caller]
+    pub fn await_service(&self, service: &Service) {
+        let pods = self.pods(&format!("app={}", service.app));
+        for node in &self.nodes {
+            eventually("the Service's endpoints", || {
+                node.try_reach(Transport::Tcp, service.cluster_ip(), &names(&pods))
+            });
+            let balancer = self.outside.dial(service.balancer_via(node));
+            eventually("the Service's outside address", || balancer.impatient().try_tcp());
         }
     }
 
@@ -65,78 +121,7 @@ impl Cluster {
         thread::scope(|scope| self.nodes.iter().for_each(|node| drop(scope.spawn(|| work(node)))));
     }
 
-    /// Asserts that `web` reaches all its backends from every pod and node, and from outside through every node.
-    #[track_caller]
-    pub fn assert_serves(&self) {
-        let (web, backends) = (self.web(), self.backends());
-        let backends = crate::names(&backends);
-        for (node, client) in self.nodes.iter().zip(self.clients()) {
-            client.reaches("web:80", &backends);
-            node.reaches(web.cluster_ip(), &backends);
-            self.outside.reaches(web.node_port(node), &backends);
-            self.outside.reaches(web.balancer_via(node), &backends);
-        }
-    }
-
-    /// Probes that open new flows to `web` on those same paths.
-    pub fn new_flows(&self) -> Vec<Probe<'_>> {
-        let (web, mut probes) = (self.web(), Vec::<Probe>::new());
-        for (node, client) in self.nodes.iter().zip(self.clients()) {
-            probes.extend(Transport::ALL.map(|transport| client.probe(transport, web.cluster_ip())));
-            probes.push(node.probe(Transport::Tcp, web.cluster_ip()));
-            let outside = self.outside.dial(web.node_port(node));
-            probes.push(Box::new(move || outside.try_tcp().map(drop)));
-        }
-        probes
-    }
-
-    /// Probes that each keep using a connection to `web` that is opened now: from each pod and node to each backend.
-    pub fn inside_connections(&self) -> Vec<Probe<'static>> {
-        let (clients, backends, mut probes) = (self.clients(), self.backends(), Vec::new());
-        for client in clients.iter().map(|pod| &**pod).chain(self.nodes.iter().map(|node| &**node)) {
-            for backend in &backends {
-                let mut connections = (0..100).map(|_| client.connect(self.web().cluster_ip()));
-                probes.push(connections.find(|open| open.reply.backend == backend.name).expect(&backend.name).probe());
-            }
-        }
-        probes
-    }
-
-    /// The same from outside, through each node to each backend.
-    pub fn outside_connections(&self) -> Vec<Probe<'static>> {
-        let mut probes = Vec::<Probe>::new();
-        for backend in self.backends() {
-            for node in &self.nodes {
-                let stream = self.connect_from_outside(self.web().node_port(node), &backend);
-                probes.push(Box::new(move || stream.try_echo(32)));
-            }
-        }
-        probes
-    }
-
-    /// Connects until the connection leads to this backend.
-    #[track_caller]
-    pub fn connect_from_outside(&self, to: SocketAddr, backend: &Pod) -> Stream {
-        let mut streams = (0..100).map(|_| self.outside.dial(to).tcp());
-        streams.find(|stream| stream.reply.backend == backend.name).expect(&backend.name)
-    }
-
-    /// Waits for shunt's pods to go, and asserts that they have left no state and no filter behind.
-    #[track_caller]
-    pub fn assert_shunt_is_gone(&self) {
-        eventually("shunt's pods to go", || {
-            match self.admin.run(&format!("kubectl get pods -A -l {AGENTS} -o name")) {
-                pods if pods.is_empty() => Ok(()),
-                pods => Err(pods),
-            }
-        });
-        for node in &self.nodes {
-            assert!(!node.run("ls /sys/fs/bpf").contains("shunt"), "{} still has shunt's pins", node.name);
-            assert_eq!(node.run("tc filter show dev eth0 ingress; tc filter show dev eth0 egress"), "");
-        }
-    }
-
-    pub(crate) fn next_balancer_ip(&self) -> Ipv4Addr {
+    fn next_balancer_ip(&self) -> Ipv4Addr {
         Ipv4Addr::new(203, 0, 113, 1 + self.balancers.fetch_add(1, Ordering::Relaxed))
     }
 }

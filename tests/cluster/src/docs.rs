@@ -1,14 +1,10 @@
 //! The commands in `docs/`, read when a test runs so that the two cannot drift apart.
 
-use std::{
-    fs::{self, File},
-    io::Write,
-};
+use std::fs;
 
 use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag, TagEnd};
-use shunt_lab::lab_dir;
 
-use crate::{Cluster, POD_CIDR, ROUTER, control_plane::checkout};
+use crate::control_plane::checkout;
 
 /// The `sh` blocks between this heading and the next, of which there must be some.
 #[track_caller]
@@ -41,20 +37,4 @@ fn shell_blocks(markdown: &str, wanted: &str) -> Vec<String> {
 pub fn split_before<'a>(blocks: &'a [String], words: &str) -> (&'a [String], &'a [String]) {
     let place = blocks.iter().position(|block| block.contains(words));
     blocks.split_at(place.unwrap_or_else(|| panic!("none of these commands has {words:?}: {blocks:#?}")))
-}
-
-impl Cluster {
-    /// Runs blocks from the docs as they stand, with the shell variables that the docs ask for.
-    #[track_caller]
-    pub fn follow(&self, blocks: &[String]) {
-        let variables =
-            format!("IMAGE_REPOSITORY=localhost/shunt API_SERVER=https://{ROUTER}:6443 CLUSTER_CIDR={POD_CIDR}");
-        for block in blocks {
-            let mut log = File::options().create(true).append(true).open(lab_dir().join("logs/docs.log")).unwrap();
-            log.write_all(block.as_bytes()).unwrap();
-            let ran = self.admin.try_run(&format!("set -u; {variables}\n{block}"));
-            writeln!(log, "{}{}", ran.stdout, ran.stderr).unwrap();
-            ran.success();
-        }
-    }
 }

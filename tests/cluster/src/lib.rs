@@ -18,6 +18,7 @@ mod pod;
 pub mod protocol;
 mod service;
 mod wait;
+mod workload;
 
 pub use client::{Client, Connection, Transport};
 pub use cluster::Cluster;

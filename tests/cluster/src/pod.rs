@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use shunt_lab::Value;
 
-use crate::{Client, Cluster, eventually};
+use crate::Client;
 
 /// The label of shunt's own pods.
 pub const AGENTS: &str = "app.kubernetes.io/name=shunt";
@@ -26,7 +26,7 @@ impl Deref for Pod {
 }
 
 impl Pod {
-    fn if_ready(object: &Value) -> Result<Self, String> {
+    pub(crate) fn if_ready(object: &Value) -> Result<Self, String> {
         let (metadata, status) = (&object["metadata"], &object["status"]);
         let text = |field: &Value| field.as_str().unwrap_or_default().to_owned();
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
@@ -45,37 +45,6 @@ impl Pod {
     /// How often the kubelet has started the first container again.
     pub fn restarts(&self) -> u64 {
         self.object["status"]["containerStatuses"][0]["restartCount"].as_u64().unwrap()
-    }
-}
-
-impl Cluster {
-    /// Waits until each node has one pod with this label and it is ready. They are in the order of the nodes.
-    #[track_caller]
-    pub fn pods(&self, label: &str) -> Vec<Pod> {
-        eventually(&format!("a ready pod with {label} on each node"), || {
-            let list = self.admin.get(&format!("pods --all-namespaces --selector {label}"));
-            let mut pods =
-                list["items"].as_array().unwrap().iter().map(Pod::if_ready).collect::<Result<Vec<_>, _>>()?;
-            pods.sort_by(|a, b| a.node.cmp(&b.node));
-            let nodes: Vec<_> = pods.iter().map(|pod| pod.node.clone()).collect();
-            if nodes.iter().eq(self.nodes.iter().map(|node| &node.name)) { Ok(pods) } else { Err(format!("{nodes:?}")) }
-        })
-    }
-
-    /// shunt's own pods.
-    #[track_caller]
-    pub fn agents(&self) -> Vec<Pod> {
-        self.pods(AGENTS)
-    }
-
-    #[track_caller]
-    pub fn clients(&self) -> Vec<Pod> {
-        self.pods("app=client")
-    }
-
-    #[track_caller]
-    pub fn backends(&self) -> Vec<Pod> {
-        self.pods("app=web")
     }
 }
 

@@ -2,52 +2,16 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use shunt_lab::{BACKEND_PORT, Value, json};
+use shunt_lab::Value;
 
-use crate::{Cluster, Node, Transport, eventually, names, network::on_router};
+use crate::{Node, network::on_router};
 
-const PORT: u16 = 80;
+pub(crate) const PORT: u16 = 80;
 
 /// A Service of type LoadBalancer, with one port for both TCP and UDP.
 pub struct Service {
-    app: String,
+    pub(crate) app: String,
     pub object: Value,
-}
-
-impl Cluster {
-    /// Puts a Service in front of the pods labelled `app`, and waits until it is served. It gets an address as a
-    /// cloud's controller would give it one.
-    #[track_caller]
-    pub fn expose(&self, name: &str, app: &str, external_traffic_policy: &str) -> Service {
-        let ports = ["TCP", "UDP"].map(|protocol| {
-            json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": PORT, "targetPort": BACKEND_PORT})
-        });
-        let spec = json!({
-            "type": "LoadBalancer",
-            "selector": {"app": app},
-            "ports": ports,
-            "externalTrafficPolicy": external_traffic_policy,
-        });
-        self.admin.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}));
-        let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": self.next_balancer_ip()}]}}});
-        self.admin.run(&format!("kubectl patch service {name} --subresource=status --type=merge -p '{status}'"));
-        let service = Service { app: app.into(), object: self.admin.get(&format!("service {name}")) };
-        self.await_service(&service);
-        service
-    }
-
-    /// Waits until every node leads the Service's addresses to its ready pods, and to no others.
-    #[track_caller]
-    pub fn await_service(&self, service: &Service) {
-        let pods = self.pods(&format!("app={}", service.app));
-        for node in &self.nodes {
-            eventually("the Service's endpoints", || {
-                node.try_reach(Transport::Tcp, service.cluster_ip(), &names(&pods))
-            });
-            let balancer = self.outside.dial(service.balancer_via(node));
-            eventually("the Service's outside address", || balancer.impatient().try_tcp());
-        }
-    }
 }
 
 impl Service {

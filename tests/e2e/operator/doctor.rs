@@ -22,7 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-/// One check's findings, a line for each: the level, the message and how to mend it.
+/// One check's findings, a line for each: the level, the message and how to fix it.
 fn lines((_, diagnosis): &(i32, Value), check: &str) -> String {
     let findings = diagnosis["findings"].as_array().unwrap().iter().filter(|finding| finding["check"] == check);
     findings.map(|finding| format!("{} {} {}\n", finding["level"], finding["message"], finding["mend"])).collect()
@@ -121,7 +121,7 @@ fn sysctls_and_bridges_are_checked(lab: &Lab) {
         let _set = set(name, value);
         assert_line(&findings(agent, check), &parts);
     }
-    let _mended =
+    let _repaired =
         [set("ipv4/ip_local_port_range", "1024 65000"), set("ipv4/ip_local_reserved_ports", "22,30000-32767")];
     assert_passes(agent, "sysctls");
 

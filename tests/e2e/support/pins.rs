@@ -13,8 +13,8 @@ pub fn state_dir(node: &Node) -> PathBuf {
     node.bpf_root().join("shunt/default")
 }
 
-fn map_path(node: &Node, map: &str) -> PathBuf {
-    state_dir(node).join("v1/maps").join(map)
+pub fn map_path(node: &Node, map: &str) -> PathBuf {
+    state_dir(node).join("v2/maps").join(map)
 }
 
 #[track_caller]
@@ -38,6 +38,11 @@ pub fn delete(node: &Node, map: &str, key: &[String]) {
 #[track_caller]
 pub fn insert(node: &Node, map: &str, key: &[String], value: &[String]) {
     bpftool("map update", &map_path(node, map), &[&["key".into()], key, &["value".into()], value].concat()).success();
+}
+
+#[track_caller]
+pub fn capacity(node: &Node, map: &str) -> u64 {
+    bpftool("-j map show", &map_path(node, map), &[]).json()["max_entries"].as_u64().unwrap()
 }
 
 /// Every file below a folder.

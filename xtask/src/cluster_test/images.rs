@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::{
+    arch::Arch,
     archive::Tar,
-    build::Arch,
     guest,
     image::{self, Layer},
     shell::{self, Run},

@@ -9,7 +9,8 @@ use clap::{Args, ValueEnum};
 use serde_json::json;
 
 use crate::{
-    build::{self, Arch},
+    arch::Arch,
+    build,
     guest::{Guest, Kernel, Payload},
     image, lab,
     setup::{self, Need},

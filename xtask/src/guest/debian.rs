@@ -8,9 +8,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::entries;
 use crate::{
-    build::Arch,
+    arch::Arch,
     shell::{self, Run},
 };
 
@@ -70,7 +69,7 @@ impl Apt {
 
     fn unpack_downloads(self, to: &Path) -> Result<()> {
         fs::create_dir_all(to)?;
-        let downloads = entries(&self.folder.join("archives"))?;
+        let downloads = shell::entries(&self.folder.join("archives"))?;
         downloads.iter().filter(|path| path.extension() == Some("deb".as_ref())).try_for_each(|deb| unpack(deb, to))
     }
 }

@@ -8,9 +8,9 @@ use std::{
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use super::{cached, debian::Apt, disk, entries};
+use super::{cache::cached, debian::Apt, disk};
 use crate::{
-    build::Arch,
+    arch::Arch,
     shell::{self, Run},
 };
 
@@ -54,7 +54,7 @@ impl Kernel {
             let root = scratch.join("root");
             super::root::merge_usr(&root)?;
             Apt::new(scratch, arch)?.unpack_target_of(&package, &root)?;
-            let modules = entries(&root.join("lib/modules"))?.pop().context("the kernel has no modules")?;
+            let modules = shell::entries(&root.join("lib/modules"))?.pop().context("the kernel has no modules")?;
             let release = modules.file_name().unwrap_or_default().to_string_lossy();
             fs::copy(root.join(format!("boot/vmlinuz-{release}")), made.join("vmlinuz"))?;
 
@@ -70,7 +70,7 @@ impl Kernel {
 
 fn prune(modules: &Path) -> Result<()> {
     for (parent, kept) in KEPT_FOLDERS {
-        for path in entries(&modules.join(parent))? {
+        for path in shell::entries(&modules.join(parent))? {
             if path.is_dir() && !kept.iter().any(|name| path.ends_with(name)) {
                 shell::remove_dir(&path)?;
             }

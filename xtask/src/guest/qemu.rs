@@ -8,9 +8,15 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{Kernel, Payload, TOOLS, disk, entries, root, write_script};
+use super::{
+    cache::TOOLS,
+    disk,
+    kernel::Kernel,
+    payload::{Payload, write_script},
+    root,
+};
 use crate::{
-    build::Arch,
+    arch::Arch,
     setup::{self, Need},
     shell,
 };
@@ -62,7 +68,7 @@ impl Guest {
 
         fs::create_dir(&early)?;
         write_script(&early.join("init"), include_str!("../../scripts/initramfs.sh"))?;
-        for file in entries(&kernel.join("boot-modules"))?.into_iter().chain([root.join("busybox")]) {
+        for file in shell::entries(&kernel.join("boot-modules"))?.into_iter().chain([root.join("busybox")]) {
             fs::copy(&file, early.join(file.file_name().unwrap_or_default()))?;
         }
         disk::initramfs(&early, &initramfs)?;

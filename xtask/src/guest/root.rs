@@ -8,8 +8,8 @@ use std::{
 
 use anyhow::Result;
 
-use super::{cached, debian::Apt, disk};
-use crate::build::Arch;
+use super::{cache::cached, debian::Apt, disk};
+use crate::arch::Arch;
 
 const BASE: [&str; 7] = ["busybox-static", "conntrack", "dash", "iproute2", "iptables", "kmod", "nftables"];
 

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::{conda, download};
 use crate::{
+    arch::Arch,
     archive,
-    build::Arch,
     shell::{self, Run},
 };
 

@@ -1,15 +1,11 @@
 //! The socket hooks.
 
-use std::{
-    fs::File,
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
-    path::Path,
-};
+use std::{fs::File, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Context, Result};
 
 use super::link::{self, Outcome};
-use crate::datapath::bpf::{Program, Programs, sys};
+use crate::datapath::bpf::{Program, Programs};
 
 /// Returns how many hooks were missing.
 pub fn attach(links: &Path, root: &Path, programs: &Programs) -> Result<usize> {
@@ -17,8 +13,7 @@ pub fn attach(links: &Path, root: &Path, programs: &Programs) -> Result<usize> {
     let id = cgroup.metadata()?.ino();
     let mut missing = 0;
     for program in Program::SOCKET_HOOKS {
-        let (fd, hook) = (programs.get(program)?, program.cgroup_hook().context("not a socket hook")?);
-        let create = || sys::create_link(fd, cgroup.as_raw_fd().cast_unsigned(), hook, 0);
+        let (fd, create) = (programs.get(program)?, || programs.link_to_cgroup(program, &cgroup));
         let outcome = link::ensure(&links.join(program.name()), (id, false), fd, create);
         let outcome = outcome.with_context(|| format!("cannot attach {} to {}", program.name(), root.display()))?;
         missing += usize::from(outcome == Outcome::Attached);
@@ -28,7 +23,13 @@ pub fn attach(links: &Path, root: &Path, programs: &Programs) -> Result<usize> {
 
 /// How many of the hooks are attached.
 pub fn attached(links: &Path) -> usize {
-    Program::SOCKET_HOOKS.iter().filter_map(|program| link::target(&links.join(program.name()), false)).count()
+    program_ids(links).count()
+}
+
+/// The programs that are attached now, which may be an earlier agent's.
+pub fn program_ids(links: &Path) -> impl Iterator<Item = u32> {
+    let hooks = Program::SOCKET_HOOKS.into_iter();
+    hooks.filter_map(|program| link::info(&links.join(program.name()), false)).map(|link| link.program_id)
 }
 
 pub fn detach(links: &Path) -> Result<()> {

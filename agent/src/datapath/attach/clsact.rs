@@ -19,10 +19,7 @@ use super::{
 use crate::{
     datapath::{
         State,
-        bpf::{
-            Program, Programs, Role,
-            sys::{self, ProgramInfo},
-        },
+        bpf::{Program, Programs, Role, sys},
         plan::stable_hash,
     },
     netlink::{Netlink, encode_attributes},
@@ -78,6 +75,18 @@ impl Clsact {
         self.ours(ifindex, side).is_ok_and(|ours| see_all_ip(&ours))
     }
 
+    pub fn program_id(&self, ifindex: u32, side: Side) -> Option<u32> {
+        self.ours(ifindex, side).ok()?.into_iter().find_map(|filter| Some(filter.program?.id))
+    }
+
+    /// Replaces the program of each `bpf` filter.
+    pub fn swap(&self, ifindex: u32, side: Side, code: BorrowedFd) -> Result<()> {
+        for filter in self.ours(ifindex, side)?.iter().filter(|filter| filter.kind == "bpf") {
+            self.write(ifindex, side, (Slot::of(filter), filter.handle), code, NLM_F_REPLACE)?;
+        }
+        Ok(())
+    }
+
     pub fn attach(&self, ifindex: u32, side: Side, programs: &Programs, program: Program) -> Result<Outcome> {
         let code = |is_u32| programs.get_as(program, if is_u32 { Role::Action } else { Role::Classifier });
         let ours = self.ours(ifindex, side)?;
@@ -92,7 +101,7 @@ impl Clsact {
             let mut outcome = Outcome::AlreadyThere;
             for filter in &ours {
                 let (slot, code) = (Slot::of(filter), code(filter.kind == "u32")?);
-                if filter.program.as_ref().map(|program| program.id) != Some(sys::info::<ProgramInfo>(code)?.id) {
+                if filter.program.as_ref().map(|program| program.id) != Some(sys::program_id(code)?) {
                     self.write(ifindex, side, (slot, filter.handle), code, NLM_F_REPLACE)?;
                     outcome = Outcome::Swapped;
                 }

@@ -6,7 +6,13 @@ use std::{
     path::Path,
 };
 
-use crate::datapath::bpf::sys::{self, LinkInfo, ProgramInfo};
+use anyhow::Result;
+use aya::programs::links::FdLink;
+
+use crate::datapath::bpf::{
+    Program, Programs,
+    sys::{self, LinkInfo},
+};
 
 /// What it took to get a program attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,17 +24,14 @@ pub enum Outcome {
     MovedAhead,
 }
 
-/// What the link pinned at `pin` is attached to, if anything: a cgroup's id, or a device's index.
-pub fn target(pin: &Path, is_device: bool) -> Option<u64> {
-    open(pin, is_device).map(|(_, info)| info.target).filter(|&target| target != 0)
+/// The link that is pinned at `pin`, if it is attached.
+pub fn info(pin: &Path, is_device: bool) -> Option<LinkInfo> {
+    open(pin, is_device).map(|(_, info)| info).filter(|info| info.target != 0)
 }
 
 fn open(pin: &Path, is_device: bool) -> Option<(OwnedFd, LinkInfo)> {
-    let link = sys::open_pinned(pin).ok()?;
-    let mut info: LinkInfo = sys::info(link.as_fd()).ok()?;
-    if is_device {
-        info.target &= u64::from(u32::MAX);
-    }
+    let link = sys::open_link(pin).ok()?;
+    let info = sys::link_info(link.as_fd(), is_device).ok()?;
     Some((link, info))
 }
 
@@ -37,15 +40,19 @@ pub fn ensure(
     pin: &Path,
     (target, is_device): (u64, bool),
     program: BorrowedFd,
-    create: impl FnOnce() -> io::Result<OwnedFd>,
-) -> io::Result<Outcome> {
+    create: impl FnOnce() -> Result<FdLink>,
+) -> Result<Outcome> {
     if let Some((link, info)) = open(pin, is_device).filter(|(_, info)| info.target == target) {
-        if info.program_id == sys::info::<ProgramInfo>(program)?.id {
+        if info.program_id == sys::program_id(program)? {
             return Ok(Outcome::AlreadyThere);
         }
-        return sys::update_link(link.as_fd(), program).map(|()| Outcome::Swapped);
+        sys::update_link(link.as_fd(), program)?;
+        return Ok(Outcome::Swapped);
     }
-    replace(pin, &create()?).map(|()| Outcome::Attached)
+    let link = create()?;
+    remove(pin)?;
+    link.pin(pin)?;
+    Ok(Outcome::Attached)
 }
 
 /// Moves a TC program from the link at `pin` to the one that `create` makes.
@@ -54,23 +61,24 @@ pub fn ensure(
 /// away only between two quick updates.
 pub fn relocate(
     pin: &Path,
-    program: BorrowedFd,
-    create: impl FnOnce(BorrowedFd) -> io::Result<OwnedFd>,
-) -> io::Result<()> {
-    let (old, for_old, for_new) = (sys::open_pinned(pin)?, sys::load_placeholder()?, sys::load_placeholder()?);
-    let new = create(for_new.as_fd())?;
-    sys::update_link(old.as_fd(), for_old.as_fd())?;
+    programs: &Programs,
+    program: Program,
+    create: impl FnOnce(Program) -> Result<FdLink>,
+) -> Result<()> {
+    let mut next = pin.to_owned().into_os_string();
+    next.push("_next");
+    let (next, program, placeholder) = (Path::new(&next), programs.get(program)?, programs.get(Program::HoldOld)?);
+    remove(next)?;
+    create(Program::HoldNew)?.pin(next)?;
+    let (old, new) = (sys::open_link(pin)?, sys::open_link(next)?);
+    sys::update_link(old.as_fd(), placeholder)?;
     sys::update_link(new.as_fd(), program)?;
-    replace(pin, &new)
-}
-
-fn replace(pin: &Path, link: &OwnedFd) -> io::Result<()> {
-    remove(pin)?;
-    sys::pin(link.as_fd(), pin)
+    fs::rename(next, pin)?;
+    Ok(sys::detach_link(old.as_fd())?)
 }
 
 pub fn remove(pin: &Path) -> io::Result<()> {
-    match sys::open_pinned(pin) {
+    match sys::open_link(pin) {
         Ok(link) => sys::detach_link(link.as_fd()).and_then(|()| fs::remove_file(pin)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         Err(error) => Err(error),

@@ -2,10 +2,14 @@
 //!
 //! Either way the links folder has an entry for each attachment, so that it can be found without the agent.
 
-use std::{collections::BTreeSet, fs, io, os::fd::BorrowedFd, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    fs,
+    os::fd::{AsFd, BorrowedFd},
+    path::PathBuf,
+};
 
 use anyhow::Result;
-use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type};
 use shunt_common::flow::Side;
 
 use super::{
@@ -18,7 +22,7 @@ use crate::{
         bpf::{Program, Programs, sys},
         state::names_in,
     },
-    node::tc::Hook,
+    node::tc::{self, Hook},
 };
 
 pub struct Tc {
@@ -54,33 +58,54 @@ impl Tc {
         if entry.is_dir() {
             return self.clsact.is_attached(ifindex, side).then_some(Mechanism::Clsact);
         }
-        (link::target(&entry, true) == Some(ifindex.into())).then_some(Mechanism::Tcx)
+        link::info(&entry, true).filter(|link| link.target == u64::from(ifindex)).map(|_| Mechanism::Tcx)
+    }
+
+    /// Every hook that has a program, with that program's id. It may be an earlier agent's.
+    pub fn attached(&self) -> Result<Vec<(u32, Side, u32)>> {
+        let hooks = self.devices()?.into_iter().flat_map(|ifindex| [(ifindex, Side::EGRESS), (ifindex, Side::INGRESS)]);
+        let with_program = |(ifindex, side)| {
+            let entry = self.entry(ifindex, side);
+            let id = if entry.is_dir() {
+                self.clsact.program_id(ifindex, side)?
+            } else {
+                link::info(&entry, true)?.program_id
+            };
+            Some((ifindex, side, id))
+        };
+        Ok(hooks.filter_map(with_program).collect())
+    }
+
+    /// Replaces the program of a hook that has one, where it is.
+    pub fn swap(&self, ifindex: u32, side: Side, program: BorrowedFd) -> Result<()> {
+        let entry = self.entry(ifindex, side);
+        if entry.is_dir() {
+            return self.clsact.swap(ifindex, side, program);
+        }
+        Ok(sys::update_link(sys::open_link(&entry)?.as_fd(), program)?)
     }
 
     /// Goes before other programs, which still run: a verdict of theirs could otherwise hide packets from shunt.
     /// `hook` is what was there a moment ago.
     pub fn attach(
         &self,
-        ifindex: u32,
+        (ifindex, device): (u32, &str),
         side: Side,
         hook: &Hook,
         programs: &Programs,
         program: Program,
     ) -> Result<Outcome> {
-        let (entry, fd) = (self.entry(ifindex, side), programs.get(program)?);
+        let entry = self.entry(ifindex, side);
+        if !entry.exists() && !tc::has_tcx() {
+            fs::create_dir(&entry)?;
+        }
         if !entry.is_dir() {
-            let kind =
-                if side == Side::INGRESS { bpf_attach_type::BPF_TCX_INGRESS } else { bpf_attach_type::BPF_TCX_EGRESS };
-            let create = |program: BorrowedFd| sys::create_link(program, ifindex, kind, BPF_F_BEFORE);
-            match link::ensure(&entry, (ifindex.into(), true), fd, || create(fd)) {
-                // The kernel has no TCX.
-                Err(error) if error.kind() == io::ErrorKind::InvalidInput && !entry.exists() => fs::create_dir(&entry)?,
-                Ok(Outcome::AlreadyThere | Outcome::Swapped) if hook.has_foreign_tcx_ahead() => {
-                    link::relocate(&entry, fd, create)?;
-                    return Ok(Outcome::MovedAhead);
-                }
-                result => return Ok(result?),
+            let create = |program| programs.link_to_device(program, device, side);
+            let outcome = link::ensure(&entry, (ifindex.into(), true), programs.get(program)?, || create(program))?;
+            if outcome == Outcome::Attached || !hook.has_foreign_tcx_ahead() {
+                return Ok(outcome);
             }
+            return link::relocate(&entry, programs, program, create).map(|()| Outcome::MovedAhead);
         }
         self.clsact.attach(ifindex, side, programs, program)
     }

@@ -1,92 +1,92 @@
-//! A typed BPF map, with the batch operations that aya lacks.
+//! aya's typed map, with the batch operations that it lacks.
 
 use std::{
     io::{self, ErrorKind},
-    marker::PhantomData,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::Path,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, MapData, MapError, MapInfo};
 use aya_obj::generated::{BPF_ANY, BPF_NOEXIST};
-use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
+use bytemuck::Pod;
 
-use super::sys::{self, Cursor, Elements, MapInfo};
+use super::sys::{self, Cursor};
 
 const SCAN_BYTES: usize = 64 << 10;
 
+/// `shunt_common` knows nothing of aya, so its types need this to pass for aya's `Pod`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: bytemuck's `Pod` promises all that aya's does.
+unsafe impl<T: Pod> aya::Pod for Plain<T> {}
+
+/// Any map that has one value for each key: the calls for an array or a trie are those for a hash table.
 #[derive(Debug)]
 pub struct Map<K, V> {
+    typed: Mutex<HashMap<MapData, Plain<K>, Plain<V>>>,
     fd: OwnedFd,
-    shape: MapInfo,
-    types: PhantomData<fn(K, V)>,
+    info: MapInfo,
 }
 
 impl<K: Pod, V: Pod> Map<K, V> {
-    pub fn new(fd: OwnedFd) -> Result<Self> {
-        let shape: MapInfo = sys::info(fd.as_fd())?;
-        let sizes = (shape.key_size as usize, shape.value_size as usize);
-        ensure!(
-            sizes == (size_of::<K>(), size_of::<V>()),
-            "its keys and values are not the size that this release uses"
-        );
-        Ok(Self { fd, shape, types: PhantomData })
+    pub fn new(data: MapData) -> Result<Self> {
+        let (fd, info) = (data.fd().as_fd().try_clone_to_owned()?, data.info()?);
+        let typed = aya::maps::Map::HashMap(data).try_into().context("it is not as this release makes it")?;
+        Ok(Self { typed: Mutex::new(typed), fd, info })
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        sys::open_pinned(path)
-            .map_err(Into::into)
-            .and_then(Self::new)
-            .with_context(|| format!("cannot open the map {}", path.display()))
+        let opened = MapData::from_pin(path).map_err(|error| os_error(error).into()).and_then(Self::new);
+        opened.with_context(|| format!("cannot open the map {}", path.display()))
     }
 
-    pub fn shape(&self) -> &MapInfo {
-        &self.shape
+    pub fn info(&self) -> &MapInfo {
+        &self.info
     }
 
-    fn elements(&self) -> Elements<'_> {
-        Elements::new(self.fd.as_fd(), &self.shape, 1)
+    fn typed(&self) -> MutexGuard<'_, HashMap<MapData, Plain<K>, Plain<V>>> {
+        self.typed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn get(&self, key: &K) -> io::Result<Option<V>> {
-        let mut value = V::zeroed();
-        let found = tolerate(ErrorKind::NotFound, self.elements().lookup(bytes_of(key), bytes_of_mut(&mut value)))?;
-        Ok(found.then_some(value))
+        match self.typed().get(&Plain(*key), 0) {
+            Err(MapError::KeyNotFound) => Ok(None),
+            found => found.map(|Plain(value)| Some(value)).map_err(os_error),
+        }
     }
 
-    /// The value of each CPU, in a per-CPU map.
-    pub fn get_per_cpu(&self, key: &K) -> io::Result<Vec<V>> {
-        let mut values = vec![V::zeroed(); aya::util::nr_cpus().map_err(|(_, error)| error)?];
-        Elements::new(self.fd.as_fd(), &self.shape, values.len()).lookup(bytes_of(key), cast_slice_mut(&mut values))?;
-        Ok(values)
+    fn insert(&self, key: &K, value: &V, flags: u32) -> io::Result<()> {
+        self.typed().insert(Plain(*key), Plain(*value), flags.into()).map_err(os_error)
     }
 
     pub fn put(&self, key: &K, value: &V) -> io::Result<()> {
-        self.elements().update(bytes_of(key), bytes_of(value), BPF_ANY)
+        self.insert(key, value, BPF_ANY)
     }
 
     /// Returns whether the key was absent.
     pub fn put_new(&self, key: &K, value: &V) -> io::Result<bool> {
-        tolerate(ErrorKind::AlreadyExists, self.elements().update(bytes_of(key), bytes_of(value), BPF_NOEXIST))
+        tolerate(ErrorKind::AlreadyExists, self.insert(key, value, BPF_NOEXIST))
     }
 
     pub fn put_all(&self, keys: &[K], values: &[V]) -> io::Result<()> {
-        if keys.is_empty() {
-            Ok(())
-        } else {
-            self.elements().update_batch(keys.len(), cast_slice(keys), cast_slice(values))
-        }
+        // SAFETY: aya has checked the sizes.
+        if keys.is_empty() { Ok(()) } else { unsafe { sys::update_batch(self.as_fd(), keys, values) } }
     }
 
     /// Returns whether the key was there.
     pub fn delete(&self, key: &K) -> io::Result<bool> {
-        tolerate(ErrorKind::NotFound, self.elements().delete(bytes_of(key)))
+        tolerate(ErrorKind::NotFound, self.typed().remove(&Plain(*key)).map_err(os_error))
     }
 
     /// Keys that are not there are skipped.
     pub fn delete_all(&self, mut keys: &[K]) -> io::Result<()> {
         while !keys.is_empty() {
-            let (deleted, result) = self.elements().delete_batch(keys.len(), cast_slice(keys));
+            // SAFETY: aya has checked the sizes.
+            let (deleted, result) = unsafe { sys::delete_batch(self.as_fd(), keys) };
             let missing = !tolerate(ErrorKind::NotFound, result)?;
             keys = keys.get(deleted + usize::from(missing)..).unwrap_or_default();
         }
@@ -99,12 +99,8 @@ impl<K: Pod, V: Pod> Map<K, V> {
         let (mut keys, mut values) = (vec![K::zeroed(); room], vec![V::zeroed(); room]);
         let mut cursor = Cursor::default();
         loop {
-            let (count, is_last) = self.elements().lookup_batch(
-                &mut cursor,
-                room,
-                cast_slice_mut(&mut keys),
-                cast_slice_mut(&mut values),
-            )?;
+            // SAFETY: aya has checked the sizes.
+            let (count, is_last) = unsafe { sys::lookup_batch(self.as_fd(), &mut cursor, &mut keys, &mut values) }?;
             visit(&keys[..count], &values[..count])?;
             if is_last {
                 return Ok(());
@@ -135,6 +131,14 @@ impl<K: Pod, V: Pod> Map<K, V> {
 impl<K, V> AsFd for Map<K, V> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+/// Callers go by the error number.
+fn os_error(error: MapError) -> io::Error {
+    match error {
+        MapError::SyscallError(call) => call.io_error,
+        other => io::Error::other(other),
     }
 }
 

@@ -1,10 +1,13 @@
 //! Maps and programs as the kernel holds them.
 
-mod bytecode;
+mod action;
 mod map;
+mod object;
+mod programs;
 pub mod sys;
 mod table;
 
-pub use bytecode::{Bytecode, Program, Programs, Role};
-pub use map::Map;
-pub use table::Table;
+pub use map::{Map, Plain};
+pub use object::{Constants, OLD_ESTABLISHED, OLD_NEW, SWITCH};
+pub use programs::{Program, Programs, Role};
+pub use table::{Table, outer_pin, repair_slot};

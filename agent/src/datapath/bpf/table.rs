@@ -1,7 +1,6 @@
 //! A map that programs reach through a slot of an outer map, so that it can be resized under them.
 //!
-//! A replacement is pinned as `<name>_next`, put in the slot, and only then renamed, so a crash at any point leaves
-//! enough for [`Table::recover`].
+//! The slot is the truth, and the map's own pin only follows it. So a crash at any point leaves nothing to guess.
 
 use std::{
     collections::HashMap,
@@ -9,24 +8,28 @@ use std::{
     hash::Hash,
     io,
     ops::Deref,
-    os::fd::{AsFd, AsRawFd},
+    os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
+use aya::maps::MapData;
+use aya_obj::generated::{BPF_F_NO_PREALLOC, bpf_map_type};
 use bytemuck::{Pod, bytes_of};
+use shunt_common::layout::{self, MapSpec, Size};
 
-use super::{
-    Map,
-    sys::{self, MapInfo},
-};
+use super::{map::Map, sys::raw};
+
+const PRESENT: u32 = 0;
+/// While a map that the programs write is being replaced, they look here too.
+const PREVIOUS: u32 = 1;
 
 #[derive(Debug)]
 pub struct Table<K, V> {
     map: Map<K, V>,
+    spec: &'static MapSpec,
     pin: PathBuf,
     outer: Map<u32, u32>,
-    slot: u32,
 }
 
 impl<K, V> Deref for Table<K, V> {
@@ -42,73 +45,99 @@ pub fn outer_pin(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}_slots"))
 }
 
+fn create(spec: &MapSpec, capacity: u32) -> Result<MapData> {
+    let (kind, flags) = match spec.size {
+        Size::ResizableLru(_) => (bpf_map_type::BPF_MAP_TYPE_LRU_HASH, 0),
+        _ => (bpf_map_type::BPF_MAP_TYPE_HASH, BPF_F_NO_PREALLOC),
+    };
+    let shape = aya_obj::Map::new_from_params(kind as u32, spec.key_size, spec.value_size, capacity, flags);
+    MapData::create(shape, spec.name, None).with_context(|| format!("cannot make room for {capacity} entries"))
+}
+
+/// Replaces whatever is at `pin`, with no moment at which nothing is.
+fn repin(map: &MapData, pin: &Path) -> Result<()> {
+    let mut next = pin.to_owned().into_os_string();
+    next.push("_next");
+    let _ = fs::remove_file(&next);
+    map.pin(&next)?;
+    Ok(fs::rename(next, pin)?)
+}
+
+/// Makes sure that the outer map's slot has a map, and that this is the one that is pinned.
+pub fn repair_slot(folder: &Path, spec: &MapSpec) -> Result<()> {
+    let (Size::Resizable(capacity) | Size::ResizableLru(capacity)) = spec.size else { return Ok(()) };
+    let (outer, pin) = (Map::<u32, u32>::open(&outer_pin(folder, spec.name))?, folder.join(spec.name));
+    let map = match outer.get(&PRESENT)? {
+        Some(id) => MapData::from_id(id)?,
+        None => {
+            let map = if pin.exists() { MapData::from_pin(&pin)? } else { create(spec, capacity)? };
+            outer.put(&PRESENT, &raw(map.fd().as_fd()))?;
+            map
+        }
+    };
+    let pinned = MapData::from_pin(&pin).and_then(|pinned| pinned.info());
+    if pinned.ok().map(|info| info.id()) == Some(map.info()?.id()) { Ok(()) } else { repin(&map, &pin) }
+}
+
 impl<K: Pod, V: Pod> Table<K, V> {
-    pub fn open(folder: &Path, name: &str, outer: &str, slot: u32) -> Result<Self> {
+    pub fn open(folder: &Path, name: &str) -> Result<Self> {
+        let spec = layout::MAPS.iter().find(|spec| spec.name == name).context("the layout has no such map")?;
         let pin = folder.join(name);
-        Ok(Self { map: Map::open(&pin)?, pin, outer: Map::open(&outer_pin(folder, outer))?, slot })
+        Ok(Self { map: Map::open(&pin)?, spec, pin, outer: Map::open(&outer_pin(folder, name))? })
     }
 
     pub fn capacity(&self) -> u32 {
-        self.shape().max_entries
+        self.info().max_entries()
     }
 
-    fn next_pin(&self) -> PathBuf {
-        let mut path = self.pin.clone().into_os_string();
-        path.push("_next");
-        path.into()
+    fn sibling(&self, capacity: u32) -> Result<Map<K, V>> {
+        create(self.spec, capacity).and_then(Map::new).with_context(|| format!("cannot resize {}", self.pin.display()))
     }
 
-    /// An empty map like this one, but for its size.
-    pub fn sibling(&self, capacity: u32) -> Result<Map<K, V>> {
-        let shape = MapInfo { max_entries: capacity, ..*self.shape() };
-        let btf = (shape.btf_id != 0).then(|| sys::open_btf(shape.btf_id)).transpose()?;
-        let fd = sys::create_map(&shape, btf.as_ref().map(AsFd::as_fd), None);
-        Map::new(fd.with_context(|| format!("cannot make {} with {capacity} entries", self.pin.display()))?)
+    /// Gives the programs `next`, and returns the old map once they have all left it.
+    fn swap(&mut self, next: Map<K, V>) -> Result<Map<K, V>> {
+        self.outer.put(&PRESENT, &raw(next.as_fd()))?;
+        let old = std::mem::replace(&mut self.map, next);
+        repin(&MapData::from_fd(self.map.as_fd().try_clone_to_owned()?)?, &self.pin)?;
+        Ok(old)
     }
 
-    /// Puts the present map in another slot of the outer map too, or clears that slot.
-    pub fn show_in_slot(&self, slot: u32, shown: bool) -> io::Result<()> {
-        if shown { self.outer.put(&slot, &raw(&self.map)) } else { self.outer.delete(&slot).map(drop) }
-    }
-
-    pub fn is_slot_filled(&self, slot: u32) -> io::Result<bool> {
-        Ok(self.outer.get(&slot)?.is_some())
-    }
-
-    /// Gives the programs `next`, and returns the old map once they have all left it. Follow with [`Self::commit`].
-    pub fn swap(&mut self, next: Map<K, V>) -> io::Result<Map<K, V>> {
-        let _ = fs::remove_file(self.next_pin());
-        sys::pin(next.as_fd(), &self.next_pin())?;
-        self.outer.put(&self.slot, &raw(&next))?;
-        Ok(std::mem::replace(&mut self.map, next))
-    }
-
-    pub fn commit(&self) -> io::Result<()> {
-        fs::rename(self.next_pin(), &self.pin)
-    }
-
-    /// Goes by what the programs are using. If a swap was cut short, returns its old map; follow with [`Self::commit`].
-    pub fn recover(&mut self) -> Result<Option<Map<K, V>>> {
-        let in_use = self.outer.get(&self.slot)?;
-        if self.next_pin().exists() {
-            let next = Map::open(&self.next_pin())?;
-            if in_use == Some(next.shape().id) {
-                return Ok(Some(std::mem::replace(&mut self.map, next)));
-            }
-            fs::remove_file(self.next_pin())?;
-        }
-        if in_use != Some(self.shape().id) {
-            self.show_in_slot(self.slot, true)?;
-        }
-        Ok(None)
+    /// Returns once every program that is running now has ended, which the kernel waits for when a slot is written.
+    pub fn wait_for_programs(&self) -> Result<()> {
+        let id = self.outer.get(&PRESENT)?.context("the slot is empty")?;
+        Ok(self.outer.put(&PRESENT, &raw(MapData::from_id(id)?.fd().as_fd()))?)
     }
 
     /// For a map that only the agent writes.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
         let next = self.sibling(capacity)?;
         self.scan_batches(|keys, values| next.put_all(keys, values))?;
+        self.swap(next).map(drop)
+    }
+
+    /// For a map that the programs write, and whose entries they can do without for a moment.
+    pub fn resize_cache(&mut self, capacity: u32) -> Result<()> {
+        let next = self.sibling(capacity)?;
+        copy_missing(self, &next)?;
+        let old = self.swap(next)?;
+        Ok(copy_missing(&old, self)?)
+    }
+
+    /// For a map in whose second slot the programs also look. No entry is absent at any moment.
+    pub fn resize_in_use(&mut self, capacity: u32) -> Result<()> {
+        let next = self.sibling(capacity)?;
+        self.outer.put(&PREVIOUS, &raw(self.as_fd()))?;
         self.swap(next)?;
-        Ok(self.commit()?)
+        self.finish_resize()
+    }
+
+    /// Empties the second slot into the first, if [`Self::resize_in_use`] has filled it.
+    pub fn finish_resize(&self) -> Result<()> {
+        let Some(id) = self.outer.get(&PREVIOUS)? else { return Ok(()) };
+        if id != self.info().id() {
+            copy_missing(&Map::new(MapData::from_id(id)?)?, self)?;
+        }
+        Ok(self.outer.delete(&PREVIOUS).map(drop)?)
     }
 
     /// Writes the entries in order, growing the map as needed: its buckets cost memory even while they are empty.
@@ -144,6 +173,18 @@ fn grown(capacity: u32) -> u32 {
     capacity.saturating_mul(if capacity < 1 << 16 { 16 } else { 4 })
 }
 
-fn raw(map: &impl AsFd) -> u32 {
-    map.as_fd().as_raw_fd().cast_unsigned()
+/// The programs go on changing and deleting an entry in `from` until its copy exists, so each is read again afterwards.
+fn copy_missing<K: Pod, V: Pod>(from: &Map<K, V>, to: &Map<K, V>) -> io::Result<()> {
+    let copy = |key: &K| {
+        let Some(value) = from.get(key)? else { return Ok(()) };
+        if !to.put_new(key, &value)? {
+            return Ok(());
+        }
+        match from.get(key)? {
+            None => to.delete(key).map(drop),
+            Some(later) if bytes_of(&later) != bytes_of(&value) => to.put(key, &later),
+            Some(_) => Ok(()),
+        }
+    };
+    from.scan_batches(|keys, _| keys.iter().try_for_each(copy))
 }

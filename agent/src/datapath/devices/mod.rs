@@ -126,11 +126,11 @@ impl Devices {
         Ok(())
     }
 
-    /// Mends the attachments and both maps.
+    /// Repairs the attachments and both maps.
     pub fn check(&self) -> Result<()> {
         let mut follower = lock(&self.0);
-        let mended = follower.reconcile()?;
-        follower.stats.count_entries(mended);
+        let repaired = follower.reconcile()?;
+        follower.stats.count_entries(repaired);
         Ok(())
     }
 }
@@ -253,7 +253,7 @@ impl Follower {
                     (_, true) => Program::EgressL3,
                 };
                 let name = &links[&index].name;
-                let outcome = self.tc.attach(index, side, hooks[&index].side(side), &self.programs, program);
+                let outcome = self.tc.attach((index, name), side, hooks[&index].side(side), &self.programs, program);
                 match &outcome {
                     Ok(Outcome::Attached | Outcome::Swapped) if self.attached.contains(&index) => {
                         tracing::warn!("someone removed the {side:?} program from {name}; it is attached again");

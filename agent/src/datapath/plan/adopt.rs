@@ -1,11 +1,14 @@
-//! Rebuilds the planner's memory from the maps, whatever state a crash or a stranger has left them in.
+//! Rebuilds the planner's memory from the maps, whatever state a crash or another tool has left them in.
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
-use shunt_common::service::{
-    Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, FrontendKind, MemberKey, PAGE_LEN, Page, Pool, PortId,
-    PortInfo, RangeKey, SlotKey,
+use shunt_common::{
+    policy::frontend as policy,
+    service::{
+        Backend, BackendFlags, Frontend, FrontendKey, MemberKey, PAGE_LEN, Page, Pool, PortId, PortInfo, RangeKey,
+        SlotKey,
+    },
 };
 
 use super::{
@@ -35,7 +38,10 @@ impl Planner {
         let mut sets: BTreeMap<u32, FoundSet> = BTreeMap::new();
 
         maps.scan(&mut |key: &FrontendKey, frontend: &Frontend| {
-            push(&mut ports.entry(frontend.id).or_default().frontends, (*key, Frontend { turn: 0, ..*frontend }));
+            push(
+                &mut ports.entry(frontend.id).or_default().frontends,
+                (*key, Frontend { round_robin: 0, ..*frontend }),
+            );
             planner.owners.insert(*key, frontend.id);
             for (policy, pool) in pools(frontend).into_iter().filter(|(_, pool)| pool.count > 0) {
                 let set = sets.entry(pool.set).or_default();
@@ -67,11 +73,11 @@ impl Planner {
         let mut members: HashMap<PortId, Vec<Backend>> = HashMap::new();
         maps.scan(&mut |key: &MemberKey, member: &Backend| {
             // A damaged value is remembered under its key, with a tag that makes it differ from any wanted one.
-            let damaged = Backend { addr: key.peer.addr, port: key.peer.port, tag: !(key.id as u32), ..*member };
-            members.entry(key.id).or_default().push(if member.peer() == key.peer { *member } else { damaged });
+            let damaged = Backend { addr: key.address.addr, port: key.address.port, tag: !(key.id as u32), ..*member };
+            members.entry(key.id).or_default().push(if member.address() == key.address { *member } else { damaged });
         })?;
         for (id, mut members) in members {
-            members.sort_unstable_by_key(Backend::peer);
+            members.sort_unstable_by_key(Backend::address);
             ports.entry(id).or_default().members = members.into();
         }
         maps.scan(&mut |range: &RangeKey, _: &u32| {
@@ -113,10 +119,7 @@ impl Planner {
 
 /// Each of a frontend's pools, with the membership flag that it serves.
 fn pools(frontend: &Frontend) -> [(BackendFlags, Pool); 2] {
-    let is_local = frontend.flags.contains(FrontendFlags::LOCAL_POLICY);
-    let outside = if is_local { BackendFlags::IN_LOCAL_SET } else { BackendFlags::IN_CLUSTER_SET };
-    let inside = if frontend.kind == FrontendKind::CLUSTER_IP { outside } else { BackendFlags::IN_CLUSTER_SET };
-    [(inside, frontend.inside), (outside, frontend.outside)]
+    [true, false].map(|inside| (policy::membership(frontend, inside), policy::pool(frontend, inside)))
 }
 
 /// For lists that are short, and should stay exactly as big as they are.

@@ -23,10 +23,12 @@ impl Digest {
 }
 
 impl Planner {
-    /// If not, adopt the maps again to mend them. Every plan must have been applied.
+    /// If not, adopt the maps again to repair them. Every plan must have been applied.
     pub fn agrees_with(&self, maps: &impl ServiceStore) -> Result<bool> {
         let mut found = Digest::default();
-        maps.scan(&mut |key: &FrontendKey, frontend: &Frontend| found.add(key, &Frontend { turn: 0, ..*frontend }))?;
+        maps.scan(&mut |key: &FrontendKey, frontend: &Frontend| {
+            found.add(key, &Frontend { round_robin: 0, ..*frontend })
+        })?;
         maps.scan(&mut |key: &SlotKey, backend: &Backend| found.add(key, backend))?;
         maps.scan(&mut |key: &MemberKey, member: &Backend| found.add(key, member))?;
         maps.scan(&mut |id: &PortId, _: &PortInfo| found.add(id, &()))?;
@@ -47,7 +49,7 @@ impl Planner {
         for (&id, port) in &self.ports {
             digest.add(&id, &());
             port.frontends.iter().for_each(|(key, frontend)| digest.add(key, frontend));
-            port.members.iter().for_each(|member| digest.add(&MemberKey { id, peer: member.peer() }, member));
+            port.members.iter().for_each(|member| digest.add(&MemberKey { id, address: member.address() }, member));
             port.ranges.iter().for_each(|range| digest.add(range, &()));
             for set in &port.sets {
                 set.slots(&port.members).enumerate().for_each(|(index, slot)| digest.add(&set.key(index), &slot));

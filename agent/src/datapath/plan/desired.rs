@@ -6,7 +6,8 @@ use bytemuck::Zeroable;
 use clap::ValueEnum;
 use ring::digest;
 use shunt_common::{
-    Peer,
+    AddrPort,
+    policy::frontend as policy,
     service::{self as map, Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, NodeId, PortId, RangeKey},
     time,
     wire::Proto,
@@ -15,7 +16,6 @@ use shunt_services::{
     Endpoint, Family, FrontendKind, Protocol, Selection, Service, ServiceName, ServicePort, TrafficPolicy,
 };
 
-use super::Programmed;
 use crate::datapath::{Algorithm, Forwarding};
 
 const FORWARDING: &str = "shunt.dev/forwarding";
@@ -185,11 +185,8 @@ impl DesiredPort {
         flags.set(FrontendFlags::LOCAL_POLICY, is_local);
         flags.set(FrontendFlags::DSR, is_dsr && is_external);
         flags.set(FrontendFlags::SOURCE_RANGES, kind == map::FrontendKind::LOAD_BALANCER && !self.ranges.is_empty());
-        let outside = if is_local { BackendFlags::IN_LOCAL_SET } else { BackendFlags::IN_CLUSTER_SET };
-        // The external policy is for clients outside the cluster only.
-        let inside = if is_external { BackendFlags::IN_CLUSTER_SET } else { outside };
         let affinity = service.affinity.map_or(0, |timeout| time::seconds(timeout.as_secs().clamp(1, 1 << 24) as u32));
-        let peer = Peer::from(frontend.address);
+        let peer = AddrPort::from(frontend.address);
         let key = FrontendKey::new(peer.addr, peer.port, proto);
         let frontend = Frontend {
             tag: key.tag(),
@@ -200,17 +197,7 @@ impl DesiredPort {
             affinity,
             ..Frontend::zeroed()
         };
-        DesiredFrontend { key, frontend, pools: [inside, outside] }
-    }
-
-    /// Drops whatever would take new room. Returns whether any frontend is left.
-    pub fn restrict_to(&mut self, programmed: &Programmed) -> bool {
-        self.members
-            .retain(|member| programmed.members.binary_search_by_key(&member.backend.peer(), Backend::peer).is_ok());
-        self.frontends.retain(|frontend| programmed.frontends.iter().any(|(key, _)| *key == frontend.key));
-        // With none of its ranges left, a guarded frontend admits nobody.
-        self.ranges.retain(|range| programmed.ranges.binary_search(range).is_ok());
-        !self.frontends.is_empty()
+        DesiredFrontend { key, frontend, pools: [true, false].map(|inside| policy::membership(&frontend, inside)) }
     }
 }
 
@@ -227,11 +214,11 @@ fn members(id: PortId, endpoints: &[Endpoint], needs_nodes: bool) -> Vec<Member>
             .as_deref()
             .filter(|_| needs_nodes)
             .map_or(0, |name| *nodes.entry(name).or_insert_with(|| node_id(name)));
-        let Peer { addr, port, .. } = address.into();
+        let AddrPort { addr, port, .. } = address.into();
         Member { backend: Backend { tag: id as u32, port, flags, addr, node }, weight }
     };
     let mut members: Vec<Member> = endpoints.iter().map(member).collect();
-    members.sort_unstable_by_key(|member| member.backend.peer());
-    members.dedup_by_key(|member| member.backend.peer());
+    members.sort_unstable_by_key(|member| member.backend.address());
+    members.dedup_by_key(|member| member.backend.address());
     members
 }

@@ -159,6 +159,17 @@ mod tests {
         assert!(mean < 0.02);
     }
 
+    /// Nodes of different releases must build the same tables.
+    #[test]
+    fn known_answers() {
+        let digest = |members: Vec<Member>| {
+            let table = build(&members, Algorithm::MAGLEV);
+            (table.len(), table.iter().fold(0_u32, |sum, &slot| sum.wrapping_mul(31).wrapping_add(slot.into())))
+        };
+        let tables = [&[1, 1, 1][..], &[5, 1, 2], &[1; 257]].map(|weights| digest(members(0x0a00_0001, weights)));
+        assert_eq!(tables, [(16_381, 0), (16_381, 0), (262_139, 0)]);
+    }
+
     #[test]
     fn five_thousand_backends_get_even_shares() {
         let members = members(1, &[1; 5000]);

@@ -37,6 +37,19 @@ struct Programmed {
     sets: Box<[Set]>,
 }
 
+impl Programmed {
+    /// Drops from `desired` whatever would take new room. Returns whether any frontend is left.
+    fn restrict(&self, desired: &mut DesiredPort) -> bool {
+        desired
+            .members
+            .retain(|member| self.members.binary_search_by_key(&member.backend.address(), Backend::address).is_ok());
+        desired.frontends.retain(|frontend| self.frontends.iter().any(|(key, _)| *key == frontend.key));
+        // With none of its ranges left, a guarded frontend admits nobody.
+        desired.ranges.retain(|range| self.ranges.binary_search(range).is_ok());
+        !desired.frontends.is_empty()
+    }
+}
+
 /// Counts of what the `--max` flags limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -46,6 +59,10 @@ pub struct Usage {
 }
 
 impl Usage {
+    pub fn is_anywhere_below(&self, other: &Self) -> bool {
+        self.frontends < other.frontends || self.backends < other.backends || self.source_ranges < other.source_ranges
+    }
+
     fn add(&mut self, frontends: usize, backends: usize, source_ranges: usize) {
         self.frontends += frontends;
         self.backends += backends;
@@ -145,7 +162,7 @@ impl Planner {
         if let Some(flag) = self.exceeded_limit(&old, &desired) {
             self.failed.insert(name.clone(), flag);
             // Removals still apply: a departed pod's address may soon be another Service's.
-            desired.retain_mut(|port| self.ports.get(&port.id).is_some_and(|programmed| port.restrict_to(programmed)));
+            desired.retain_mut(|port| self.ports.get(&port.id).is_some_and(|programmed| programmed.restrict(port)));
         }
         let ids: Box<[PortId]> = desired.iter().map(|port| port.id).collect();
         for id in old.iter().filter(|id| !ids.contains(id)) {
@@ -201,8 +218,9 @@ impl Planner {
             (true, false) => plan.ports.remove(id),
             _ => {}
         }
-        plan.members
-            .diff(&old.members, &new.members, Backend::peer, |member| (MemberKey { id, peer: member.peer() }, *member));
+        plan.members.diff(&old.members, &new.members, Backend::address, |member| {
+            (MemberKey { id, address: member.address() }, *member)
+        });
         plan.ranges.diff(&old.ranges, &new.ranges, |range| *range, |range| (*range, 1));
         self.switch_frontends(plan, id, &old.frontends, &new.frontends);
         let is_udp = old.frontends.iter().any(|(key, _)| key.proto == Proto::UDP);
@@ -224,6 +242,8 @@ impl Planner {
             if previous_owner != Some(id) || !old.contains(entry) {
                 plan.put_frontend(*key, *frontend);
             }
+            // The address has passed to this Service, and its UDP flows must follow.
+            plan.disturbs_udp |= key.proto == Proto::UDP && previous_owner.is_some_and(|owner| owner != id);
             let could_be_running = key.proto == Proto::UDP || frontend.adopts_flows();
             plan.may_take_kernel_flows |= previous_owner.is_none() && could_be_running;
         }

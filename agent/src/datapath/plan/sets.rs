@@ -7,9 +7,9 @@ use shunt_common::service::{
 };
 
 use super::{
-    Plan,
     desired::{DesiredPort, Member},
     lookup_table,
+    writes::Plan,
 };
 
 /// A set that is whole in the maps, and that every frontend which names it counts alike.
@@ -189,7 +189,7 @@ impl Wanted {
         let mut is_kept = vec![false; self.slots.len()];
         let mut gone = Vec::new();
         for (index, slot) in set.slots.iter().enumerate() {
-            match self.slots.binary_search_by_key(&slot.peer(), Backend::peer) {
+            match self.slots.binary_search_by_key(&slot.address(), Backend::address) {
                 Ok(at) if !is_kept[at] && *slot == (Backend { tag: set.id, ..self.slots[at] }) => is_kept[at] = true,
                 _ => gone.push(index),
             }

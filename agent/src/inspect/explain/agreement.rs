@@ -7,7 +7,10 @@ use serde::Serialize;
 use shunt_common::service::{FrontendKind, Pool};
 use shunt_services::{Service, TrafficPolicy};
 
-use super::{Case, endpoints::wanted_backends, port_with};
+use super::{
+    case::{Case, port_with},
+    endpoints::wanted_backends,
+};
 use crate::{
     datapath::plan::{Balancing, Plan, Planner},
     inspect::{Agent, output::some_of, programmed},
@@ -67,7 +70,7 @@ pub fn does_not_fit(agent: &Agent, service: &Service) -> Option<String> {
 }
 
 fn held(case: &Case, pool: Pool) -> Result<BTreeSet<SocketAddr>> {
-    Ok(programmed::backends(&case.agent.maps, pool)?.iter().map(|backend| backend.peer().into()).collect())
+    Ok(programmed::backends(&case.agent.maps, pool)?.iter().map(|backend| backend.address().into()).collect())
 }
 
 /// Asks the agent's own planner, which misses nothing: flags, source ranges, lookup tables.

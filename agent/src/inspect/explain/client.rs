@@ -9,7 +9,7 @@ use shunt_common::{
     service::{FrontendKind, RangeKey},
 };
 
-use super::Destination;
+use super::destination::Destination;
 use crate::{
     config::parse,
     inspect::{Agent, network::Network, programmed::is_listed},

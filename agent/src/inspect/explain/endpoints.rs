@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, net::SocketAddr};
 use anyhow::Result;
 use serde::Serialize;
 use shunt_common::{
-    Peer,
+    AddrPort,
     service::{AffinityKey, BackendFlags},
     time,
 };
 use shunt_services::{Selection, ServicePort, TrafficPolicy};
 
 use super::{
-    Case,
+    case::Case,
     hook::{Hook, Source},
 };
 use crate::{
@@ -76,10 +76,10 @@ pub fn list(case: &Case, hook: &Hook, port: Option<&ServicePort>, is_served: boo
     };
     let sticky = if hook.is_socket() { None } else { last_choice(case)? };
     for backend in programmed::backends(&case.agent.maps, hook.pool(case))? {
-        let address = backend.peer().into();
+        let address = backend.address().into();
         let endpoint = endpoints.entry(address).or_insert_with(|| Endpoint::excluded(address, Exclusion::NotSelected));
         let way = if is_served { hook.way_to(case, &backend)? } else { None };
-        (endpoint.eligible, endpoint.excluded, endpoint.sticky) = (true, None, sticky == Some(backend.peer()));
+        (endpoint.eligible, endpoint.excluded, endpoint.sticky) = (true, None, sticky == Some(backend.address()));
         (endpoint.path, endpoint.source) = way.map(|(path, source)| (path.label(), source)).unzip();
     }
     let mut endpoints: Vec<_> = endpoints.into_values().collect();
@@ -123,16 +123,16 @@ fn from_maps(case: &Case, is_local: bool) -> Result<BTreeMap<SocketAddr, Endpoin
             Exclusion::NotSelected
         };
         if key.id == case.frontend.id {
-            endpoints.insert(key.peer.into(), Endpoint::excluded(key.peer.into(), why));
+            endpoints.insert(key.address.into(), Endpoint::excluded(key.address.into(), why));
         }
     })?;
     Ok(endpoints)
 }
 
 /// On the packet path. A socket's affinity goes by its network namespace, which an address does not tell.
-fn last_choice(case: &Case) -> Result<Option<Peer>> {
+fn last_choice(case: &Case) -> Result<Option<AddrPort>> {
     let Some(ip) = case.client.address else { return Ok(None) };
     let last = case.agent.maps.flows.affinity.get(&AffinityKey { id: case.frontend.id, client: ip.into() })?;
     let recent = last.filter(|last| time::since(last.used_at, maps::now()) < case.frontend.affinity);
-    Ok(recent.map(|last| Peer::new(last.addr, last.port)))
+    Ok(recent.map(|last| AddrPort::new(last.addr, last.port)))
 }

@@ -1,20 +1,25 @@
 //! Which hook takes a client's new flow, and by which path it reaches each backend.
 //!
-//! This restates the decisions of `ebpf/src/socket/mod.rs` and `ebpf/src/packet/admit.rs`. An end-to-end test holds it
-//! to what the programs report of real traffic.
+//! The decisions are those of `shunt_common::policy`, which the programs make too. This module finds the packet that
+//! the client would send, and the device where a program would meet it.
 
 use anyhow::Result;
 use serde::Serialize;
 use shunt_common::{
-    Addr,
-    flow::Path,
-    node::{ConfigFlags, DeviceFlags, control},
-    routing::RoutingFlags,
-    service::{Backend, BackendFlags, FrontendFlags, FrontendKind, Pool},
+    Addr, AddrPort, Port,
+    flow::{Action, FlowFlags, Path, Rule, Side, Tuple},
+    node::{Device, DeviceFlags},
+    policy::{
+        Tables, frontend,
+        packet::{Exit, Request, Routes, Way},
+        socket::{self, Exception, Socket},
+    },
+    report::Reason,
+    service::{Backend, BackendFlags, Pool},
     wire::Proto,
 };
 
-use super::{Case, client::Kind};
+use super::{case::Case, client::Kind};
 use crate::datapath::{attach::cgroup, bpf::Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -33,9 +38,15 @@ pub struct Hook {
     pub device: Option<String>,
     /// Why no socket hook takes a local client, or which of its sockets it leaves out.
     pub remark: Option<&'static str>,
-    /// The client gets the backends of pods and the node.
+    /// `None` at the socket.
     #[serde(skip)]
-    is_inside: bool,
+    packet: Option<Packet>,
+}
+
+/// The client's first packet, where a program meets it.
+struct Packet {
+    tuple: Tuple,
+    device: Device,
 }
 
 /// Whose address a backend sees as the flow's source.
@@ -49,70 +60,83 @@ pub enum Source {
 
 /// The hook, or why there is none.
 pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> {
-    let (client, flags) = (case.client, case.config.flags);
-    if case.agent.maps.read_control(control::DRAINING)? != 0 {
+    let client = case.client;
+    if case.tables.is_draining() {
         return Ok(Err("the node is draining, so new flows go to kube-proxy (`shunt drain --undo` ends that)".into()));
     }
     if case.to.address.ip().is_loopback() && client.kind != Kind::Node {
         return Ok(Err("only the node itself reaches a NodePort on its loopback address".into()));
     }
-    let is_local = matches!(client.kind, Kind::Pod | Kind::Node);
-    let remark = if is_local && !hides_sockets { why_not_at_the_socket(case) } else { None };
-    if is_local && !hides_sockets && remark.is_none() {
-        let skips_connected = case.to.proto == Proto::UDP && !translates_connected_udp(case);
-        let remark = skips_connected.then_some("a connected UDP socket takes the packet path: see --packet-path");
-        return Ok(Ok(Hook { place: Place::Socket, device: None, remark, is_inside: true }));
-    }
-    if !is_local && !flags.contains(ConfigFlags::SERVE_OUTSIDE) {
-        return Ok(Err("--external-path kernel leaves other machines' traffic to kube-proxy".into()));
+    let has_socket = matches!(client.kind, Kind::Pod | Kind::Node) && !hides_sockets;
+    let remark = if has_socket { why_not_at_the_socket(case, false) } else { None };
+    if has_socket && remark.is_none() {
+        let remark = why_not_at_the_socket(case, true);
+        return Ok(Ok(Hook { place: Place::Socket, device: None, remark, packet: None }));
     }
     let name = |ifindex| case.network.name(ifindex);
-    if client.kind != Kind::Node {
-        if client.ifindex.is_none_or(|ifindex| has_programs(case, ifindex)) {
-            let device = client.ifindex.map(name);
-            return Ok(Ok(Hook { place: Place::Ingress, device, remark, is_inside: client.is_detected }));
-        }
-        // The way out catches what the way in did not, unless the packet ends on this node.
-        let is_caught = case.frontend.kind == FrontendKind::CLUSTER_IP || client.is_detected;
-        if !is_caught || is_node_address(case, case.to.address.ip().into())? {
-            return Ok(Err(format!("shunt has no programs on {}", client.ifindex.map(name).unwrap_or_default())));
-        }
+    if client.kind != Kind::Node && client.ifindex.is_none_or(|ifindex| has_programs(case, ifindex)) {
+        let packet = Packet::at(case, Side::INGRESS, client.ifindex)?;
+        return Ok(if packet.request(case).is_for_this_hook(case.tables) {
+            Ok(Hook { place: Place::Ingress, device: client.ifindex.map(name), remark, packet: Some(packet) })
+        } else {
+            Err("--external-path kernel leaves other machines' traffic to kube-proxy".into())
+        });
     }
-    Ok(match case.network.device_towards(case.to.address.ip()) {
+    let exit = case.network.device_towards(case.to.address.ip());
+    let packet = Packet::at(case, Side::EGRESS, exit)?;
+    // The way out catches what the way in did not, unless the packet ends on this node.
+    let is_caught =
+        packet.request(case).is_for_this_hook(case.tables) && !case.tables.is_own_address(&packet.tuple.dst);
+    Ok(match exit {
+        _ if client.kind != Kind::Node && !is_caught => {
+            Err(format!("shunt has no programs on {}", client.ifindex.map(name).unwrap_or_default()))
+        }
         None => Err("the node has no route to the address, so no packet meets a hook".into()),
         Some(ifindex) if !has_programs(case, ifindex) => {
             Err(format!("the packet leaves by {}, where shunt has no programs", name(ifindex)))
         }
-        Some(ifindex) => Ok(Hook { place: Place::Egress, device: Some(name(ifindex)), remark, is_inside: true }),
+        Some(ifindex) => Ok(Hook { place: Place::Egress, device: Some(name(ifindex)), remark, packet: Some(packet) }),
     })
 }
 
-fn why_not_at_the_socket(case: &Case) -> Option<&'static str> {
-    let is_node = case.client.kind == Kind::Node;
-    let balances = if is_node { ConfigFlags::BALANCE_HOST_SOCKETS } else { ConfigFlags::BALANCE_POD_SOCKETS };
-    let reasons = [
-        (!case.config.flags.contains(balances), "--socket-lb leaves this client's sockets alone"),
-        (
-            cgroup::attached(&case.agent.state.links_dir()) < Program::SOCKET_HOOKS.len(),
-            "the socket hooks are detached",
-        ),
-        (case.to.proto == Proto::SCTP, "SCTP has no socket hook"),
-        (case.has(FrontendFlags::SOURCE_RANGES), "source ranges need the source address, which a socket lacks"),
-        (
-            case.to.proto == Proto::UDP && case.frontend.affinity != 0 && !translates_connected_udp(case),
-            "UDP affinity must hold for connected sockets too, which take the packet path",
-        ),
-    ];
-    reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+/// An ordinary socket of the client's.
+impl Socket for Case<'_> {
+    fn proto(&self) -> Proto {
+        self.to.proto
+    }
+
+    fn is_on_host(&self) -> bool {
+        self.client.kind == Kind::Node
+    }
+
+    fn has_own_route(&self) -> bool {
+        false
+    }
+
+    fn meets_output_hooks(&self) -> bool {
+        false
+    }
+
+    fn would_show_backend(&self) -> bool {
+        false
+    }
 }
 
-fn routing_has(case: &Case, flags: RoutingFlags) -> bool {
-    case.agent.maps.read_routing().is_ok_and(|routing| routing.flags.contains(flags))
-}
-
-fn translates_connected_udp(case: &Case) -> bool {
-    case.config.flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP)
-        || case.client.kind == Kind::Node && routing_has(case, RoutingFlags::HOST_UDP_AT_SOCKET)
+fn why_not_at_the_socket(case: &Case, connects: bool) -> Option<&'static str> {
+    let exception = socket::exception(case.tables, case, &case.frontend, connects);
+    if exception != Some(Exception::Disabled)
+        && cgroup::attached(&case.agent.state.links_dir()) < Program::SOCKET_HOOKS.len()
+    {
+        return Some("the socket hooks are detached");
+    }
+    Some(match exception? {
+        Exception::Disabled => "--socket-lb leaves this client's sockets alone",
+        Exception::Protocol => "SCTP has no socket hook",
+        Exception::SourceRanges => "source ranges need the source address, which a socket lacks",
+        Exception::UdpAffinity => "UDP affinity must hold for connected sockets too, which take the packet path",
+        Exception::ConnectedUdp => "a connected UDP socket takes the packet path: see --packet-path",
+        Exception::OwnRouting | Exception::ShowsBackend | Exception::Draining => "the socket hooks leave it alone",
+    })
 }
 
 /// On the device itself, or on the ports of a bridge.
@@ -123,13 +147,40 @@ fn has_programs(case: &Case, ifindex: u32) -> bool {
     is_attached(ifindex) || ports.any(is_attached)
 }
 
-fn is_watched(case: &Case, ifindex: u32) -> bool {
-    let device = case.agent.maps.devices.devices.get(&ifindex).ok().flatten();
-    device.is_some_and(|device| device.flags.contains(DeviceFlags::WATCHED))
+impl Packet {
+    /// A client that has no address gets one that is in no list, and a device of its kind.
+    fn at(case: &Case, side: Side, ifindex: Option<u32>) -> Result<Self> {
+        let source = case.client.address.map_or(Addr::dummy(case.to.address.is_ipv6()), Addr::from);
+        let tuple = Tuple::new(AddrPort::new(source, Port(0)), case.to.address.into(), case.to.proto, side);
+        let devices = case.agent.maps.devices.devices.entries()?.into_iter();
+        // A bridge's flags are on its ports.
+        let mut there = devices.filter(|(index, device)| [Some(*index), Some(device.routed_as)].contains(&ifindex));
+        let mut device = there.next().map(|(_, device)| device).unwrap_or_default();
+        device.flags.extend(there.map(|(_, port)| port.flags));
+        if side == Side::INGRESS {
+            device.flags.set(DeviceFlags::POD_SIDE, case.client.kind == Kind::Pod);
+        }
+        Ok(Self { tuple, device })
+    }
+
+    fn request<'a>(&'a self, case: &'a Case) -> Request<'a> {
+        let (tuple, device, frontend) = (&self.tuple, &self.device, &case.frontend);
+        Request { tuple, device, frontend, is_from_pod: case.client.is_detected, is_rerouted: false }
+    }
 }
 
-fn is_node_address(case: &Case, addr: Addr) -> Result<bool> {
-    Ok(case.agent.maps.devices.addresses.get(&addr)?.is_some())
+/// The device that the routes lead to, if it is in the maps.
+struct KnownExit<'a>(Option<&'a Device>);
+
+impl<'a> Routes<'a> for KnownExit<'a> {
+    fn exit(&mut self, _: &Rule) -> Exit<'a> {
+        self.0.filter(|device| device.flags.contains(DeviceFlags::WATCHED)).map_or(Exit::Unseen, Exit::Watched)
+    }
+
+    /// A policy may go by the client's port and mark, which are unknown here.
+    fn meets_ipsec(&mut self, _: &Rule) -> bool {
+        false
+    }
 }
 
 impl Hook {
@@ -137,61 +188,44 @@ impl Hook {
         self.place == Place::Socket
     }
 
-    pub fn pool(&self, case: &Case) -> Pool {
-        if self.is_inside { case.frontend.inside } else { case.frontend.outside }
+    fn is_inside(&self, case: &Case) -> bool {
+        self.packet.as_ref().is_none_or(|packet| packet.request(case).is_inside())
     }
 
-    /// The external policy is for clients outside the cluster only.
+    pub fn pool(&self, case: &Case) -> Pool {
+        frontend::pool(&case.frontend, self.is_inside(case))
+    }
+
+    pub fn lack_of_backends(&self, case: &Case) -> Option<Reason> {
+        frontend::lack_of_backends(&case.frontend, self.is_inside(case))
+    }
+
     pub fn has_local_policy(&self, case: &Case) -> bool {
-        case.has(FrontendFlags::LOCAL_POLICY) && (!self.is_inside || case.frontend.kind == FrontendKind::CLUSTER_IP)
+        frontend::membership(&case.frontend, self.is_inside(case)) == BackendFlags::IN_LOCAL_SET
     }
 
     /// `None` if the programs would find no route.
     pub fn way_to(&self, case: &Case, backend: &Backend) -> Result<Option<(Path, Source)>> {
-        if self.is_socket() {
-            return Ok(Some((Path::SOCKET, Source::Client)));
+        let Some(packet) = &self.packet else { return Ok(Some((Path::SOCKET, Source::Client))) };
+        let exit = case.network.device_towards(backend.addr.into());
+        let exit = exit.map(|ifindex| case.agent.maps.devices.devices.get(&ifindex)).transpose()?.flatten();
+        // With no device of its own, the client is taken to have the same MTU.
+        let mtu = if packet.device.mtu == 0 { exit.unwrap_or_default().mtu } else { packet.device.mtu };
+        let device = Device { mtu, ..packet.device };
+        let (request, mut routes) = (Request { device: &device, ..packet.request(case) }, KnownExit(exit.as_ref()));
+        let mut way = Way::new(&packet.tuple, 0);
+        way.aim_at(&case.frontend, backend);
+        if self.place == Place::Ingress {
+            way.plan_arrival(case.tables, &mut routes, &request, backend);
+        } else if way.plan_departure(case.tables, &mut routes, &request, backend).is_err() {
+            return Ok(None);
         }
-        let is_host = is_node_address(case, backend.addr)?;
-        let is_local = is_host || backend.flags.contains(BackendFlags::LOCAL);
-        let is_routed = || case.network.device_towards(backend.addr.into()).is_some_and(|out| is_watched(case, out));
-        if self.place == Place::Egress {
-            let source =
-                if !is_host && is_routed() { Some(Source::Node) } else { is_local.then_some(Source::Frontend) };
-            return Ok(source.map(|source| (Path::NODE, source)));
-        }
-        let is_pod = case.client.kind == Kind::Pod;
-        let uses_dsr = case.has(FrontendFlags::DSR) && case.client.kind == Kind::Outside;
-        let node = case.agent.maps.nodes.get(&backend.node)?.unwrap_or_default().of(case.to.address.is_ipv6());
-        Ok(Some(if case.client.address == Some(backend.addr.into()) && (is_pod || is_local) {
-            (Path::HAIRPIN, Source::Frontend)
-        } else if uses_dsr && is_local {
-            (Path::DSR_BACKEND, Source::Client)
-        } else if uses_dsr && node != Addr::ZERO {
-            (Path::DSR_ENTRY, Source::Client)
-        } else if is_host || !needs_masquerade(case) {
-            (Path::STACK, Source::Client)
-        } else if !is_local && !is_pod && is_routed() && !needs_stack(case, backend) {
-            (Path::SNAT, Source::Node)
-        } else {
-            (Path::STACK, Source::Node)
-        }))
+        let source = match way.rule.to.src {
+            _ if way.rule.has(FlowFlags::MASQUERADE) => Source::Node,
+            source if way.rule.is_one_way() || source == packet.tuple.src => Source::Client,
+            _ if way.rule.action == Action::ROUTE => Source::Node,
+            _ => Source::Frontend,
+        };
+        Ok(Some((way.rule.path, source)))
     }
-}
-
-fn needs_stack(case: &Case, backend: &Backend) -> bool {
-    let link = |ifindex: Option<u32>| case.network.links.get(&ifindex?);
-    let (entry, exit) = (link(case.client.ifindex), link(case.network.device_towards(backend.addr.into())));
-    let may_need_fragments = case.to.proto != Proto::TCP && case.to.address.is_ipv4();
-    routing_has(case, RoutingFlags::STACK)
-        || entry.is_some_and(|entry| entry.is_overlay())
-        || may_need_fragments && entry.zip(exit).is_some_and(|(entry, exit)| entry.mtu != exit.mtu)
-}
-
-fn needs_masquerade(case: &Case) -> bool {
-    if case.frontend.kind != FrontendKind::CLUSTER_IP {
-        return !case.has(FrontendFlags::LOCAL_POLICY);
-    }
-    let detects = if case.to.address.is_ipv4() { ConfigFlags::DETECTS_V4_PODS } else { ConfigFlags::DETECTS_V6_PODS };
-    let flags = case.config.flags;
-    flags.contains(ConfigFlags::MASQUERADE_ALL) || flags.contains(detects) && !case.client.is_detected
 }

@@ -3,31 +3,32 @@
 //! The answer follows the kernel's maps, since they decide. The agent's view adds names and reasons, and is compared.
 
 mod agreement;
+mod case;
 mod client;
+mod destination;
 mod endpoints;
+mod explanation;
 mod hook;
 mod render;
 mod unserved;
 
-use std::{net::SocketAddr, process::ExitCode, thread, time::Duration};
+use std::{process::ExitCode, thread, time::Duration};
 
-use agreement::Agreement;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use case::Case;
 use clap::Args;
 use client::{Client, Origin};
-use endpoints::Endpoint;
+use destination::{Destination, destination};
+use explanation::{Explanation, Found, Verdict};
 use hook::Hook;
-use ipnet::IpNet;
-use serde::Serialize;
 use shunt_common::{
-    node::Config,
-    service::{Frontend, FrontendFlags, FrontendKey},
-    wire::Proto,
+    policy::{Tables, frontend},
+    report::Reason,
+    service::FrontendFlags,
 };
-use shunt_services::{Service, ServicePort};
 
-use super::{Agent, CommonArgs, PortName, exit_status, names, network::Network, programmed};
-use crate::datapath::{Places, plan};
+use super::{Agent, CommonArgs, PortName, exit_status, network::Network, programmed};
+use crate::datapath::Places;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -55,84 +56,6 @@ pub struct ExplainArgs {
     common: CommonArgs,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Destination {
-    address: SocketAddr,
-    proto: Proto,
-}
-
-fn destination(text: &str) -> Result<Destination> {
-    let (address, proto) = text.split_once('/').unwrap_or((text, "tcp"));
-    let mut address: SocketAddr =
-        address.parse().ok().context("expected an IP address and a port, such as 10.96.0.1:443 or [fd00::1]:53/udp")?;
-    address.set_ip(address.ip().to_canonical());
-    Ok(Destination { address, proto: names::protocol(proto)? })
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Verdict {
-    Served,
-    Refused,
-    Dropped,
-    /// shunt leaves the traffic to the rest of the node.
-    Untouched,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Explanation {
-    address: SocketAddr,
-    protocol: &'static str,
-    frontend: Option<Found>,
-    client: Client,
-    hook: Option<Hook>,
-    verdict: Verdict,
-    /// Why the verdict is not `served`.
-    reason: Option<String>,
-    endpoints: Vec<Endpoint>,
-    maps: Agreement,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Found {
-    service: Option<String>,
-    port_name: Option<String>,
-    kind: &'static str,
-    algorithm: &'static str,
-    affinity_seconds: Option<u64>,
-    source_ranges: Option<Vec<IpNet>>,
-}
-
-/// All that bears on traffic to a frontend that the maps have.
-struct Case<'a> {
-    agent: &'a Agent,
-    network: &'a Network,
-    config: Config,
-    to: Destination,
-    key: FrontendKey,
-    frontend: Frontend,
-    client: &'a Client,
-}
-
-impl Case<'_> {
-    fn has(&self, flag: FrontendFlags) -> bool {
-        self.frontend.flags.contains(flag)
-    }
-
-    /// The frontend's port in the agent's view.
-    fn port_in<'a>(&self, service: &'a Service) -> Option<&'a ServicePort> {
-        port_with(service, &self.key)
-            .or_else(|| service.ports.iter().find(|port| plan::port_id(&service.name, port) == self.frontend.id))
-    }
-}
-
-fn port_with<'a>(service: &'a Service, key: &FrontendKey) -> Option<&'a ServicePort> {
-    let has_it = |port: &&ServicePort| port.frontends.iter().any(|one| one.address == key.peer().into());
-    service.ports.iter().filter(|port| plan::proto(port.protocol) == key.proto).find(has_it)
-}
-
 pub fn explain(args: &ExplainArgs, places: &Places) -> Result<ExitCode> {
     if let Some(Origin::Address(ip)) = args.from {
         ensure!(ip.is_ipv4() == args.to.address.is_ipv4(), "{ip} and {} are of different families", args.to.address);
@@ -153,10 +76,10 @@ pub fn explain(args: &ExplainArgs, places: &Places) -> Result<ExitCode> {
 
 fn look(args: &ExplainArgs, places: &Places) -> Result<Explanation> {
     let agent = &Agent::open(places, args.common.service_proxy_name.as_deref())?;
-    let (network, config, to) = (&Network::read(&agent.state)?, agent.maps.read_config()?, args.to);
-    let found = agent.maps.find_frontend(to.address.into(), to.proto)?;
+    let (network, tables, to) = (&Network::read(&agent.state)?, &agent.maps.tables()?, args.to);
+    let found = tables.find_frontend(to.address.into(), to.proto);
     let origin = args.from.unwrap_or_else(|| Origin::usual(to, found.map(|(_, frontend)| frontend.kind)));
-    let client = Client::locate(agent, network, &config, origin, to)?;
+    let client = Client::locate(agent, network, tables.config(), origin, to)?;
     let (address, protocol) = (to.address, to.proto.label());
     let Some((key, frontend)) = found else {
         let (reason, maps) = unserved::why(agent, to)?;
@@ -174,7 +97,7 @@ fn look(args: &ExplainArgs, places: &Places) -> Result<Explanation> {
         });
     };
 
-    let case = Case { agent, network, config, to, key, frontend, client: &client };
+    let case = Case { agent, network, tables, to, key, frontend, client: &client };
     let (service, port_name) = PortName::find(&agent.maps, frontend.id)?.map(|name| (name.service, name.port)).unzip();
     // With no name to ask for, the Service is whichever claims the frontend.
     let wanted =
@@ -210,36 +133,18 @@ fn look(args: &ExplainArgs, places: &Places) -> Result<Explanation> {
 fn judge(case: &Case, hook: &Hook) -> Result<(Verdict, Option<String>)> {
     // A socket hook can fail a call, but has no packet to lose.
     let lost = if hook.is_socket() { Verdict::Refused } else { Verdict::Dropped };
-    if let Some(ip) = case.client.address.filter(|_| case.has(FrontendFlags::SOURCE_RANGES))
-        && !programmed::is_listed(&case.agent.maps, case.frontend.id, ip)?
+    if let Some(ip) = case.client.address
+        && !frontend::admits(case.tables, &case.frontend, &ip.into())
     {
         return Ok((lost, Some(format!("{ip} is outside the Service's loadBalancerSourceRanges"))));
     }
-    let pool = hook.pool(case);
-    let (verdict, reason) = if case.has(FrontendFlags::REJECT) {
-        (Verdict::Refused, "the Service has no endpoint that can serve")
-    } else if pool.count == 0 {
-        (lost, "the traffic policy is Local, and no endpoint on this node can serve")
-    } else if programmed::backends(&case.agent.maps, pool)?.is_empty() {
-        (lost, "the maps have lost the frontend's backends")
-    } else {
-        return Ok((Verdict::Served, None));
+    let (verdict, reason) = match hook.lack_of_backends(case) {
+        Some(Reason::NO_ENDPOINTS) => (Verdict::Refused, "the Service has no endpoint that can serve"),
+        Some(_) => (lost, "the traffic policy is Local, and no endpoint on this node can serve"),
+        None if programmed::backends(&case.agent.maps, hook.pool(case))?.is_empty() => {
+            (lost, "the maps have lost the frontend's backends")
+        }
+        None => return Ok((Verdict::Served, None)),
     };
     Ok((verdict, Some(reason.into())))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_destination_is_an_address_a_port_and_perhaps_a_protocol() {
-        let read = |text| destination(text).map(|to| format!("{}/{:?}", to.address, to.proto)).ok();
-        assert_eq!(read("10.96.0.1:443").unwrap(), "10.96.0.1:443/TCP");
-        assert_eq!(read("[fd00::1]:53/Udp").unwrap(), "[fd00::1]:53/UDP");
-        assert_eq!(read("[::ffff:10.0.0.1]:1/sctp").unwrap(), "10.0.0.1:1/SCTP");
-        for text in ["", "10.96.0.1", "web:80", "fd00::1:80", "10.96.0.1:80/icmp", "10.96.0.1:65536"] {
-            assert_eq!(read(text), None, "{text}");
-        }
-    }
 }

@@ -1,9 +1,9 @@
 //! An explanation in words.
 
 use super::{
-    Explanation, Found, Verdict,
     client::{Client, Kind},
     endpoints::{Endpoint, Exclusion},
+    explanation::{Explanation, Found, Verdict},
     hook::{Hook, Place, Source},
 };
 use crate::inspect::output::{BAD, Cell, DOUBTFUL, GOOD, STRONG, Table, cell, line, optional, plural, some_of, styled};

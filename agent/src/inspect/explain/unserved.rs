@@ -7,15 +7,15 @@ use std::{
 
 use anyhow::Result;
 use shunt_common::{
-    Peer,
+    AddrPort,
     node::AddressFlags,
     service::{FrontendKey, PortId},
 };
 
 use super::{
-    Destination,
     agreement::{Agreement, does_not_fit},
-    port_with,
+    case::port_with,
+    destination::Destination,
 };
 use crate::{
     datapath::Maps,
@@ -23,7 +23,7 @@ use crate::{
 };
 
 pub fn why(agent: &Agent, to: Destination) -> Result<(String, Agreement)> {
-    let Peer { addr, port, .. } = to.address.into();
+    let AddrPort { addr, port, .. } = to.address.into();
     let (key, node_port) =
         (FrontendKey::new(addr, port, to.proto), FrontendKey::new(addr.unspecified(), port, to.proto));
     let on_node = agent.maps.devices.addresses.get(&addr)?;
@@ -66,10 +66,13 @@ fn reason(maps: &Maps, key: &FrontendKey, node_port: &FrontendKey) -> Result<Str
         return Ok(format!("{ip} belongs to {}, but has only {ports}", name(frontend.id)?));
     }
     let mut owners = BTreeSet::new();
-    maps.services.members.scan(|member, _| owners.extend((member.peer == key.peer()).then_some(member.id)))?;
+    maps.services.members.scan(|member, _| owners.extend((member.address == key.address()).then_some(member.id)))?;
     if !owners.is_empty() {
         let services = some_of(owners.into_iter().map(name).collect::<Result<BTreeSet<_>>>()?, 3);
-        return Ok(format!("{} is an endpoint of {services}, and is reached directly", SocketAddr::from(key.peer())));
+        return Ok(format!(
+            "{} is an endpoint of {services}, and is reached directly",
+            SocketAddr::from(key.address())
+        ));
     }
     Ok("no Service has it here; headless and excluded Services, those of another proxy name, and externalIPs that \
         --external-ips does not allow are left out"

@@ -120,6 +120,14 @@ impl Node {
         outcome
     }
 
+    /// The client closes first.
+    #[track_caller]
+    pub fn close(&mut self, connection: &Connection) {
+        self.carry(connection, &connection.client_segment(FIN | ACK, CLIENT_SEQ));
+        let transport = Transport::tcp(FIN | ACK, BACKEND_SEQ, CLIENT_SEQ + 1);
+        self.carry(connection, &Packet { transport, ..connection.reply() });
+    }
+
     #[track_caller]
     pub fn assert_carries(&mut self, connection: &Connection) {
         self.carry(connection, &connection.request());
@@ -127,7 +135,7 @@ impl Node {
     }
 
     /// `inner` as one node sends it to another for `backend`, written out without shunt's own code.
-    pub fn wrapped(&self, inner: &[u8], from: SocketAddr, to: Host, backend: Host) -> Packet {
+    pub fn encapsulated(&self, inner: &[u8], from: SocketAddr, to: Host, backend: Host) -> Packet {
         let (start, address) = match backend.ip(self.family) {
             std::net::IpAddr::V4(ip) => ([3, 0x40, 0x08, 0x00, 0, 0, 0, 0, 0xff, 0x53, 0x81, 2], ip.octets().to_vec()),
             std::net::IpAddr::V6(ip) => ([6, 0x40, 0x86, 0xdd, 0, 0, 0, 0, 0xff, 0x53, 0x81, 5], ip.octets().to_vec()),
@@ -137,7 +145,7 @@ impl Node {
     }
 
     /// `inner` as the other node sends it here, for the local pod.
-    pub fn wrapped_for_here(&self, inner: &[u8]) -> Packet {
-        self.wrapped(inner, self.at(OTHER_NODE, 50_000), NODE, LOCAL_POD)
+    pub fn encapsulated_for_here(&self, inner: &[u8]) -> Packet {
+        self.encapsulated(inner, self.at(OTHER_NODE, 50_000), NODE, LOCAL_POD)
     }
 }

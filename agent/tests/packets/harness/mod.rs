@@ -1,6 +1,7 @@
 //! One node's TC programs, loaded but attached to nothing, and run on a packet at a time.
 
 mod connection;
+mod conntrack;
 mod network;
 mod node;
 mod outcome;
@@ -9,6 +10,7 @@ mod read;
 mod ways;
 
 pub use connection::*;
+pub use conntrack::*;
 pub use network::*;
 pub use node::*;
 pub use outcome::*;

@@ -3,20 +3,22 @@
 use std::{collections::BTreeSet, fs::File, net::SocketAddr, path::Path, thread};
 
 use bytemuck::{Pod, Zeroable};
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
 use shunt::datapath::{
-    DEFAULT_DSR_PORT, Maps, Sizes,
-    bpf::{Bytecode, Map, Program, Programs, sys},
+    DEFAULT_DSR_PORT, Maps, SizeOverrides, Sizes,
+    bpf::{Constants, Map, Program, Programs, sys},
     devices::pair,
     peers,
     plan::{Balancing, Plan, Planner, node_id},
 };
 use shunt_common::{
-    Port,
-    flow::{FragmentKey, FragmentPorts, Hints, Tuple},
+    Addr, Port,
+    conntrack::Usage,
+    fragment::{Datagram, DatagramKey},
     node::{self as map, AddressFlags, Config, ConfigFlags, DeviceFlags, PortRange},
     report::{Counters, Reason},
     service::RangeKey,
+    snat::{CURSORS, Cursor},
     time::Ticks,
 };
 use shunt_services::{Family, Service, ServiceName};
@@ -69,24 +71,24 @@ pub struct Node {
     can_split: bool,
     planner: Planner,
     services: BTreeSet<ServiceName>,
-    hints: Map<u32, Hints>,
-    fragments: Map<FragmentKey, FragmentPorts>,
+    datagrams: Map<DatagramKey, Datagram>,
+    cursors: Map<u32, Cursor>,
     netns: File,
+    mounts: File,
     drops: [u64; 32],
 }
 
 impl Node {
     /// Follow with [`Self::reset`].
-    pub fn load(sizes: Sizes) -> Self {
-        thread::spawn(move || Self::load_in_isolation(sizes).unwrap()).join().expect("cannot load the programs")
+    pub fn load() -> Self {
+        thread::spawn(|| Self::load_in_isolation().unwrap()).join().expect("cannot load the programs")
     }
 
-    fn load_in_isolation(sizes: Sizes) -> anyhow::Result<Self> {
-        let netns = isolate();
-        let (folder, bytecode) = (Path::new(BPF_ROOT).join("maps"), Bytecode::parse(false, None)?);
-        Maps::create(&folder, &bytecode, &sizes)?;
-        let (mut maps, programs) = (Maps::open(&folder)?, bytecode.link(&folder)?);
-        shunt::datapath::resize::recover(&mut maps, &programs)?;
+    fn load_in_isolation() -> anyhow::Result<Self> {
+        let (netns, folder) = (isolate(), Path::new(BPF_ROOT).join("maps"));
+        let programs = Programs::load(&folder, None, Constants::default())?;
+        programs.verify(&[Program::Ingress, Program::Egress, Program::Expire])?;
+        let maps = Maps::open(&folder)?;
         describe_network(&maps)?;
         let ingress = programs.get(Program::Ingress)?;
         let can_run = |context: Context, flags| sys::test_run(ingress, &[0; 60], &context.bytes(), flags).is_ok();
@@ -96,10 +98,11 @@ impl Node {
             checks_nic_sum: can_run(Context::default(), CHECKSUM_COMPLETE),
             head_len: None,
             can_split: can_run(Context { head_len: 54, ..Context::default() }, 0),
-            planner: Planner::new(sizes),
+            planner: Planner::new(Sizes::for_machine(0, 1, &SizeOverrides::default())),
             services: BTreeSet::new(),
-            hints: Map::open(&folder.join("hints"))?,
-            fragments: Map::open(&folder.join("fragments"))?,
+            datagrams: Map::open(&folder.join("datagram_ports"))?,
+            cursors: Map::open(&folder.join("snat_cursors"))?,
+            mounts: File::open("/proc/thread-self/ns/mnt")?,
             drops: [0; 32],
             maps,
             programs,
@@ -107,18 +110,27 @@ impl Node {
         })
     }
 
-    /// Forgets every Service and flow, and moves this thread into the node's network namespace.
+    /// Forgets every Service and flow, and moves this thread into the node's namespaces.
     pub fn reset(&mut self, family: Family) {
         setns(&self.netns, CloneFlags::CLONE_NEWNET).unwrap();
+        unshare(CloneFlags::CLONE_FS).unwrap();
+        setns(&self.mounts, CloneFlags::CLONE_NEWNS).unwrap();
         (self.family, self.gso_size, self.head_len) = (family, 0, None);
         std::mem::take(&mut self.services).iter().for_each(|name| self.plan(name, None));
         let flows = &self.maps.flows;
-        clear(&flows.tcp);
-        clear(&flows.udp);
-        clear(&flows.new);
+        clear(&flows.conntrack);
+        clear(&flows.tickets);
+        clear(&flows.untranslated);
         clear(&flows.affinity);
-        clear(&self.fragments);
-        self.set_hints(|_| ());
+        clear(&self.datagrams);
+        clear(&Map::<Addr, Ticks>::open(&self.maps.folder().join("greetings")).unwrap());
+        flows.usage.put_all(&[0, 1], &[Usage::default(); 2]).unwrap();
+        self.cursors.put_all(&Vec::from_iter(0..CURSORS), &vec![Cursor::default(); CURSORS as usize]).unwrap();
+        // This empties the server filter.
+        let mut settings = flows.read_settings().unwrap();
+        (settings.generation, settings.oldest_generation) = (settings.generation + 1, settings.generation + 1);
+        flows.settings.put(&0, &settings).unwrap();
+        self.size_tables(&SizeOverrides::default(), 0);
         (0..map::control::LEN as u32).for_each(|index| self.maps.control.put(&index, &0).unwrap());
         self.configure(|config| {
             *config = Config {
@@ -138,21 +150,6 @@ impl Node {
         let mut config = self.maps.read_config().unwrap();
         change(&mut config);
         self.maps.config.put(&0, &config).unwrap();
-    }
-
-    /// Replaces the hints with what `fill` makes of a table of none.
-    pub fn set_hints(&self, fill: impl FnOnce(&mut Hints)) {
-        let mut hints = vec![0; size_of::<Hints>() / size_of::<Ticks>()];
-        let hints: &mut Hints = hints.as_mut_slice().try_into().unwrap();
-        fill(hints);
-        self.hints.put(&0, hints).unwrap();
-    }
-
-    pub fn hint(&self, key: &Tuple) -> Ticks {
-        // The table is one value, too big for a test thread's stack.
-        let (reader, hints) = (thread::Builder::new().stack_size(32 * size_of::<Hints>()), &self.hints);
-        let read = || hints.get(&0).unwrap().unwrap()[key.hint()];
-        thread::scope(|scope| reader.spawn_scoped(scope, read).unwrap().join().unwrap())
     }
 
     /// Adds the Service, or replaces the one of its name.
@@ -212,7 +209,7 @@ impl Node {
         let run = |flags| sys::test_run(code, frame, &context, flags);
         let has_nic_sum = self.checks_nic_sum && program == Program::Ingress;
         let mut result = run(if has_nic_sum { CHECKSUM_COMPLETE } else { 0 });
-        // A refusal goes straight out again, where that sum plays no part.
+        // A rejection goes straight out again, where that sum plays no part.
         if result.is_err() && self.counters().drops != self.drops {
             self.drops = self.counters().drops;
             result = run(0);

@@ -53,7 +53,7 @@ impl Outcome {
 
     /// The answer that the packet was turned into.
     #[track_caller]
-    pub fn refusal(&self, reason: Reason) -> Read {
+    pub fn rejection(&self, reason: Reason) -> Read {
         assert_eq!((self.verdict, &self.reasons[..]), (Verdict::Redirect, &[reason][..]));
         self.read()
     }

@@ -106,8 +106,13 @@ impl Packet {
 
     /// Cut into pieces of `len` bytes after their IP headers, and a last one.
     pub fn fragments(&self, len: usize) -> Vec<Vec<u8>> {
+        self.fragments_with_id(len, self.id.into())
+    }
+
+    pub fn fragments_with_id(&self, len: usize, id: u32) -> Vec<Vec<u8>> {
         let whole = self.transport_bytes();
-        let piece = |(index, piece)| self.with_ip_header(piece, Some((index * len, (index + 1) * len < whole.len())));
+        let piece =
+            |(index, piece)| self.with_ip_header(piece, Some((index * len, (index + 1) * len < whole.len(), id)));
         whole.chunks(len).enumerate().map(piece).collect()
     }
 
@@ -126,23 +131,24 @@ impl Packet {
         }
     }
 
-    fn with_ip_header(&self, body: &[u8], fragment: Option<(usize, bool)>) -> Vec<u8> {
+    fn with_ip_header(&self, body: &[u8], fragment: Option<(usize, bool, u32)>) -> Vec<u8> {
         match Addresses::of(self.src.ip(), self.dst.ip()) {
             Addresses::V4(src, dst) => {
                 let mut header = Ipv4Header::new(0, self.ttl, self.protocol_number().into(), src, dst).unwrap();
                 header.options = self.options[..].try_into().unwrap();
                 header.set_payload_len(body.len()).unwrap();
                 (header.dscp, header.ecn) = ((self.tos >> 2).try_into().unwrap(), (self.tos & 3).try_into().unwrap());
-                let (offset, more) = fragment.unwrap_or_default();
+                let (offset, more, id) = fragment.unwrap_or((0, false, self.id.into()));
                 (header.identification, header.dont_fragment, header.more_fragments) =
-                    (self.id, fragment.is_none(), more);
+                    (id as u16, fragment.is_none(), more);
                 header.fragment_offset = (offset as u16 / 8).try_into().unwrap();
                 header.header_checksum = header.calc_header_checksum();
                 [&header.to_bytes(), body].concat()
             }
             Addresses::V6(src, dst) => {
-                let place = |(offset, more)| (offset as u16 | u16::from(more)).to_be_bytes();
-                let fragment = fragment.map(|at| (FRAGMENT, [place(at), [0; 2], self.id.to_be_bytes()].concat()));
+                let place = |offset, more| (offset as u16 | u16::from(more)).to_be_bytes();
+                let fragment =
+                    fragment.map(|(at, more, id)| (FRAGMENT, [&place(at, more)[..], &id.to_be_bytes()].concat()));
                 let (mut next, mut rest) = (self.protocol_number(), body.to_vec());
                 for (kind, content) in self.extensions.iter().chain(&fragment).rev() {
                     (next, rest) = (*kind, [&[next, (content.len() / 8) as u8][..], content, &rest].concat());

@@ -11,7 +11,6 @@ use crate::{
     report::{FLOOR, Figure, Measure, distinct, with_commas},
 };
 
-pub const FILE: &str = "scale.svg";
 const PANEL: (u32, u32) = (440, 300);
 const COLUMNS: usize = 2;
 const FONT: &str = "sans-serif";

@@ -4,7 +4,14 @@ use std::{collections::BTreeSet, env, fs, process::Command, thread};
 
 use shunt_lab::{Value, json, shunt_binary};
 
-use crate::{options::Part, plot, usage::field};
+use crate::options::Part;
+
+pub const PLOT_FILE: &str = "scale.svg";
+
+/// The value in a line `name: value`.
+pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name).map(|pair| pair.1.trim())
+}
 
 /// The column for what no proxy can beat.
 pub const FLOOR: &str = "floor";
@@ -126,7 +133,7 @@ impl Report {
             let figures: Vec<_> = self.figures.iter().filter(|figure| figure.part == part).collect();
             text += &format!("\n## {}\n\n{}", part.name(), table(&figures));
             if part == Part::Scale {
-                text += &format!("\n![The same against the number of Services]({})\n", plot::FILE);
+                text += &format!("\n![The same against the number of Services]({})\n", PLOT_FILE);
             }
         }
         text.extend(self.paths.iter().map(|table| format!("\n## paths\n\n{}\n", table.trim())));

@@ -56,7 +56,7 @@ impl Run {
             fs::create_dir_all(&self.out)?;
             fs::write(self.out.join("results.json"), format!("{:#}\n", report.json()))?;
             fs::write(self.out.join("results.md"), report.markdown())?;
-            let plot_file = self.out.join(plot::FILE);
+            let plot_file = self.out.join(crate::report::PLOT_FILE);
             match plot::draw(&report.figures)? {
                 Some(svg) => fs::write(plot_file, svg)?,
                 None if plot_file.exists() => fs::remove_file(plot_file)?,

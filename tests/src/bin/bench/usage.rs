@@ -16,7 +16,7 @@ use std::{
 use nix::{time::clock_getcpuclockid, unistd::Pid};
 use shunt_lab::{Node, Proxy};
 
-use crate::report::Measure;
+use crate::report::{Measure, field};
 
 pub const PEAK_MEMORY: Measure = Measure::new("peak_resident", "Peak resident memory", "MiB");
 pub const MAP_MEMORY: Measure = Measure::new("maps", "Memory of the BPF maps", "MiB");
@@ -24,19 +24,15 @@ pub const MAP_MEMORY: Measure = Measure::new("maps", "Memory of the BPF maps", "
 /// The unit of times in /proc, on every architecture that shunt runs on.
 const TICK: Duration = Duration::from_millis(10);
 
-/// The value in a line `name: value`.
-pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name).map(|pair| pair.1.trim())
-}
-
 fn status_mib(proxy: &Proxy, name: &str) -> f64 {
     proxy.daemon().assert_running();
     let status = fs::read_to_string(format!("/proc/{}/status", proxy.daemon().pid())).unwrap();
     field(&status, name).and_then(|size| size.strip_suffix(" kB")?.parse::<f64>().ok()).expect(name) / 1024.0
 }
 
-pub fn resident_mib(proxy: &Proxy) -> f64 {
-    status_mib(proxy, "VmRSS")
+/// The heap and stacks. The rest of what is resident is the binary, which the kernel can drop and read again.
+pub fn anonymous_mib(proxy: &Proxy) -> f64 {
+    status_mib(proxy, "RssAnon")
 }
 
 pub fn peak_resident_mib(proxy: &Proxy) -> f64 {

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use shunt_common::{
-    Peer,
+    AddrPort,
     service::{Backend, Frontend, FrontendKey, MemberKey, PAGE_LEN, Page, Pool, PortId, PortInfo, RangeKey, SlotKey},
 };
 
@@ -49,7 +49,7 @@ fake_maps! {
 }
 
 /// The backends that clients inside and outside can get.
-pub type Reach = [BTreeSet<Peer>; 2];
+pub type Reach = [BTreeSet<AddrPort>; 2];
 
 impl FakeMaps {
     fn spend(&mut self) -> Result<()> {
@@ -59,7 +59,7 @@ impl FakeMaps {
     }
 
     /// Each backend's share of the positions in a pool. Panics where a program would find nothing.
-    fn shares(&self, Pool { set, count, table_len }: Pool) -> BTreeMap<Peer, usize> {
+    fn shares(&self, Pool { set, count, table_len }: Pool) -> BTreeMap<AddrPort, usize> {
         let mut by_slot = vec![usize::from(table_len == 0); count as usize];
         for (index, first) in (0..).zip((0..table_len as usize).step_by(PAGE_LEN)) {
             let page = &self.pages[&SlotKey { set, index }];
@@ -70,13 +70,13 @@ impl FakeMaps {
         for (index, share) in (0..).zip(by_slot) {
             let backend = self.backends[&SlotKey { set, index }];
             assert_eq!(backend.tag, set);
-            *shares.entry(backend.peer()).or_default() += share;
+            *shares.entry(backend.address()).or_default() += share;
         }
         shares
     }
 
-    pub fn set(&self, id: u32) -> BTreeSet<Peer> {
-        self.backends.iter().filter(|(key, _)| key.set == id).map(|(_, backend)| backend.peer()).collect()
+    pub fn set(&self, id: u32) -> BTreeSet<AddrPort> {
+        self.backends.iter().filter(|(key, _)| key.set == id).map(|(_, backend)| backend.address()).collect()
     }
 
     pub fn reach(&self) -> BTreeMap<FrontendKey, Reach> {
@@ -98,7 +98,7 @@ impl FakeMaps {
             let mut line = format!(
                 "{} frontend {:?}/{:?} {kind:?} {algorithm:?} [{flags:?}]",
                 name(&frontend.id),
-                key.peer(),
+                key.address(),
                 key.proto
             );
             if *affinity != 0 {
@@ -114,8 +114,14 @@ impl FakeMaps {
             lines.push(line);
         }
         for (key, member) in &self.members {
-            assert_eq!((member.tag, member.peer()), (key.id as u32, key.peer));
-            lines.push(format!("{} member {:?} [{:?}] node={:x}", name(&key.id), key.peer, member.flags, member.node));
+            assert_eq!((member.tag, member.address()), (key.id as u32, key.address));
+            lines.push(format!(
+                "{} member {:?} [{:?}] node={:x}",
+                name(&key.id),
+                key.address,
+                member.flags,
+                member.node
+            ));
         }
         for range in self.ranges.keys() {
             let (addr, len) = range.prefix();

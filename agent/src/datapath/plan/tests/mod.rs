@@ -16,7 +16,7 @@ pub(super) fn seeded(cases: u32) -> Config {
 }
 
 fn roomy() -> Sizes {
-    Sizes::for_memory(0, &SizeOverrides::default())
+    Sizes::for_machine(0, 1, &SizeOverrides::default())
 }
 
 fn view(manifests: &str) -> NodeView {

@@ -141,7 +141,7 @@ proptest! {
     }
 
     #[test]
-    fn damage_to_any_map_is_noticed_and_mended(history in history(), harms in vec((0..10_u8, any::<Index>()), 1..4)) {
+    fn damage_to_any_map_is_noticed_and_repaired(history in history(), harms in vec((0..10_u8, any::<Index>()), 1..4)) {
         let view = view(&manifests(history.last().unwrap()));
         let mut maps = FakeMaps::default();
         let (planner, _) = sync_all(&mut maps, &view, roomy());

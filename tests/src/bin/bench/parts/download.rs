@@ -21,8 +21,9 @@ use crate::{
     labs::Labs,
     options::{Contender, Part},
     report::Measure,
+    report::field,
     run::Run,
-    usage::{self, field},
+    usage,
 };
 
 const MEASURES: [Measure; 4] = [

@@ -15,7 +15,7 @@ use crate::{
     usage::{self, MAP_MEMORY},
 };
 
-const RESIDENT: Measure = Measure::new("resident", "Resident memory", "MiB");
+const ANONYMOUS: Measure = Measure::new("anonymous", "Anonymous memory", "MiB");
 const CPU: Measure = Measure::new("cpu", "CPU", "% of a core");
 
 pub fn measure(run: &Run, lab: &Lab, fleet: &mut Fleet) {
@@ -36,7 +36,7 @@ pub fn measure(run: &Run, lab: &Lab, fleet: &mut Fleet) {
         let column = run.column(Part::Idle, contender.name(), Some(FEWEST_SERVICES));
         column.doing("at rest");
         column.record(CPU, [100.0 * (cpu_time(proxy) - before).div_duration_f64(began.elapsed())]);
-        column.record(RESIDENT, [usage::resident_mib(proxy)]);
+        column.record(ANONYMOUS, [usage::anonymous_mib(proxy)]);
         if *contender == Contender::Shunt {
             column.record(MAP_MEMORY, [usage::maps_mib(proxy, node)]);
         }

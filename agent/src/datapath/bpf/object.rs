@@ -1,0 +1,54 @@
+//! The embedded bytecode, and where its maps are pinned.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use bytemuck::bytes_of;
+use shunt_common::{
+    layout::{self, Size},
+    offsets::KernelOffsets,
+};
+
+use super::table::outer_pin;
+
+pub static BYTECODE: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/shunt.bpf.o"));
+
+/// aya-log's ring buffer.
+const LOG_MAP: &str = "AYA_LOGS";
+
+/// The maps of the upgrade from layout 1: each one's name in the bytecode, and its pin among that layout's maps.
+pub const OLD_ESTABLISHED: (&str, &str) = ("old_flows", "flows_slots");
+pub const OLD_NEW: (&str, &str) = ("old_new_flows", "new_flows_slots");
+pub const SWITCH: (&str, &str) = ("programs", "programs");
+
+/// What the verifier takes for constants, and so removes the code that they turn off.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Constants {
+    pub trace: bool,
+    pub offsets: KernelOffsets,
+}
+
+/// Binds the programs to the maps in `folder`, and makes and pins those that are not there.
+pub fn load(folder: &Path, layout1: Option<&Path>, Constants { trace, offsets }: Constants) -> Result<Ebpf> {
+    let level = if trace { u8::MAX } else { 0 };
+    let mut loader = EbpfLoader::new();
+    // The programs have no relocations, so the kernel's types need not stay in memory.
+    loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);
+    loader.override_global(aya_log::LEVEL, &level, true).override_global("KERNEL_OFFSETS", bytes_of(&offsets), true);
+    if !trace {
+        loader.map_max_entries(LOG_MAP, 1);
+    }
+    let pin = |spec: &layout::MapSpec| -> PathBuf {
+        if spec.size == Size::Fixed { folder.join(spec.name) } else { outer_pin(folder, spec.name) }
+    };
+    for spec in layout::MAPS {
+        loader.map_pin_path(spec.name, pin(spec));
+    }
+    for (old, (name, pin)) in
+        layout1.into_iter().flat_map(|old| [OLD_ESTABLISHED, OLD_NEW, SWITCH].map(|map| (old, map)))
+    {
+        loader.map_pin_path(name, old.join(pin));
+    }
+    loader.load(BYTECODE).context("the kernel refused the programs' maps (shunt needs root, or CAP_BPF)")
+}

@@ -1,0 +1,175 @@
+//! Applies each change as it comes. It has the main thread to itself: health checks and the API never wait for it.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use shunt_services::{Delta, Service, ServiceName, Watcher};
+use tokio::time::{self, MissedTickBehavior};
+
+use super::peer_watch::PeerWatch;
+use crate::{
+    api,
+    datapath::{Datapath, Happening, Observer, host::Assessment, routing},
+    health::Health,
+};
+
+/// How often the agent retries a failed sync, and reads what commands have asked of it.
+const TICK: Duration = Duration::from_secs(1);
+/// The periodic check holds up changes, so it rests this many times as long as it ran.
+const CHECK_REST_FACTOR: u32 = 100;
+
+pub struct Reconciler {
+    watcher: Watcher,
+    datapath: Datapath,
+    health: Health,
+    api: api::Server,
+    peers: PeerWatch,
+    check_interval: Duration,
+    next_check: Instant,
+    is_yielding_ports: bool,
+    /// As last announced.
+    assessment: Option<Assessment>,
+}
+
+struct Listeners<'a> {
+    watcher: &'a Watcher,
+    health: &'a mut Health,
+}
+
+impl Observer for Listeners<'_> {
+    fn service(&mut self, name: &ServiceName, service: Option<&Service>) {
+        self.health.service_changed(name, service);
+    }
+
+    fn warn(&mut self, name: &ServiceName, reason: &str, message: &str) {
+        self.watcher.warn(name, reason, message);
+    }
+}
+
+impl Reconciler {
+    pub fn new(
+        (watcher, health, api): (Watcher, Health, api::Server),
+        datapath: Datapath,
+        peers: PeerWatch,
+        check_interval: Duration,
+    ) -> Result<Self> {
+        let (next_check, is_yielding_ports, assessment) = (Instant::now(), false, None);
+        let mut this =
+            Self { watcher, datapath, health, api, peers, check_interval, next_check, is_yielding_ports, assessment };
+        this.yield_ports_if_asked()?;
+        Ok(this)
+    }
+
+    /// Nothing is written, and so nothing pruned, before the view is complete. `first` is its delta, if that has come.
+    pub async fn sync_first(&mut self, mut first: Option<Delta>, is_adopting: bool) -> Result<()> {
+        if is_adopting {
+            tracing::info!("took over the pinned datapath, which keeps serving until the lists are complete");
+            self.health.adopted();
+        }
+        let first = loop {
+            tokio::select! {
+                biased;
+                Some(delta) = async { first.take() } => break delta,
+                delta = self.watcher.next() => break delta?,
+                happening = self.datapath.happening() => self.notice(happening?),
+                () = time::sleep(TICK) => self.yield_ports_if_asked()?,
+            }
+        };
+        self.sync(&first)
+    }
+
+    /// Runs until the source fails for good.
+    pub async fn serve(&mut self) -> Result<()> {
+        let mut ticks = time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let outcome = tokio::select! {
+                delta = self.watcher.next() => self.sync(&delta?),
+                happening = self.datapath.happening() => happening.map(|happening| self.notice(happening)),
+                woken = self.peers.woken() => woken.and_then(|()| self.follow_peers(None)),
+                _ = ticks.tick() => self.tick(),
+            };
+            if let Err(error) = outcome {
+                tracing::error!("{error:#}; trying again");
+            }
+        }
+    }
+
+    fn sync(&mut self, delta: &Delta) -> Result<()> {
+        let (began, is_full) = (Instant::now(), self.datapath.needs_full_sync());
+        self.health.queued(delta);
+        let shared = self.watcher.view();
+        let view = shared.read();
+        let synced =
+            self.datapath.sync(&view, delta, &mut Listeners { watcher: &self.watcher, health: &mut self.health });
+        self.api.publish(delta);
+        synced?;
+        self.health.synced(delta, view.node(), began.elapsed(), is_full);
+        if is_full {
+            tracing::info!("serving {} Services; the sync took {:.1?}", view.service_names().count(), began.elapsed());
+            self.schedule_check(began);
+        }
+        self.follow_peers(Some(delta))
+    }
+
+    fn notice(&mut self, happening: Happening) {
+        match happening {
+            Happening::NodePortAddresses(addresses) => self.health.set_node_port_addresses(addresses),
+            Happening::Assessed(assessment) => {
+                if self.assessment.as_ref().is_none_or(|last| last.reason_for_stack != assessment.reason_for_stack) {
+                    tracing::info!("{}", routing::describe(assessment.reason_for_stack));
+                }
+                self.assessment = Some(assessment);
+                self.announce_hazards();
+            }
+            Happening::Swept(swept) => {
+                swept
+                    .flows
+                    .into_iter()
+                    .for_each(|(family, flows)| self.health.stale_udp_flows_removed(family, flows, swept.took));
+            }
+        }
+    }
+
+    /// The watcher repeats each only once its last Event has expired.
+    fn announce_hazards(&self) {
+        for hazard in self.assessment.iter().flat_map(|assessment| &assessment.hazards) {
+            self.watcher.warn_about_node(hazard.reason, format!("{}; {}", hazard.message, hazard.remedy));
+        }
+    }
+
+    fn follow_peers(&mut self, delta: Option<&Delta>) -> Result<()> {
+        self.peers.update(&mut self.watcher, &mut self.datapath, delta)
+    }
+
+    /// `shunt drain` asks for this, so that kube-proxy can start.
+    fn yield_ports_if_asked(&mut self) -> Result<()> {
+        let is_asked = crate::kube_proxy::ports::are_yielded(self.datapath.maps())?;
+        if std::mem::replace(&mut self.is_yielding_ports, is_asked) != is_asked {
+            self.health.serve_kube_proxy_ports(!is_asked);
+        }
+        Ok(())
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        self.yield_ports_if_asked()?;
+        if self.datapath.needs_full_sync() {
+            return self.sync(&Delta::default());
+        }
+        let began = Instant::now();
+        if began >= self.next_check {
+            let shared = self.watcher.view();
+            let checked = self
+                .datapath
+                .check(&shared.read(), &mut Listeners { watcher: &self.watcher, health: &mut self.health });
+            self.schedule_check(began);
+            self.announce_hazards();
+            checked?;
+        }
+        self.follow_peers(None)
+    }
+
+    fn schedule_check(&mut self, last_began: Instant) {
+        self.next_check = Instant::now() + self.check_interval.max(CHECK_REST_FACTOR * last_began.elapsed());
+    }
+}

@@ -1,0 +1,29 @@
+//! What policy needs to read.
+
+use crate::{
+    addr::Addr,
+    node::{AddressFlags, Config},
+    routing::RoutingFlags,
+    service::{Frontend, FrontendKey, NodeId},
+};
+
+/// The maps, as a program or a command reads them.
+pub trait Tables {
+    fn config(&self) -> &Config;
+    fn routing(&self) -> RoutingFlags;
+    /// New flows are left to kube-proxy.
+    fn is_draining(&self) -> bool;
+    /// `None` unless the address is this node's.
+    fn address(&self, addr: &Addr) -> Option<AddressFlags>;
+    /// Whether one of the lists in the `ranges` map covers the address.
+    fn is_listed(&self, list: u64, addr: &Addr) -> bool;
+    /// Another node's address in one family, or zero.
+    fn node_address(&self, node: NodeId, v6: bool) -> Addr;
+    /// Returns whether there is one.
+    fn read_frontend(&self, key: &FrontendKey, into: &mut Frontend) -> bool;
+
+    #[inline(always)]
+    fn is_own_address(&self, addr: &Addr) -> bool {
+        self.address(addr).is_some()
+    }
+}

@@ -1,0 +1,140 @@
+//! Stores and removes flows, and keeps their counts.
+//!
+//! A flow's `state` word decides races: whoever changes it also changes the counts, and whoever clears it removes the flow.
+
+use shunt_common::{
+    conntrack::{Entry, Limits, Queue, State, Ticket, Usage, quota_of},
+    flow::Tuple,
+    tcp::Direction,
+    time::Ticks,
+    wire::Proto,
+};
+
+use super::{filter, queue::QueueId};
+use crate::{
+    kernel,
+    maps::{self, CONNTRACK, SETTINGS, Table, USAGE},
+};
+
+#[inline(always)]
+pub fn find(key: &Tuple) -> Option<&'static mut Entry> {
+    maps::find_in_either(&CONNTRACK, key)
+}
+
+/// The other entry of the flow that has `entry` at `key`.
+#[inline(never)]
+pub fn partner(key: &Tuple, entry: &Entry) -> Option<&'static mut Entry> {
+    find(&entry.rule.to.reversed()).filter(|partner| partner.rule.points_to(key))
+}
+
+#[inline(always)]
+pub fn usage(quota: u32) -> Option<(&'static mut Usage, &'static Limits)> {
+    Some((USAGE.find(&quota)?, SETTINGS.get(0)?.limits.get(kernel::opaque(quota.into()) as usize)?))
+}
+
+#[inline(never)]
+fn count(proto: Proto, state: u32, change: i32) {
+    let usage = USAGE.find(&quota_of(proto));
+    if let Some(count) = usage.and_then(|usage| usage.flows.get_mut(kernel::opaque(state.into()) as usize)) {
+        kernel::add_shared(count, change);
+    }
+}
+
+/// Stores one entry. Returns whether the key was free and there was room.
+#[inline(always)]
+pub fn insert(key: &Tuple, entry: &Entry) -> bool {
+    filter::add(key, &entry.rule);
+    CONNTRACK.get(0).is_some_and(|table| table.put_new(key, entry))
+}
+
+/// Stores a flow's original entry, after its reply. Returns whether it is there, counted, and has its ticket.
+#[inline(always)]
+pub fn insert_original(key: &Tuple, entry: &mut Entry, now: Ticks) -> bool {
+    (entry.queue, entry.queued_at) = (Queue::RECENT.0.into(), now);
+    // The ticket goes first, since a spare one does no harm and a flow without one would never expire.
+    let is_stored = push_ticket(key, Queue::RECENT, now) && insert(key, entry);
+    if is_stored {
+        count(key.proto, entry.state, 1);
+    }
+    is_stored
+}
+
+#[inline(never)]
+fn push_ticket(key: &Tuple, queue: Queue, now: Ticks) -> bool {
+    QueueId::new(quota_of(key.proto), queue).push(&Ticket { key: *key, queued_at: now, _pad: 0 })
+}
+
+/// Gives the entry at `key` a new ticket, which voids any other.
+#[inline(always)]
+pub fn enqueue(key: &Tuple, entry: &mut Entry, queue: Queue, now: Ticks) -> bool {
+    let old = (entry.queue, entry.queued_at);
+    // Another CPU may take the ticket at once.
+    (entry.queue, entry.queued_at) = (queue.0.into(), now);
+    let is_queued = push_ticket(key, queue, now);
+    if !is_queued {
+        (entry.queue, entry.queued_at) = old;
+    }
+    is_queued
+}
+
+/// Gives a flow the state that its directions call for. Returns whether that has changed.
+#[inline(never)]
+pub fn settle(original: &mut Entry, reply: &Direction) -> bool {
+    let (old, mut new, proto) = (original.state, original.due_state(reply), original.rule.to.proto);
+    if new == State::ASSUMED
+        && old != u32::from(new.0)
+        && !usage(quota_of(proto)).is_some_and(|(usage, limits)| usage.can_assume(limits))
+    {
+        new = State::OPENING;
+    }
+    let new = u32::from(new.0);
+    let has_changed = old != new && old != 0 && kernel::compare_exchange(&mut original.state, old, new);
+    if has_changed {
+        count(proto, new, 1);
+        count(proto, old, -1);
+    }
+    has_changed
+}
+
+/// Removes only the entry at `key`.
+#[inline(always)]
+pub fn delete(key: &Tuple) {
+    maps::delete_from_both(&CONNTRACK, key);
+}
+
+/// Takes an original entry out of the counts. Returns whether it is the caller's to delete.
+#[inline(always)]
+pub fn retire(original: &mut Entry) -> bool {
+    let state = kernel::exchange(&mut original.state, 0);
+    if state != 0 {
+        count(original.rule.to.proto, state, -1);
+    }
+    state != 0
+}
+
+/// Removes the flow that has an entry at `key`.
+#[inline(never)]
+pub fn remove(key: &Tuple) {
+    let Some(entry) = find(key) else { return };
+    let other = entry.rule.to.reversed();
+    let partner = if entry.rule.is_one_way() { None } else { find(&other) };
+    let partner = partner.filter(|partner| partner.rule.points_to(key));
+    let has_partner = partner.is_some();
+    let original = if entry.rule.is_reply() { partner } else { Some(entry) };
+    if original.is_none_or(retire) {
+        if has_partner {
+            delete(&other);
+        }
+        delete(key);
+    }
+}
+
+/// Counts a flow that is about to be removed before its time.
+#[inline(always)]
+pub fn count_eviction(original: &Entry) {
+    let usage = USAGE.find(&quota_of(original.rule.to.proto));
+    let state = kernel::opaque(original.state.into()) as usize;
+    if let Some(count) = usage.and_then(|usage| usage.evicted.get_mut(state)) {
+        kernel::increment_shared(count);
+    }
+}

@@ -1,0 +1,26 @@
+//! The link header.
+
+use shunt_common::wire::ETHERNET_LEN;
+
+use super::{
+    frame::{Done, Frame},
+    skb::Skb,
+};
+
+/// The packet's MACs, swapped.
+#[inline(always)]
+pub fn reply_macs(frame: impl Frame, link_len: u32) -> [u16; 6] {
+    match frame.read::<[u16; 6]>(0) {
+        Some([d0, d1, d2, s0, s1, s2]) if link_len != 0 => [s0, s1, s2, d0, d1, d2],
+        _ => [0; 6],
+    }
+}
+
+/// Redirects start from an Ethernet header, which the kernel removes again for a device that has none.
+#[inline(always)]
+pub fn ensure_header(skb: Skb, link_len: u32) -> Done {
+    if link_len != 0 {
+        return Ok(());
+    }
+    skb.push_head(ETHERNET_LEN).and_then(|()| skb.write(12, &skb.ether_type()))
+}

@@ -1,0 +1,106 @@
+//! shunt as the docs install it, the workload, and the traffic that checks both.
+
+use std::net::SocketAddr;
+
+use shunt_lab::{Probe, Stream};
+
+use crate::{AGENTS, Cluster, Pod, Service, Transport, docs, eventually};
+
+impl Cluster {
+    /// Joins the nodes, and installs shunt and the workloads.
+    pub(crate) fn populate(&self) {
+        self.on_each_node(|node| node.join(&self.admin));
+        self.nodes[0].import("coredns");
+        // Until a node is ready it counts for no DaemonSet, whose rollout would then end at once.
+        self.admin.run("kubectl wait nodes --all --for=condition=Ready --timeout=10m");
+        self.follow(&docs::section("install.md", "Install with Helm"));
+        self.admin.run("kubectl apply -f tests/cluster/manifests");
+        self.web.get_or_init(|| self.expose("web", "web", "Cluster"));
+        self.await_dns();
+    }
+
+    /// The Service in front of [`Cluster::backends`].
+    pub fn web(&self) -> &Service {
+        self.web.get().expect("a populated cluster")
+    }
+
+    /// Waits until every client can find a Service by its name.
+    #[track_caller]
+    pub fn await_dns(&self) {
+        self.admin.rolled_out("-n kube-system deployment/coredns");
+        for client in self.clients() {
+            eventually("cluster DNS", || client.ask(Transport::Tcp, "web:80"));
+        }
+    }
+
+    /// Asserts that `web` reaches all its backends from every pod and node, and from outside through every node.
+    #[track_caller]
+    pub fn assert_serves(&self) {
+        let (web, backends) = (self.web(), self.backends());
+        let backends = crate::names(&backends);
+        for (node, client) in self.nodes.iter().zip(self.clients()) {
+            client.reaches("web:80", &backends);
+            node.reaches(web.cluster_ip(), &backends);
+            self.outside.reaches(web.node_port(node), &backends);
+            self.outside.reaches(web.balancer_via(node), &backends);
+        }
+    }
+
+    /// Probes that open new flows to `web` on those same paths.
+    pub fn new_flows(&self) -> Vec<Probe<'_>> {
+        let (web, mut probes) = (self.web(), Vec::<Probe>::new());
+        for (node, client) in self.nodes.iter().zip(self.clients()) {
+            probes.extend(Transport::ALL.map(|transport| client.probe(transport, web.cluster_ip())));
+            probes.push(node.probe(Transport::Tcp, web.cluster_ip()));
+            let outside = self.outside.dial(web.node_port(node));
+            probes.push(Box::new(move || outside.try_tcp().map(drop)));
+        }
+        probes
+    }
+
+    /// Probes that each keep using a connection to `web` that is opened now: from each pod and node to each backend.
+    pub fn inside_connections(&self) -> Vec<Probe<'static>> {
+        let (clients, backends, mut probes) = (self.clients(), self.backends(), Vec::new());
+        for client in clients.iter().map(|pod| &**pod).chain(self.nodes.iter().map(|node| &**node)) {
+            for backend in &backends {
+                let mut connections = (0..100).map(|_| client.connect(self.web().cluster_ip()));
+                probes.push(connections.find(|open| open.reply.backend == backend.name).expect(&backend.name).probe());
+            }
+        }
+        probes
+    }
+
+    /// The same from outside, through each node to each backend.
+    pub fn outside_connections(&self) -> Vec<Probe<'static>> {
+        let mut probes = Vec::<Probe>::new();
+        for backend in self.backends() {
+            for node in &self.nodes {
+                let stream = self.connect_from_outside(self.web().node_port(node), &backend);
+                probes.push(Box::new(move || stream.try_echo(32)));
+            }
+        }
+        probes
+    }
+
+    /// Connects until the connection leads to this backend.
+    #[track_caller]
+    pub fn connect_from_outside(&self, to: SocketAddr, backend: &Pod) -> Stream {
+        let mut streams = (0..100).map(|_| self.outside.dial(to).tcp());
+        streams.find(|stream| stream.reply.backend == backend.name).expect(&backend.name)
+    }
+
+    /// Waits for shunt's pods to go, and asserts that they have left no state and no filter behind.
+    #[track_caller]
+    pub fn assert_shunt_is_gone(&self) {
+        eventually("shunt's pods to go", || {
+            match self.admin.run(&format!("kubectl get pods -A -l {AGENTS} -o name")) {
+                pods if pods.is_empty() => Ok(()),
+                pods => Err(pods),
+            }
+        });
+        for node in &self.nodes {
+            assert!(!node.run("ls /sys/fs/bpf").contains("shunt"), "{} still has shunt's pins", node.name);
+            assert_eq!(node.run("tc filter show dev eth0 ingress; tc filter show dev eth0 egress"), "");
+        }
+    }
+}

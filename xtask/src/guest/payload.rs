@@ -1,0 +1,32 @@
+//! The files that a guest finds in `/payload`.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+
+use anyhow::{Context, Result};
+
+pub struct Payload(pub(super) tempfile::TempDir);
+
+impl Payload {
+    pub fn new(init: &str) -> Result<Self> {
+        let payload = Self(tempfile::tempdir()?);
+        payload.script("init", init)?;
+        Ok(payload)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<()> {
+        Ok(fs::write(self.0.path().join(name), content)?)
+    }
+
+    pub fn script(&self, name: &str, text: &str) -> Result<()> {
+        write_script(&self.0.path().join(name), text)
+    }
+
+    pub fn copy(&self, name: &str, file: &Path) -> Result<()> {
+        fs::copy(file, self.0.path().join(name)).map(drop).with_context(|| format!("cannot copy {}", file.display()))
+    }
+}
+
+pub fn write_script(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text)?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
