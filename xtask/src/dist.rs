@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use crate::{
     archive::{self, Tar},
     build::{self, Arch},
-    image, licences,
+    image, notices,
     setup::{self, Need},
     shell::{self, Run},
 };
@@ -59,7 +59,7 @@ pub fn add_licences(tar: &mut Tar, folder: &str) -> Result<()> {
     for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
         tar.file(&format!("{folder}/{name}"), &fs::read(shell::workspace().join(name))?)?;
     }
-    tar.file(&format!("{folder}/THIRD-PARTY"), licences::notices()?.as_bytes())
+    tar.file(&format!("{folder}/THIRD-PARTY"), notices::gather()?.as_bytes())
 }
 
 fn write_archive(arch: Arch, binary: &Path) -> Result<PathBuf> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    chart, licences,
+    chart,
     setup::{self, Need},
     shell::{self, Run},
 };
@@ -11,7 +11,7 @@ use crate::{
 const DENY_WARNINGS: [&str; 2] = ["--", "--deny=warnings"];
 
 pub fn run() -> Result<()> {
-    setup::ensure(&[Need::SHELLCHECK, Need::BpfToolchain, Need::RustLinters, Need::Helm])?;
+    setup::ensure(&[Need::SHELLCHECK, Need::BpfToolchain, Need::RustLinters, Need::CargoDeny, Need::Helm])?;
     let in_ebpf = || {
         let mut cargo = shell::cargo();
         cargo.current_dir(shell::workspace().join("ebpf")).env("RUSTC_BOOTSTRAP", "1");
@@ -27,8 +27,13 @@ pub fn run() -> Result<()> {
     shell::step("Checking the chart, and the manifest rendered from it");
     chart::check()?;
 
-    shell::step("Checking the licences of dependencies");
-    licences::check()?;
+    shell::step("Checking the licences and sources of dependencies");
+    for manifest in ["Cargo.toml", "ebpf/Cargo.toml"] {
+        // The check for advisories is left out: it needs the internet, and its verdict changes with no commit.
+        let mut deny = shell::command("cargo-deny");
+        deny.args(["--locked", "--workspace", "--manifest-path", manifest, "check", "--config"]);
+        deny.arg(shell::workspace().join("deny.toml")).args(["licenses", "sources"]).run()?;
+    }
 
     shell::step("Running clippy");
     shell::cargo().args(["clippy", "--locked", "--workspace", "--all-targets"]).args(DENY_WARNINGS).run()?;

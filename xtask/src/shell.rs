@@ -3,7 +3,8 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    os::unix::fs::PermissionsExt,
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -28,6 +29,16 @@ pub fn cache_dir() -> PathBuf {
 /// Where `setup` puts programs.
 pub fn tools_dir() -> PathBuf {
     cache_dir().join("bin")
+}
+
+/// Puts a program that was fetched into [`tools_dir`].
+pub fn link_tool(name: &str, program: &Path) -> Result<()> {
+    let link = tools_dir().join(name);
+    fs::create_dir_all(tools_dir())?;
+    if link.is_symlink() {
+        fs::remove_file(&link)?;
+    }
+    symlink(program, &link).with_context(|| format!("cannot make {}", link.display()))
 }
 
 /// PATH for child processes: what `setup` fetched, the user's own, and the sbin folders that Debian leaves out.
@@ -78,7 +89,7 @@ pub fn cargo() -> Command {
 /// Removes a folder and all in it, if it is there.
 pub fn remove_dir(path: &Path) -> Result<()> {
     if path.exists() {
-        std::fs::remove_dir_all(path).with_context(|| format!("cannot remove {}", path.display()))?;
+        fs::remove_dir_all(path).with_context(|| format!("cannot remove {}", path.display()))?;
     }
     Ok(())
 }

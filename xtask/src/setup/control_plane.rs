@@ -1,10 +1,6 @@
 //! Kubernetes' programs: from PATH if they are new enough, else from conda-forge, else from their own releases.
 
-use std::{
-    fs,
-    os::unix::fs::{PermissionsExt, symlink},
-    path::PathBuf,
-};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -98,12 +94,7 @@ impl Tool {
             eprintln!("{error:#}; trying {}'s own release", self.name);
             self.fetch_release()
         })?;
-        let link = shell::tools_dir().join(self.name);
-        fs::create_dir_all(shell::tools_dir())?;
-        if link.is_symlink() {
-            fs::remove_file(&link)?;
-        }
-        symlink(program, &link).with_context(|| format!("cannot make {}", link.display()))
+        shell::link_tool(self.name, &program)
     }
 
     fn fetch_from_conda(&self) -> Result<PathBuf> {

@@ -16,6 +16,7 @@ pub enum Need {
     BpfToolchain,
     /// rustfmt and clippy.
     RustLinters,
+    CargoDeny,
     /// etcd, kube-apiserver, kube-proxy, kubectl and helm.
     ControlPlane,
     /// What a cluster with kubelets needs beyond that.
@@ -47,6 +48,7 @@ impl Need {
         Need::SHELLCHECK,
         Need::BpfToolchain,
         Need::RustLinters,
+        Need::CargoDeny,
         Need::ControlPlane,
         Need::Cluster,
     ];
@@ -58,6 +60,7 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     needs.iter().try_for_each(|need| match need {
         Need::BpfToolchain => rust::ensure_sources().and_then(|()| rust::ensure_bpf_linker()),
         Need::RustLinters => rust::ensure_linters(),
+        Need::CargoDeny => rust::ensure_cargo_deny(),
         Need::ControlPlane => control_plane::ensure(control_plane::ALL),
         Need::Cluster => control_plane::ensure(control_plane::CLUSTER),
         Need::Helm => control_plane::ensure(&[control_plane::HELM]),

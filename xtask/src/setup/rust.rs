@@ -8,6 +8,7 @@ use super::{apt, conda};
 use crate::shell::{self, Run};
 
 const BPF_LINKER_VERSION: &str = "0.13.0";
+const CARGO_DENY_VERSION: &str = "0.19.0";
 
 fn rustc(args: &[&str]) -> Result<String> {
     Ok(shell::command("rustc").args(args).read()?.trim().to_owned())
@@ -57,6 +58,22 @@ pub fn ensure_linters() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// conda-forge's build takes seconds, and one from source several minutes.
+pub fn ensure_cargo_deny() -> Result<()> {
+    if shell::command("cargo-deny").arg("--version").read().is_ok() {
+        return Ok(());
+    }
+    match conda::install(&format!("cargo-deny={CARGO_DENY_VERSION}"), &[]) {
+        Ok(prefix) => shell::link_tool("cargo-deny", &prefix.join("bin/cargo-deny")),
+        Err(error) => {
+            shell::step(format!("{error:#}; building cargo-deny {CARGO_DENY_VERSION}"));
+            let mut install = shell::cargo();
+            install.args(["install", "cargo-deny", "--force", "--locked", "--version", CARGO_DENY_VERSION]);
+            install.arg("--root").arg(shell::cache_dir()).run()
+        }
+    }
 }
 
 /// Whether the target has a prebuilt standard library, after asking rustup for it if not.

@@ -1,4 +1,4 @@
-//! The licences of every dependency: checked, and gathered for those who get a binary.
+//! The licences of every dependency, gathered for those who get a binary.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,32 +6,15 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Deserialize;
-use spdx::{Expression, ParseMode};
 
 use crate::{
     setup,
     shell::{self, Run},
 };
 
-/// Those that let shunt be passed on under MIT or Apache-2.0, with a notice at most.
-const ALLOWED: &[&str] = &[
-    "0BSD",
-    "Apache-2.0",
-    "BSD-2-Clause",
-    "BSD-3-Clause",
-    "CC0-1.0",
-    "CDLA-Permissive-2.0",
-    "ISC",
-    "MIT",
-    "MIT-0",
-    "Unicode-3.0",
-    "Unlicense",
-    "Zlib",
-];
-
-const NOTICES_HEADER: &str = "\
+const HEADER: &str = "\
 This binary is linked with the GNU C Library (LGPL-2.1-or-later, https://www.gnu.org/software/libc/) and Rust's
 standard library (MIT OR Apache-2.0). To use another copy of either, build shunt from its source.
 
@@ -64,29 +47,15 @@ fn dependencies() -> Result<BTreeSet<Package>> {
     Ok(packages)
 }
 
-fn is_allowed(licence: &str) -> bool {
-    let allowed = |term: &spdx::LicenseReq| term.license.id().is_some_and(|id| ALLOWED.contains(&id.name));
-    Expression::parse_mode(licence, ParseMode::LAX).is_ok_and(|expression| expression.evaluate(allowed))
-}
-
 impl Package {
     fn describe(&self) -> String {
         format!("{} {} ({})", self.name, self.version, self.license.as_deref().unwrap_or("no licence named"))
     }
 }
 
-pub fn check() -> Result<()> {
-    let packages = dependencies()?;
-    let refused = packages.iter().filter(|package| !package.license.as_deref().is_some_and(is_allowed));
-    let refused: Vec<_> = refused.map(Package::describe).collect();
-    ensure!(refused.is_empty(), "these licences are not allowed by xtask/src/licences.rs: {}", refused.join(", "));
-    eprintln!("{} crates, all under allowed licences", packages.len());
-    Ok(())
-}
-
 /// Each licence text once, after the names of the crates that carry it.
-pub fn notices() -> Result<String> {
-    let mut notices = NOTICES_HEADER.to_owned();
+pub fn gather() -> Result<String> {
+    let mut notices = HEADER.to_owned();
     let mut texts = BTreeMap::<String, BTreeSet<String>>::new();
     for package in dependencies()? {
         notices += &format!("\n  {}", package.describe());
@@ -104,19 +73,4 @@ pub fn notices() -> Result<String> {
         notices += &format!("\n\n===== {}\n\n{text}", Vec::from_iter(names).join(", "));
     }
     Ok(notices + "\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_choice_needs_one_allowed_licence_and_a_combination_needs_all() {
-        for licence in ["MIT", "MIT/Apache-2.0", "GPL-2.0-only OR MIT", "Apache-2.0 WITH LLVM-exception"] {
-            assert!(is_allowed(licence), "{licence}");
-        }
-        for licence in ["GPL-3.0-only", "MIT AND AGPL-3.0-only", "see the website", ""] {
-            assert!(!is_allowed(licence), "{licence}");
-        }
-    }
 }
