@@ -5,6 +5,7 @@
 mod api;
 mod decode;
 mod error;
+mod feeder;
 mod manifests;
 mod model;
 mod options;
@@ -15,6 +16,7 @@ mod watcher;
 
 pub use decode::address::{parse_cidr, parse_ip};
 pub use error::Error;
+pub use feeder::{Feeder, Kind};
 pub use model::*;
 pub use options::{ApiSource, Options, RequestHook, SocketHook, Source};
 pub use view::{NodeView, SharedView};

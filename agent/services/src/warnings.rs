@@ -9,7 +9,7 @@ use std::{
 
 use tokio::sync::mpsc;
 
-use crate::ServiceName;
+use crate::{Delta, NodeView, ServiceName};
 
 /// As long as the API server keeps an Event by default.
 const QUIET: Duration = Duration::from_secs(3600);
@@ -42,6 +42,15 @@ impl Warnings {
         tracing::warn!(service = service.as_str(), reason, "{message}");
         if let Some(uid) = uid {
             self.post(id, Subject::Service { name: service.clone(), uid: uid.into() }, reason, message);
+        }
+    }
+
+    /// Tells what is wrong with the Services that changed.
+    pub fn give_about_changes(&self, view: &NodeView, delta: &Delta) {
+        for name in &delta.services {
+            for (reason, message) in view.problems(name) {
+                self.give(name, view.uid(name), reason, &message);
+            }
         }
     }
 

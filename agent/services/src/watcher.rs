@@ -200,11 +200,7 @@ impl Watcher {
         if !mem::take(&mut self.due) && delta.is_empty() {
             return None;
         }
-        for name in &delta.services {
-            for (reason, message) in view.problems(name) {
-                self.warnings.give(name, view.uid(name), reason, &message);
-            }
-        }
+        self.warnings.give_about_changes(&view, &delta);
         Some(delta)
     }
 

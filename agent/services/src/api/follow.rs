@@ -227,11 +227,9 @@ impl Follower {
         }
     }
 
-    /// A malformed object counts as absent, so that a node that saw an earlier state agrees with one that did not.
     fn skip(&self, remains: Remains, error: &serde_json::Error) -> Update {
         let key = decode::key(self.feed, &Metadata::named(remains.metadata.namespace, remains.metadata.name));
-        tracing::warn!(kind = self.feed.kind(), name = &*key, %error, "skipping a malformed object");
-        Update::removal(self.feed, key)
+        decode::malformed(self.feed, key, error)
     }
 
     async fn send(&mut self, message: Message) -> Result<(), Failure> {

@@ -5,6 +5,8 @@ mod node;
 mod pool;
 mod service;
 mod slice;
+#[cfg(test)]
+mod tests;
 pub mod wire;
 
 use std::{sync::Arc, time::SystemTime};
@@ -70,6 +72,12 @@ pub fn key(feed: Feed, metadata: &wire::Metadata) -> Arc<str> {
         Feed::Services | Feed::Slices => [metadata.namespace(), &metadata.name].join("/").into(),
         Feed::OwnNode | Feed::Peers => metadata.name.as_str().into(),
     }
+}
+
+/// A malformed object counts as absent, so that a node that saw an earlier state agrees with one that did not.
+pub fn malformed(feed: Feed, key: Arc<str>, error: &serde_json::Error) -> Update {
+    tracing::warn!(kind = feed.kind(), name = &*key, %error, "skipping a malformed object");
+    Update::removal(feed, key)
 }
 
 fn nonzero(port: Option<wire::PortNumber>) -> Option<u16> {

@@ -24,7 +24,8 @@ use crate::{
 
 /// All that one node needs to serve the cluster's Services.
 ///
-/// A [`Watcher`](crate::Watcher) keeps one up to date; [`NodeView::from_manifests`] builds one from text.
+/// A [`Watcher`](crate::Watcher) or a [`Feeder`](crate::Feeder) keeps one up to date; [`NodeView::from_manifests`]
+/// builds one from text.
 pub struct NodeView {
     options: Arc<Options>,
     started: SystemTime,

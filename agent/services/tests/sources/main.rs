@@ -1,6 +1,8 @@
 //! A `Watcher` on files that change, and on a scripted server that fails in ways that a real one cannot be asked to.
+//! A `Feeder` on typed objects.
 
 mod api;
+mod feeder;
 mod files;
 mod mock;
 
