@@ -12,6 +12,9 @@ use ipnet::IpNet;
 
 use crate::{Error, Family, FrontendKind, Peer, Protocol, ServiceName, TrafficPolicy};
 
+/// Of each reason, for one Service, so that none floods the log and the queue of Events.
+pub const MOST_WARNINGS: usize = 16;
+
 /// A port of a Service or of a slice.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Port {
@@ -51,8 +54,8 @@ pub struct Settings {
     pub health_port: Option<u16>,
     pub source_ranges: Vec<IpNet>,
     pub annotations: Vec<(String, String)>,
-    /// The externalIPs that this proxy is not allowed to serve.
-    pub denied_ips: Vec<IpAddr>,
+    /// What is not served as written, as an Event's reason and message.
+    pub warnings: Vec<(&'static str, String)>,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -221,7 +221,6 @@ impl Follower {
         };
         match serde_json::from_slice::<Event<Remains>>(line).map_err(|error| Failure::other(&error))? {
             Event { r#type: Change::Error, .. } => Err(error_in(line)),
-            // A bookmark is an otherwise empty object, and an empty slice has no valid address type.
             Event { r#type: Change::Bookmark, object } => Ok((object.metadata.resource_version, None)),
             Event { object, .. } => Ok((object.metadata.resource_version.clone(), Some(self.skip(object, &misfit)))),
         }

@@ -1,12 +1,14 @@
 //! From objects as they arrive to the records that are kept, with the API server's defaults filled in.
 
 pub mod address;
+pub mod choice;
 mod node;
 mod pool;
 mod service;
 mod slice;
 #[cfg(test)]
 mod tests;
+pub mod unknown;
 pub mod wire;
 
 use std::{sync::Arc, time::SystemTime};
@@ -58,7 +60,7 @@ impl Decoder {
             Some(Port {
                 number: nonzero(port.port)?,
                 name: self.names.share(port.name.unwrap_or_default()),
-                protocol: port.protocol.unwrap_or(Protocol::Tcp),
+                protocol: port.protocol.or(Protocol::Tcp)?,
                 node_port: nonzero(port.node_port),
             })
         };

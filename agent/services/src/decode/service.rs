@@ -3,27 +3,35 @@
 use std::{net::IpAddr, time::Duration};
 
 use super::{
-    Decoder, HEADLESS, nonzero, parse_time,
-    wire::{Address, Affinity, Metadata, Object, Policy, ServiceType, Spec, Status},
+    Decoder, HEADLESS,
+    choice::{Affinity, IpMode, ServiceType},
+    nonzero, parse_time,
+    unknown::{UnknownWord, unknown_words},
+    wire::{Address, Ingress, Metadata, Object, Spec},
 };
 use crate::{
     Family, FrontendKind, ServiceName, TrafficPolicy,
-    record::{ServiceRecord, Settings},
+    record::{MOST_WARNINGS, ServiceRecord, Settings},
 };
 
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 impl Decoder {
-    pub(super) fn service(&mut self, object: Object) -> ServiceRecord {
-        let (metadata, spec) = (object.metadata, object.spec.unwrap_or_default());
+    pub(super) fn service(&mut self, mut object: Object) -> ServiceRecord {
+        let unknown = unknown_words(&object);
+        let spec = object.spec.take().unwrap_or_default();
         let mut addresses = cluster_ips(&spec);
-        let served = !addresses.is_empty() && self.is_ours(&metadata);
+        let served = !addresses.is_empty() && self.is_ours(&object.metadata);
         let mut settings = Settings::default();
         if served {
-            add_external_addresses(&mut addresses, &spec, object.status.unwrap_or_default());
-            settings = self.settings_of(&metadata, &spec, self.take_denied(&mut addresses));
+            add_external_addresses(&mut addresses, &spec, object.ingress());
+            let denied = self.take_denied(&mut addresses).into_iter().map(warn_of_denied);
+            let unknown = unknown.into_iter().map(warn_of_unknown);
+            let warnings = unknown.take(MOST_WARNINGS).chain(denied.take(MOST_WARNINGS)).collect();
+            settings = Settings { warnings, ..self.settings_of(&object.metadata, &spec) };
         }
+        let metadata = object.metadata;
         ServiceRecord {
             mesh_control_plane: self.may_hold_a_mesh(metadata.namespace()) && is_mesh_control_plane(&metadata),
             // An object with no age, from a file, counts as the youngest.
@@ -56,16 +64,17 @@ impl Decoder {
         addresses.extract_if(.., is_denied).map(|(_, ip)| ip).collect()
     }
 
-    fn settings_of(&self, metadata: &Metadata, spec: &Spec, denied_ips: Vec<IpAddr>) -> Settings {
-        let external_policy = Policy::or_default(spec.external_traffic_policy);
-        let checked = spec.r#type == Some(ServiceType::LoadBalancer) && external_policy == TrafficPolicy::Local;
+    fn settings_of(&self, metadata: &Metadata, spec: &Spec) -> Settings {
+        let external_policy = spec.external_traffic_policy.known().unwrap_or_default();
+        let checked = spec.r#type.known() == Some(ServiceType::LoadBalancer) && external_policy == TrafficPolicy::Local;
         let timeout = spec.session_affinity_config.as_ref().and_then(|all| all.client_ip.as_ref()?.timeout_seconds);
         let timeout = timeout.filter(|&seconds| seconds != 0).unwrap_or(DEFAULT_AFFINITY_SECONDS);
         let prefix = self.options.annotation_prefix.as_deref();
         Settings {
-            internal_policy: Policy::or_default(spec.internal_traffic_policy),
+            internal_policy: spec.internal_traffic_policy.known().unwrap_or_default(),
             external_policy,
-            affinity: (spec.session_affinity == Some(Affinity::ClientIp)).then(|| Duration::from_secs(timeout.into())),
+            affinity: (spec.session_affinity.known() == Some(Affinity::ClientIp))
+                .then(|| Duration::from_secs(timeout.into())),
             health_port: nonzero(spec.health_check_node_port).filter(|_| checked),
             source_ranges: spec.load_balancer_source_ranges.iter().flatten().map(|range| range.0).collect(),
             annotations: metadata
@@ -73,16 +82,28 @@ impl Decoder {
                 .filter(|(key, _)| prefix.is_some_and(|prefix| key.starts_with(prefix)))
                 .map(|(key, value)| (key.to_owned(), value.to_owned()))
                 .collect(),
-            denied_ips,
+            warnings: Vec::new(),
         }
     }
+}
+
+fn warn_of_unknown(UnknownWord { field, complaint, outcome }: UnknownWord) -> (&'static str, String) {
+    ("UnsupportedValue", format!("{field}: {complaint}; {outcome}"))
+}
+
+fn warn_of_denied(ip: IpAddr) -> (&'static str, String) {
+    let message = format!(
+        "externalIP {ip} is not served, because the proxy's settings do not allow it; use a LoadBalancer Service, or \
+         ask the cluster's administrator to allow the address"
+    );
+    ("ExternalIPNotAllowed", message)
 }
 
 type Addresses = Vec<(FrontendKind, IpAddr)>;
 
 fn cluster_ips(spec: &Spec) -> Addresses {
     let mut addresses = Addresses::new();
-    if spec.r#type == Some(ServiceType::ExternalName) {
+    if spec.r#type.known() == Some(ServiceType::ExternalName) {
         return addresses;
     }
     for ip in spec.cluster_ip.iter().chain(spec.cluster_ips.iter().flatten()).filter_map(|address| address.ip()) {
@@ -93,9 +114,8 @@ fn cluster_ips(spec: &Spec) -> Addresses {
     addresses
 }
 
-fn add_external_addresses(addresses: &mut Addresses, spec: &Spec, status: Status) {
-    let ingress = status.load_balancer.and_then(|balancer| balancer.ingress).unwrap_or_default();
-    let in_vip_mode = ingress.iter().filter(|ingress| ingress.ip_mode.as_deref().is_none_or(|mode| mode == "VIP"));
+fn add_external_addresses(addresses: &mut Addresses, spec: &Spec, ingress: &[Ingress]) {
+    let in_vip_mode = ingress.iter().filter(|ingress| ingress.ip_mode.or(IpMode::Vip) == Some(IpMode::Vip));
     let balanced = in_vip_mode.filter_map(|ingress| Some((FrontendKind::LoadBalancer, ingress.ip?)));
     let external = spec.external_ips.iter().flatten().map(|&address| (FrontendKind::ExternalIp, address));
     for (kind, ip) in balanced.chain(external).filter_map(|(kind, address)| Some((kind, Address::ip(address)?))) {

@@ -5,7 +5,8 @@ use std::{net::IpAddr, sync::Arc};
 use super::{
     Decoder, HEADLESS, SERVICE_NAME,
     address::parse_ip,
-    wire::{AddressType, Endpoint, Metadata, Object},
+    choice::{AddressType, Choice},
+    wire::{Endpoint, Metadata, Object},
 };
 use crate::{
     Family, ServiceName,
@@ -20,10 +21,12 @@ impl Decoder {
             return None;
         }
         let family = match object.address_type {
-            Some(AddressType::V4) => Family::V4,
-            Some(AddressType::V6) => Family::V6,
-            Some(AddressType::Fqdn) => return None,
-            None => endpoints.iter().find_map(|one| parse_ip(first_address(one)?)).map_or(Family::V4, Family::of),
+            Choice::Known(AddressType::V4) => Family::V4,
+            Choice::Known(AddressType::V6) => Family::V6,
+            Choice::Known(AddressType::Fqdn) | Choice::Unknown(_) => return None,
+            Choice::Unset => {
+                endpoints.iter().find_map(|one| parse_ip(first_address(one)?)).map_or(Family::V4, Family::of)
+            }
         };
         let mut endpoints: Vec<_> = endpoints.into_iter().filter_map(|one| self.endpoint(&key, family, one)).collect();
         endpoints.sort_by_key(|(endpoint, _)| endpoint.address);

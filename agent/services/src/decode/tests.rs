@@ -73,7 +73,7 @@ fn the_lean_types_read_what_k8s_openapi_writes() {
     assert_same_by_way_of::<core::Node>(Feed::Peers, &node());
 }
 
-/// A field that is added to a lean type, or misspelt there, stays `None` in all three samples.
+/// A field that is added to a lean type, or misspelt there, stays empty in all three samples.
 #[test]
 fn the_samples_fill_every_field_of_the_lean_types() {
     let printed = format!("{:#?}", [service(), slice(), node()].each_ref().map(lean));
@@ -85,7 +85,7 @@ fn the_samples_fill_every_field_of_the_lean_types() {
         path.retain(|&(outer, _)| outer < indent);
         path.push((indent, field.trim_start()));
         let name = path.iter().map(|&(_, field)| field).collect::<Vec<_>>().join(".");
-        if ["None,", "\"\","].contains(&value) { &mut empty } else { &mut filled }.insert(name);
+        if ["None,", "Unset,", "\"\","].contains(&value) { &mut empty } else { &mut filled }.insert(name);
     }
     // Slices share the type of a port with Services.
     assert_eq!(Vec::from_iter(empty.difference(&filled)), ["ports.node_port"]);

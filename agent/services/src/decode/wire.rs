@@ -11,7 +11,10 @@ use serde::{
     de::{self, Unexpected, Visitor},
 };
 
-use super::address::{parse_cidr, parse_ip};
+use super::{
+    address::{parse_cidr, parse_ip},
+    choice::{AddressType, Affinity, Choice, IpMode, ServiceType},
+};
 use crate::{Protocol, TrafficPolicy};
 
 /// Any of the three kinds, whose field names do not clash.
@@ -21,9 +24,15 @@ pub struct Object {
     pub metadata: Metadata,
     pub spec: Option<Spec>,
     pub status: Option<Status>,
-    pub address_type: Option<AddressType>,
+    pub address_type: Choice<AddressType>,
     pub endpoints: Option<Vec<Endpoint>>,
     pub ports: Option<Vec<Port>>,
+}
+
+impl Object {
+    pub fn ingress(&self) -> &[Ingress] {
+        self.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_deref()).unwrap_or_default()
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -59,15 +68,15 @@ impl Metadata {
         self.annotations.iter().flatten().map(|(key, value)| (key.as_str(), value.as_deref().unwrap_or_default()))
     }
 
-    pub fn annotation(&self, wanted: &str) -> Option<&str> {
-        self.annotations().find_map(|(key, value)| (key == wanted).then_some(value))
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.as_ref()?.get(key).map(|value| value.as_deref().unwrap_or_default())
     }
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
-    pub r#type: Option<ServiceType>,
+    pub r#type: Choice<ServiceType>,
     #[serde(rename = "clusterIP")]
     pub cluster_ip: Option<Address>,
     #[serde(rename = "clusterIPs")]
@@ -75,9 +84,9 @@ pub struct Spec {
     #[serde(rename = "externalIPs")]
     pub external_ips: Option<Vec<Address>>,
     pub ports: Option<Vec<Port>>,
-    pub internal_traffic_policy: Option<Policy>,
-    pub external_traffic_policy: Option<Policy>,
-    pub session_affinity: Option<Affinity>,
+    pub internal_traffic_policy: Choice<TrafficPolicy>,
+    pub external_traffic_policy: Choice<TrafficPolicy>,
+    pub session_affinity: Choice<Affinity>,
     pub session_affinity_config: Option<AffinityConfig>,
     pub health_check_node_port: Option<PortNumber>,
     pub load_balancer_source_ranges: Option<Vec<Range>>,
@@ -86,37 +95,6 @@ pub struct Spec {
     #[serde(rename = "podCIDRs")]
     pub pod_cidrs: Option<Vec<Range>>,
     pub taints: Option<Vec<Taint>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-pub enum ServiceType {
-    #[serde(rename = "ClusterIP")]
-    ClusterIp,
-    NodePort,
-    LoadBalancer,
-    ExternalName,
-}
-
-/// Charts write `""` for a policy that is not set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-pub enum Policy {
-    #[serde(alias = "")]
-    Cluster,
-    Local,
-}
-
-impl Policy {
-    pub fn or_default(policy: Option<Self>) -> TrafficPolicy {
-        if policy == Some(Self::Local) { TrafficPolicy::Local } else { TrafficPolicy::Cluster }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-pub enum Affinity {
-    #[serde(alias = "")]
-    None,
-    #[serde(rename = "ClientIP")]
-    ClientIp,
 }
 
 #[derive(Debug, Deserialize)]
@@ -135,7 +113,7 @@ pub struct ClientIpConfig {
 #[serde(rename_all = "camelCase")]
 pub struct Port {
     pub name: Option<String>,
-    pub protocol: Option<Protocol>,
+    pub protocol: Choice<Protocol>,
     pub port: Option<PortNumber>,
     pub node_port: Option<PortNumber>,
 }
@@ -161,23 +139,13 @@ pub struct LoadBalancer {
 #[serde(rename_all = "camelCase")]
 pub struct Ingress {
     pub ip: Option<Address>,
-    pub ip_mode: Option<String>,
+    pub ip_mode: Choice<IpMode>,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct NodeAddress {
     pub r#type: String,
     pub address: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-pub enum AddressType {
-    #[serde(rename = "IPv4")]
-    V4,
-    #[serde(rename = "IPv6")]
-    V6,
-    #[serde(rename = "FQDN")]
-    Fqdn,
 }
 
 #[derive(Debug, Deserialize)]

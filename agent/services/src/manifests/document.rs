@@ -13,7 +13,9 @@ use serde_json::Value;
 use crate::{
     decode::{
         Decoder, SERVICE_NAME,
-        wire::{Address, Metadata, Object, ServiceType, Spec},
+        choice::ServiceType,
+        unknown::unknown_words,
+        wire::{Address, Metadata, Object, Spec},
     },
     record::{Feed, Update},
 };
@@ -44,6 +46,9 @@ impl<'a> Collector<'a> {
         }
         let object = partial.object;
         check_names(kind, &object.metadata).map_err(E::custom)?;
+        if let Some(word) = unknown_words(&object).first() {
+            return Err(E::custom(format!("{}: {}", word.field, word.complaint)));
+        }
         let omission = omission(feed, &object);
         let update = self.decoder.decode(feed, object);
         if let Some(omission) = omission {
@@ -70,7 +75,7 @@ fn check_names(kind: &str, metadata: &Metadata) -> Result<(), String> {
 fn omission(feed: Feed, object: &Object) -> Option<&'static str> {
     let is_complete = |spec: &Spec| {
         let mut addresses = spec.cluster_ip.iter().chain(spec.cluster_ips.iter().flatten());
-        spec.r#type == Some(ServiceType::ExternalName) || addresses.any(|&address| address != Address::Unset)
+        spec.r#type.known() == Some(ServiceType::ExternalName) || addresses.any(|&address| address != Address::Unset)
     };
     match feed {
         Feed::Services if !object.spec.as_ref().is_some_and(is_complete) => {

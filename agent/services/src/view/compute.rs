@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Family, FrontendKind, HealthCheck, Service, ServiceName, ServicePort,
-    record::{ServiceRecord, SliceRecord},
+    record::{MOST_WARNINGS, ServiceRecord, SliceRecord},
 };
 
 impl NodeView {
@@ -83,14 +83,8 @@ impl NodeView {
             let message = format!("{annotation} on EndpointSlice {} is no number from 0 to 65535; using 1", slice.key);
             ("InvalidWeight", message)
         });
-        let denied = record.settings.denied_ips.iter().map(|ip| {
-            let message = format!(
-                "externalIP {ip} is not served, because the proxy's settings do not allow it; use a LoadBalancer \
-                 Service, or ask the cluster's administrator to allow the address"
-            );
-            ("ExternalIPNotAllowed", message)
-        });
-        conflicts.chain(weights).chain(denied).collect()
+        let found = conflicts.take(MOST_WARNINGS).chain(weights.take(MOST_WARNINGS));
+        found.chain(record.settings.warnings.iter().cloned()).collect()
     }
 }
 

@@ -112,7 +112,7 @@ fn a_broken_text_names_the_line_and_changes_nothing() {
         (YAML.replace("port: 80\n", "port: eighty\n"), 8, "number"),
         (YAML.replace("port: 8080", "port: 80800"), 23, "number"),
         (YAML.replace("10.96.0.1", "10.96.0.x"), 6, "\"10.96.0.x\" is not an IP address"),
-        (YAML.replace("targetPort: http", "protocol: tcp"), 9, "TCP"),
+        (YAML.replace("targetPort: http", "protocol: tcp"), 1, "TCP"),
         (YAML.replace("  nodeName", "\tnodeName"), 15, "tab"),
         (YAML.replace("kind: Service\n", ""), 1, "no `kind`"),
         (YAML.replace("  name: web-1\n", ""), 11, "no `metadata.name`"),

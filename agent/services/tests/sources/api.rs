@@ -103,8 +103,8 @@ async fn a_watch_skips_a_malformed_object_and_resumes_from_its_bookmark() {
     watch.event("MODIFIED", malformed).await;
     assert_eq!(changes(&mut cluster.watcher).await, ["a:gone"]);
 
-    // Only a bookmark's version counts. The rest may be invalid, as the real server's empty address type is.
-    watch.event("BOOKMARK", json!({"metadata": {"name": "b", "resourceVersion": "99"}, "addressType": ""})).await;
+    // Only a bookmark's version counts. The rest may be invalid.
+    watch.event("BOOKMARK", json!({"metadata": {"name": "b", "resourceVersion": "99"}, "ports": ""})).await;
     watch.write(r#"{"type":"DELETED","object":{"metadata":{"resourceVersion":"100""#).await;
     drop(watch);
     let mut watch = cluster.watch_from(99).await;
@@ -257,6 +257,44 @@ async fn faults_become_events_once_and_slices_tell_their_trigger_time() {
         let event: Value = serde_json::from_slice(&post.body).unwrap();
         assert_eq!([&event["regarding"]["uid"], &event["reason"], &event["note"]], [uid, reason, note]);
     }
+}
+
+#[tokio::test]
+async fn an_unknown_word_costs_only_its_own_field_and_becomes_an_event() {
+    let (mut cluster, mut watch) = synced().await;
+    let name = ServiceName::new("default", "a");
+    let plain = cluster.watcher.view().read().service(&name).unwrap();
+    let ports = json!([{"port": 80}, {"name": "q", "port": 443, "protocol": "QUIC"}]);
+    let balancer = json!({"ingress": [{"ip": "203.0.113.1", "ipMode": "Mirror"}]});
+    for (section, field, value, note) in [
+        ("spec", "sessionAffinity", json!("Cookie"), r#": "Cookie" is none of None, ClientIP; None applies"#),
+        ("spec", "internalTrafficPolicy", json!("Near"), r#": "Near" is none of Cluster, Local; Cluster applies"#),
+        ("spec", "externalTrafficPolicy", json!("a\nb"), r#": "a\nb" is none of Cluster, Local; Cluster applies"#),
+        ("spec", "type", json!("Gateway"), r#": "Gateway" is none of ClusterIP, NodePort, LoadBalancer, "#),
+        ("spec", "ports", ports, r#"[1].protocol: "QUIC" is none of TCP, UDP, SCTP; the port is not served"#),
+        ("status", "loadBalancer", balancer, r#".ingress[0].ipMode: "Mirror" is none of VIP, Proxy; the address"#),
+    ] {
+        let mut changed = service("a", 80);
+        changed[section][field] = value;
+        watch.event("MODIFIED", changed).await;
+        assert_eq!(changes(&mut cluster.watcher).await, ["a:80"]);
+        assert_eq!(cluster.watcher.view().read().service(&name).unwrap(), plain, "{field}");
+
+        let post = cluster.api.request("POST ").await.begin(201).await;
+        let event: Value = serde_json::from_slice(&post.body).unwrap();
+        assert_eq!([&event["regarding"]["uid"], &event["reason"]], ["uid-a", "UnsupportedValue"]);
+        assert!(event["note"].as_str().unwrap().starts_with(&format!("{section}.{field}{note}")), "{event}");
+    }
+
+    let slice = json!({
+        "metadata": {"name": "a-1", "labels": {"kubernetes.io/service-name": "a"}},
+        "addressType": "IPv4", "endpoints": [{"addresses": ["10.0.0.1"]}],
+        "ports": [{"port": 8443, "protocol": "QUIC"}, {"port": 8080}],
+    });
+    cluster.api.request(SLICES).await.begin(200).await.event("ADDED", slice).await;
+    assert_eq!(changes(&mut cluster.watcher).await, ["a:80"]);
+    let endpoints = cluster.watcher.view().read().service(&name).unwrap().ports.remove(0).endpoints;
+    assert_eq!(Vec::from_iter(endpoints.iter().map(|one| one.address.to_string())), ["10.0.0.1:8080"]);
 }
 
 #[tokio::test]
