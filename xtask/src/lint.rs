@@ -18,9 +18,16 @@ pub fn run() -> Result<()> {
         cargo
     };
 
+    let in_fuzz = || {
+        let mut cargo = shell::cargo();
+        cargo.current_dir(shell::workspace().join("fuzz"));
+        cargo
+    };
+
     shell::step("Checking the formatting");
     shell::cargo().args(["fmt", "--all", "--check"]).run()?;
     in_ebpf().args(["fmt", "--check"]).run()?;
+    in_fuzz().args(["fmt", "--check"]).run()?;
     let scripts = shell::command("find").args(["deploy", "tests", "xtask", "-name", "*.sh"]).read()?;
     shell::command("shellcheck").arg(".ci/run").args(scripts.lines()).run()?;
 
@@ -41,6 +48,7 @@ pub fn run() -> Result<()> {
         .args(["clippy", "--locked", "--target=bpfel-unknown-none", "-Zbuild-std=core"])
         .args(DENY_WARNINGS)
         .run()?;
+    in_fuzz().args(["clippy", "--locked", "--no-default-features"]).args(DENY_WARNINGS).run()?;
 
     shell::step("Building the library's documentation");
     let mut doc = shell::cargo();

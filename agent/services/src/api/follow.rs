@@ -6,10 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use tokio::{sync::mpsc, task::yield_now, time::sleep};
 
-use super::{Client, Failure, Status, json::JsonStream};
+use super::{
+    Client, Failure, Status,
+    json::JsonStream,
+    split::{Lines, List, Piece},
+};
 use crate::{
     decode::{
         self, Decoder,
@@ -131,46 +135,32 @@ impl Follower {
             Position::ListNewest | Position::Watch(_) => String::new(),
         };
         let body = self.client.send(server, &self.path(&query), None, LIST_PATIENCE).await?;
-        let mut stream = JsonStream::new(body, LIST_PATIENCE);
+        let mut stream = JsonStream::<List>::new(body, LIST_PATIENCE);
         let (mut version, mut has_items) = (None, false);
-        stream.expect(b'{').await?;
-        while !stream.skip(b'}').await? {
-            let field: String = stream.value().await?;
-            stream.expect(b':').await?;
-            match field.as_str() {
-                "metadata" => {
-                    version = stream.value::<Identity>().await?.resource_version;
+        loop {
+            let message = match stream.piece::<Object>().await? {
+                Piece::Version(listed) => {
                     // If this list breaks off, part of it is in the view, and the next must be no older.
-                    self.position = version.clone().map_or(Position::ListNewest, Position::ListSince);
+                    self.position = listed.clone().map_or(Position::ListNewest, Position::ListSince);
+                    version = listed;
+                    continue;
                 }
-                "items" => {
-                    self.items(&mut stream).await?;
+                Piece::ItemsBegin => {
                     has_items = true;
+                    Message::ListBegins(self.feed)
                 }
-                _ => _ = stream.value::<IgnoredAny>().await?,
-            }
-            stream.skip(b',').await?;
+                Piece::Item(object) => Message::Update(self.decoder.decode(self.feed, object)),
+                Piece::Misfit(text, error) => {
+                    Message::Update(self.skip(serde_json::from_slice(&text).unwrap_or_default(), &error))
+                }
+                Piece::End => break,
+            };
+            self.send(message).await?;
         }
         let version =
             version.filter(|_| has_items).ok_or_else(|| Failure::Other("the answer is no list".to_owned()))?;
         self.position = Position::Watch(version);
         self.send(Message::ListEnds(self.feed)).await
-    }
-
-    async fn items(&mut self, stream: &mut JsonStream) -> Result<(), Failure> {
-        self.send(Message::ListBegins(self.feed)).await?;
-        if !stream.skip(b'[').await? {
-            return stream.value::<()>().await;
-        }
-        while !stream.skip(b']').await? {
-            let update = match stream.item::<Object>().await? {
-                Ok(object) => self.decoder.decode(self.feed, object),
-                Err(misfit) => self.skip(serde_json::from_slice(&misfit.text).unwrap_or_default(), &misfit.error),
-            };
-            self.send(Message::Update(update)).await?;
-            stream.skip(b',').await?;
-        }
-        Ok(())
     }
 
     async fn watch(&mut self, server: usize, version: String) -> Result<(), Failure> {
@@ -188,7 +178,7 @@ impl Follower {
         outcome
     }
 
-    async fn events(&mut self, mut stream: JsonStream) -> Result<(), Failure> {
+    async fn events(&mut self, mut stream: JsonStream<Lines>) -> Result<(), Failure> {
         while let Some(line) = stream.line().await? {
             if line.trim_ascii().is_empty() {
                 continue;

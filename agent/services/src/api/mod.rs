@@ -6,6 +6,7 @@ mod connect;
 mod events;
 mod follow;
 mod json;
+mod split;
 
 use std::io;
 
