@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderValue, Method, Request, Uri, header};
+use http::{HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::{
     client::legacy,
@@ -26,9 +26,9 @@ use tokio::time::timeout;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 
 use super::{
-    Failure, Status,
     config::{self, with_causes},
     connect::connect,
+    failure::{Failure, Status},
 };
 use crate::{ApiSource, Error, Options};
 
@@ -122,8 +122,7 @@ impl Client {
         if response.status().is_success() {
             return Ok(response.into_body());
         }
-        let code = response.status().as_u16();
-        Err(Failure::Status { code, message: explanation(response.into_body(), patience).await })
+        Err(Failure::Status(status_of(response, patience).await))
     }
 }
 
@@ -166,15 +165,23 @@ fn build(config: &Config, options: &Options) -> Result<kube::Client, kube::Error
     Ok(kube::Client::new(service, &config.default_namespace))
 }
 
-async fn explanation(body: Body, patience: Duration) -> String {
-    let Ok(Ok(body)) = timeout(patience, Limited::new(body, READ_BUFFER).collect()).await else {
-        return "no explanation".to_owned();
+async fn status_of(response: Response<Body>, patience: Duration) -> Status {
+    let (head, body) = response.into_parts();
+    let plain = |message| Status { message, ..Status::default() };
+    let mut status = match timeout(patience, Limited::new(body, READ_BUFFER).collect()).await {
+        Ok(Ok(body)) => {
+            let body = body.to_bytes();
+            let text = || String::from_utf8_lossy(&body).trim().chars().take(200).collect();
+            serde_json::from_slice(&body).unwrap_or_else(|_| plain(text()))
+        }
+        _ => plain("no explanation".to_owned()),
     };
-    let body = body.to_bytes();
-    match serde_json::from_slice::<Status>(&body) {
-        Ok(status) => status.message,
-        Err(_) => String::from_utf8_lossy(&body).trim().chars().take(200).collect(),
+    status.code = head.status.as_u16();
+    // As in client-go, only the form in seconds counts.
+    if let Some(seconds) = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok()) {
+        status.details.get_or_insert_default().retry_after_seconds = seconds;
     }
+    status
 }
 
 /// Read for every request, since the kubelet replaces it. kube's own reader lags by a minute, and refuses a token

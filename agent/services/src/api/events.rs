@@ -6,22 +6,22 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use tokio::{sync::mpsc, time::sleep};
 
-use super::{Client, Failure};
+use super::{Client, backoff::Backoff, failure::Failure};
 use crate::warnings::{Subject, Warning};
 
 const QUEUE: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Every node finds the same faults, so each goes easy on the server.
 const PACE: Duration = Duration::from_millis(200);
-const RETRY_PAUSE: Duration = Duration::from_secs(5);
 const ATTEMPTS: usize = 3;
 
 /// A queue for warnings, and the task that posts them.
 pub fn post_events(client: Arc<Client>) -> (mpsc::Sender<Warning>, impl Future<Output = ()>) {
     let (sender, mut queue) = mpsc::channel(QUEUE);
     let task = async move {
+        let mut backoff = Backoff::new(client.server_count());
         while let Some(warning) = queue.recv().await {
-            if let Err(error) = post(&client, &warning).await {
+            if let Err(error) = post(&client, &mut backoff, &warning).await {
                 tracing::warn!(reason = warning.reason, %error, "cannot post an Event");
             }
             sleep(PACE).await;
@@ -30,7 +30,7 @@ pub fn post_events(client: Arc<Client>) -> (mpsc::Sender<Warning>, impl Future<O
     (sender, task)
 }
 
-async fn post(client: &Client, warning: &Warning) -> Result<(), Failure> {
+async fn post(client: &Client, backoff: &mut Backoff, warning: &Warning) -> Result<(), Failure> {
     let (namespace, name, regarding) = match &warning.subject {
         Subject::Service { name: service, uid } => {
             let (namespace, name) = (service.namespace(), service.name());
@@ -63,13 +63,26 @@ async fn post(client: &Client, warning: &Warning) -> Result<(), Failure> {
     });
     let mut attempt = 1;
     loop {
-        match client.send(client.current(), &path, Some(event.to_string().into_bytes()), PATIENCE).await {
+        let server = client.current();
+        backoff.wait(server).await;
+        let Err(failure) = client.send(server, &path, Some(event.to_string().into_bytes()), PATIENCE).await else {
+            return Ok(());
+        };
+        match failure.code() {
             // A conflict means that another node was first.
-            Ok(_) | Err(Failure::Status { code: 409, .. }) => return Ok(()),
-            Err(Failure::Status { code: 429 | 500.., .. } | Failure::Other(_)) if attempt < ATTEMPTS => attempt += 1,
-            Err(failure) => return Err(failure),
+            Some(409) => return Ok(()),
+            None | Some(429 | 500..) => {
+                // Only the feeds move on to another server, so each failure here earns a pause.
+                if !backoff.failed(server, failure.retry_after()) {
+                    backoff.pause();
+                }
+            }
+            Some(_) => return Err(failure),
         }
-        sleep(RETRY_PAUSE).await;
+        if attempt == ATTEMPTS {
+            return Err(failure);
+        }
+        attempt += 1;
     }
 }
 

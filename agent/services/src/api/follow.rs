@@ -1,16 +1,18 @@
 //! List, then watch, for ever: one task for each feed.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use serde::Deserialize;
-use tokio::{sync::mpsc, task::yield_now, time::sleep};
+use tokio::{
+    sync::mpsc,
+    task::yield_now,
+    time::{Instant, timeout},
+};
 
 use super::{
-    Client, Failure, Status,
+    Client,
+    backoff::Backoff,
+    failure::{Failure, Status},
     json::JsonStream,
     split::{Lines, List, Piece},
 };
@@ -28,9 +30,8 @@ const WATCH_PATIENCE: Duration = Duration::from_secs(15);
 /// Bookmarks come each minute, unless the feed is idle. A watch that is quiet for longer is opened anew, which shows
 /// whether the server still works.
 const WATCH_SILENCE: Duration = Duration::from_secs(75);
-const WATCH_LENGTH: Duration = Duration::from_secs(600);
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// Each watch asks for a random length, so that nodes do not act in step.
+const WATCH_SECONDS: Range<u64> = 300..600;
 /// A watch that lasts this long has worked, even with nothing to tell.
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
@@ -38,12 +39,17 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 const TURN: u32 = 64;
 
 pub async fn follow(client: Arc<Client>, feed: Feed, outbox: mpsc::Sender<Message>) {
+    let mut backoff = Backoff::new(client.server_count());
+    // The watcher gives up on the Node after `node_wait`, and must not do so for an outage that is over.
+    if let (Feed::OwnNode, Some(wait)) = (feed, client.options.node_wait) {
+        backoff.set_last_chance(Instant::now().checked_add(wait / 10 * 9));
+    }
     let decoder = Decoder::new(client.options.clone());
-    let position = Position::Start;
-    Follower { client, feed, outbox, decoder, position, sent: 0, setbacks: 0, complained: None }.run().await;
+    let (position, doubt) = (Position::Start, Doubt::None);
+    Follower { client, feed, outbox, decoder, position, doubt, backoff, sent: 0, complained: None }.run().await;
 }
 
-/// What to ask for next. No step leads to a state older than one already sent.
+/// What to ask for next. No step leads to a state older than one already sent, unless the cluster itself went back.
 enum Position {
     /// List from the server's cache, however old.
     Start,
@@ -55,15 +61,28 @@ enum Position {
     Watch(String),
 }
 
+/// Whether etcd may have been restored from a backup since the last list.
+///
+/// A watch cannot tell. The server accepts a version that it has not reached, stays silent until it gets there, and
+/// never mentions what the restore undid. Only a list mends that.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Doubt {
+    None,
+    /// A watch ended, and no event has come since. Long silence calls for a list.
+    Slight,
+    /// Every server failed, as all do during a restore. One list is due once a watch works again.
+    Strong,
+}
+
 struct Follower {
     client: Arc<Client>,
     feed: Feed,
     outbox: mpsc::Sender<Message>,
     decoder: Decoder,
     position: Position,
+    doubt: Doubt,
+    backoff: Backoff,
     sent: u32,
-    /// Attempts since a watch last worked.
-    setbacks: usize,
     complained: Option<Instant>,
 }
 
@@ -102,27 +121,31 @@ impl Follower {
     async fn run(mut self) {
         loop {
             let server = self.client.current();
+            self.backoff.wait(server).await;
             let outcome = match &self.position {
                 Position::Watch(version) => self.watch(server, version.clone()).await,
-                _ => match self.list(server).await {
-                    Ok(()) => continue,
-                    failed => failed,
-                },
+                _ => self.list(server).await,
             };
             match (outcome, &self.position) {
-                (Ok(()), _) | (Err(Failure::Silence), Position::Watch(_)) => {}
+                (Ok(()), _) => {}
                 (Err(Failure::Unwanted), _) => return,
-                // 410: our version is too old for the server. 504: too new, as after a restore from backup.
-                (Err(Failure::Status { code: 410 | 504, .. }), Position::Watch(version)) => {
-                    tracing::info!(kind = self.feed.kind(), "the watch has expired; listing again");
-                    self.position = Position::ListSince(version.clone());
+                (Err(failure), Position::Watch(_)) if failure.is_about_the_version() => {
+                    self.list_again("the watch has expired");
+                    // Every node's watch expires at the same moment when the server restarts.
+                    self.backoff.pause();
                 }
-                (Err(Failure::Status { code: 410 | 504, .. }), Position::ListSince(_)) => {
+                (Err(failure), Position::ListSince(_)) if failure.is_about_the_version() => {
                     self.position = Position::ListNewest;
                 }
                 (Err(failure), _) => self.give_up_on(server, &failure),
             }
-            self.pause().await;
+        }
+    }
+
+    fn list_again(&mut self, why: &str) {
+        if let Position::Watch(version) = &self.position {
+            tracing::info!(kind = self.feed.kind(), "{why}; listing again");
+            self.position = Position::ListSince(version.clone());
         }
     }
 
@@ -159,26 +182,44 @@ impl Follower {
         }
         let version =
             version.filter(|_| has_items).ok_or_else(|| Failure::Other("the answer is no list".to_owned()))?;
-        self.position = Position::Watch(version);
+        (self.position, self.doubt) = (Position::Watch(version), Doubt::None);
         self.send(Message::ListEnds(self.feed)).await
     }
 
     async fn watch(&mut self, server: usize, version: String) -> Result<(), Failure> {
-        let (version, seconds) = (escape(&version), jittered(WATCH_LENGTH).as_secs());
-        let query = format!("watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}");
+        let (from, seconds) = (escape(&version), fastrand::u64(WATCH_SECONDS));
+        let query = format!("watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={seconds}");
         let body = self.client.send(server, &self.path(&query), None, WATCH_PATIENCE).await?;
         if self.complained.take().is_some() {
             tracing::info!(kind = self.feed.kind(), server = %self.client.address(server), "the API server answers");
         }
-        let began = Instant::now();
-        let outcome = self.events(JsonStream::new(body, WATCH_SILENCE)).await;
-        if began.elapsed() >= HEALTHY_WATCH {
-            self.setbacks = 0;
+        let (mut stream, began) = (JsonStream::new(body, WATCH_SILENCE), Instant::now());
+        let outcome = if self.doubt == Doubt::Strong {
+            // An error can come as an event, so the status line proves nothing. The list makes up for a lost event.
+            let Ok(outcome) = timeout(HEALTHY_WATCH, self.events(&mut stream)).await else {
+                self.backoff.succeeded();
+                self.list_again("the outage is over");
+                return Ok(());
+            };
+            outcome
+        } else {
+            self.events(&mut stream).await
+        };
+        let has_moved = !matches!(&self.position, Position::Watch(now) if *now == version);
+        match outcome {
+            Err(Failure::Silence) if self.doubt == Doubt::Slight => self.list_again("a reopened watch stays silent"),
+            Err(Failure::Silence) => {}
+            Ok(()) | Err(Failure::Other(_)) if has_moved || began.elapsed() >= HEALTHY_WATCH => {
+                self.doubt = self.doubt.max(Doubt::Slight);
+            }
+            Ok(()) => return Err(Failure::Other("the watch ended at once".to_owned())),
+            Err(failure) => return Err(failure),
         }
-        outcome
+        self.backoff.succeeded();
+        Ok(())
     }
 
-    async fn events(&mut self, mut stream: JsonStream<Lines>) -> Result<(), Failure> {
+    async fn events(&mut self, stream: &mut JsonStream<Lines>) -> Result<(), Failure> {
         while let Some(line) = stream.line().await? {
             if line.trim_ascii().is_empty() {
                 continue;
@@ -189,6 +230,9 @@ impl Follower {
             }
             if let Some(version) = version {
                 self.position = Position::Watch(version);
+                if self.doubt == Doubt::Slight {
+                    self.doubt = Doubt::None;
+                }
             }
         }
         Ok(())
@@ -248,6 +292,10 @@ impl Follower {
 
     fn give_up_on(&mut self, server: usize, failure: &Failure) {
         self.client.fail_over(server);
+        let all_failed = self.backoff.failed(server, failure.retry_after());
+        // A server that sheds load is not being restored, and has no use for a list.
+        let is_outage = all_failed && failure.code() != Some(429);
+        self.doubt = self.doubt.max(if is_outage { Doubt::Strong } else { Doubt::Slight });
         let trouble = format!("API server {}: {failure}", self.client.address(server));
         if self.complained.is_none_or(|last| last.elapsed() >= LOG_INTERVAL) {
             self.complained = Some(Instant::now());
@@ -255,28 +303,13 @@ impl Follower {
         }
         _ = self.outbox.try_send(Message::Trouble(self.feed, trouble));
     }
-
-    /// Every server gets one try at once. Then the pause grows with each round.
-    async fn pause(&mut self) {
-        let rounds = self.setbacks / self.client.server_count();
-        if rounds > 0 && self.setbacks.is_multiple_of(self.client.server_count()) {
-            sleep(jittered(LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (rounds - 1).min(8))))).await;
-        }
-        self.setbacks += 1;
-    }
 }
 
 fn error_in(line: &[u8]) -> Failure {
     match serde_json::from_slice::<Event<Status>>(line) {
-        Ok(Event { object: Status { code, message }, .. }) => Failure::Status { code, message },
+        Ok(event) => Failure::Status(event.object),
         Err(error) => Failure::other(&error),
     }
-}
-
-/// From half to all of `duration`, so that nodes do not act in step.
-fn jittered(duration: Duration) -> Duration {
-    let random = RandomState::new().hash_one(()) as u16;
-    duration.mul_f32(0.5 + 0.5 * f32::from(random) / f32::from(u16::MAX))
 }
 
 fn escape(value: &str) -> String {

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::{
-    Failure,
+    failure::Failure,
     split::{Lines, List, Piece},
 };
 

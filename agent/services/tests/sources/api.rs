@@ -5,77 +5,14 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use shunt_services::{ApiSource, Family, Options, ServiceName, Source, Watcher};
+use shunt_services::{Family, Options, ServiceName};
 
 use crate::{
     assert_quiet, changes,
-    mock::{self, Mock, Request},
+    cluster::{Cluster, MOMENT, OWN_NODE, SERVICES, SLICES, node, synced, watch_query},
+    mock::{self, Mock},
     outcome, service,
 };
-
-const SERVICES: &str = "GET /api/v1/services?";
-const SLICES: &str = "GET /apis/discovery.k8s.io/v1/endpointslices?";
-const OWN_NODE: &str = "GET /api/v1/nodes?fieldSelector=metadata.name%3Dhere&";
-const MOMENT: Duration = Duration::from_millis(100);
-
-fn node(name: &str) -> Value {
-    let status = json!({"addresses": [{"type": "InternalIP", "address": "192.0.2.1"}]});
-    json!({"metadata": {"name": name, "resourceVersion": "5"}, "status": status})
-}
-
-/// A watcher with a kubeconfig and a token file of its own, and the server that it talks to.
-struct Cluster {
-    api: Mock,
-    watcher: Watcher,
-    folder: tempfile::TempDir,
-}
-
-impl Cluster {
-    async fn start(spare_servers: &[String], options: Options) -> Self {
-        let (api, folder) = (Mock::start().await, tempfile::tempdir().unwrap());
-        let kubeconfig = json!({
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-            "clusters": [{"name": "test", "cluster": {}}],
-            "users": [{"name": "test", "user": {"tokenFile": "token"}}],
-        });
-        fs::write(folder.path().join("config"), kubeconfig.to_string()).unwrap();
-        fs::write(folder.path().join("token"), "first\n").unwrap();
-        let source = ApiSource::new(Some(folder.path().join("config")), [&[api.url()], spare_servers].concat());
-        Self { watcher: Watcher::start(Source::Api(source), options).await.unwrap(), api, folder }
-    }
-
-    /// Lists Services `a` and `b` at version 10, and returns their watch.
-    async fn sync(&mut self) -> Request {
-        self.api.request(OWN_NODE).await.list(10, &[node("here")]).await;
-        self.api.request(SLICES).await.list(10, &[]).await;
-        self.services("resourceVersion=0 ").await.list(10, &[service("a", 80), service("b", 80)]).await;
-        assert_eq!(changes(&mut self.watcher).await, ["a:80", "b:80"]);
-        self.watch_from(10).await
-    }
-
-    async fn services(&mut self, query: &str) -> Request {
-        self.api.request(&format!("{SERVICES}{query}")).await
-    }
-
-    async fn watch_from(&mut self, version: u32) -> Request {
-        self.services(&watch_query(version)).await.begin(200).await
-    }
-
-    async fn relist_since(&mut self, version: u32) -> Request {
-        self.services(&format!("resourceVersion={version}&resourceVersionMatch=NotOlderThan ")).await
-    }
-}
-
-fn watch_query(version: u32) -> String {
-    format!("watch=true&allowWatchBookmarks=true&resourceVersion={version}&")
-}
-
-async fn synced() -> (Cluster, Request) {
-    let mut cluster = Cluster::start(&[], Options::new("here")).await;
-    let watch = cluster.sync().await;
-    (cluster, watch)
-}
 
 #[tokio::test]
 async fn the_first_delta_waits_for_every_list_however_it_is_cut_up() {

@@ -2,9 +2,11 @@
 //! A `Feeder` on typed objects.
 
 mod api;
+mod cluster;
 mod feeder;
 mod files;
 mod mock;
+mod outages;
 
 use std::time::Duration;
 

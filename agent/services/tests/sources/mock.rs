@@ -86,6 +86,11 @@ impl Request {
         self.begin(code).await.write(&status(code, message).to_string()).await;
     }
 
+    pub async fn fail_for(mut self, code: u16, seconds: u64) {
+        self.write(&format!("HTTP/1.1 {code} Scripted\r\nretry-after: {seconds}\r\nconnection: close\r\n\r\nbusy"))
+            .await;
+    }
+
     pub async fn event(&mut self, change: &str, object: Value) {
         self.write(&format!("{}\n", json!({"type": change, "object": object}))).await;
     }
