@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::Read,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
     sync::{Arc, Mutex},
     time::Duration,
@@ -17,7 +17,7 @@ use ureq::{
 };
 
 use crate::{
-    Daemon, Host, PATIENCE, lab_dir,
+    Daemon, Host, PATIENCE, Ran, lab_dir,
     network::{SERVICE_CIDRS, SPARE_ROUTER_IP},
     store::api_paths,
     wait::wait_within,
@@ -29,7 +29,7 @@ pub struct ApiServer {
     dir: PathBuf,
     client: ureq::Agent,
     server: Mutex<Option<Daemon>>,
-    etcd: Daemon,
+    etcd: Mutex<Daemon>,
 }
 
 impl ApiServer {
@@ -61,7 +61,7 @@ impl ApiServer {
         let client = client.max_idle_connections(Self::CONNECTIONS).max_idle_connections_per_host(Self::CONNECTIONS);
         let client = client.timeout_global(Some(PATIENCE)).build().into();
 
-        let etcd = Daemon::start("etcd", Command::new("etcd").arg("--data-dir").arg(dir.join("etcd")));
+        let etcd = start_etcd(&dir).into();
         let api = Self { urls: ips.map(|ip| format!("https://{ip}:6443")), dir, client, server: None.into(), etcd };
         api.start();
         api
@@ -91,7 +91,7 @@ impl ApiServer {
         let daemon = Daemon::start("kube-apiserver", &mut command);
         for path in ["/readyz", "/api/v1/namespaces/default/services/kubernetes"] {
             wait_within(5 * PATIENCE, "the API server", || {
-                self.etcd.assert_running();
+                self.etcd.lock().unwrap().assert_running();
                 daemon.assert_running();
                 self.try_call("GET", path, None)
             });
@@ -102,6 +102,22 @@ impl ApiServer {
     /// Kills the server. etcd keeps the objects.
     pub fn stop(&self) {
         self.server.lock().unwrap().take();
+    }
+
+    /// Saves etcd's files as they are now.
+    pub fn back_up(&self) {
+        let copy = || _ = Ran::of(Command::new("cp").args(["-aT", "etcd", "backup"]).current_dir(&self.dir)).success();
+        self.etcd.lock().unwrap().while_frozen(copy);
+    }
+
+    /// Stops the server, and takes etcd back to its backup, revision and all.
+    pub fn restore(&self) {
+        self.stop();
+        let mut etcd = self.etcd.lock().unwrap();
+        etcd.kill();
+        fs::remove_dir_all(self.dir.join("etcd")).unwrap();
+        fs::rename(self.dir.join("backup"), self.dir.join("etcd")).unwrap();
+        *etcd = start_etcd(&self.dir);
     }
 
     pub fn ca_file(&self) -> PathBuf {
@@ -169,4 +185,8 @@ impl ApiServer {
         ensure!(response.status().is_success(), "{method} {path}: {}: {text}", response.status());
         Ok(serde_json::from_str(&text).unwrap_or(Value::String(text)))
     }
+}
+
+fn start_etcd(dir: &Path) -> Daemon {
+    Daemon::start("etcd", Command::new("etcd").arg("--data-dir").arg(dir.join("etcd")))
 }

@@ -14,8 +14,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::Type;
 
 use crate::{
-    Addresses, ApiServer, Backend, Draft, FAMILIES, Host, Node, Proxy, ProxySpec, Source, Store, Wiring,
-    isolation::is_isolated, network, wait_for,
+    Addresses, ApiServer, Backend, Draft, FAMILIES, Host, Node, PATIENCE, Proxy, ProxySpec, Source, Store, Wiring,
+    isolation::is_isolated, network, wait::wait_within,
 };
 
 /// The names of the Services by which [`Lab::settle`] watches the proxies start with this.
@@ -230,11 +230,12 @@ impl Lab {
     }
 }
 
-/// Waits until a TCP handshake succeeds. Early SYNs are lost, so it starts with short tries.
+/// Waits until a TCP handshake succeeds. Early SYNs are lost, so it starts with short tries. After an
+/// outage of the API server, a proxy may back off for a minute before it catches up.
 #[track_caller]
 fn knock(client: &Host, address: SocketAddr) {
     let mut patience = Duration::from_millis(10);
-    wait_for(&format!("{} to reach {address}", client.name), || {
+    wait_within(2 * PATIENCE, &format!("{} to reach {address}", client.name), || {
         patience = (patience * 3 / 2).min(Duration::from_secs(1));
         let socket = client.dial(address).socket(Type::STREAM)?;
         socket.set_linger(Some(Duration::ZERO))?;

@@ -131,8 +131,10 @@ impl Follower {
                 (Err(Failure::Unwanted), _) => return,
                 (Err(failure), Position::Watch(_)) if failure.is_about_the_version() => {
                     self.list_again("the watch has expired");
-                    // Every node's watch expires at the same moment when the server restarts.
-                    self.backoff.pause();
+                    // Many nodes' watches may expire at one moment. After an outage their pauses have spread them out.
+                    if self.doubt != Doubt::Strong {
+                        self.backoff.pause();
+                    }
                 }
                 (Err(failure), Position::ListSince(_)) if failure.is_about_the_version() => {
                     self.position = Position::ListNewest;
