@@ -1,5 +1,11 @@
 //! An API server that is down, cut off or half there.
 
+use std::{
+    io::{self, BufRead, BufReader, Write},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    thread,
+};
+
 use shunt_lab::*;
 
 use crate::support::*;
@@ -7,6 +13,8 @@ use crate::support::*;
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario!(the_datapath_serves_through_an_outage_and_catches_up),
+        scenario!(a_restore_of_etcd_needs_no_restart),
+        scenario!(https_proxy_and_no_proxy_are_honoured),
         scenario!(nothing_is_pruned_until_both_lists_are_complete),
         scenario!(the_agent_fails_over_to_another_address),
         scenario!(stale_maps_do_not_cut_the_agent_off_from_the_api_server),
@@ -37,12 +45,74 @@ fn the_datapath_serves_through_an_outage_and_catches_up(lab: &Lab) {
         lab.outside.reaches(doomed.node_port(&lab.n1, V4), &["a2"]);
 
         drop(partition);
+        lab.settle();
         for node in lab.nodes() {
             lab.outside.dial(doomed.node_port(node, V4)).becomes(Outcome::Refused);
         }
     });
     web.set_backends(&[&lab.a3]);
     lab.nodes().iter().for_each(|node| node.reaches(web.cluster_ip(V4), &["a3"]));
+}
+
+fn a_restore_of_etcd_needs_no_restart(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).create();
+    lab.api().back_up();
+    // Enough changes that the restored etcd stays behind the version that the agents have seen.
+    for _ in 0..50 {
+        web.submit(|draft| draft.backends(&[&lab.a1]));
+        web.submit(|draft| draft.backends(&[&lab.a3]));
+    }
+    lab.settle();
+    lab.client.reaches(web.cluster_ip(V4), &["a3"]);
+
+    lab.api().restore();
+    lab.api().start();
+    lab.settle();
+    lab.nodes().iter().for_each(|node| node.dial(web.cluster_ip(V4)).becomes("a2"));
+    web.set_backends(&[&lab.b2]);
+    lab.nodes().iter().for_each(|node| node.reaches(web.cluster_ip(V4), &["b2"]));
+}
+
+/// An HTTP proxy on the router, which tunnels to the API server and nowhere else.
+fn start_http_proxy(lab: &Lab) -> SocketAddr {
+    let api_server = SocketAddr::new(lab.router.ip(V4), 6443);
+    let listener = TcpListener::bind((lab.router.ip(V4), 0)).unwrap();
+    let address = listener.local_addr().unwrap();
+    let tunnel = move |mut client: TcpStream| -> io::Result<()> {
+        let head = BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+        if head.collect::<Vec<_>>().first() != Some(&format!("CONNECT {api_server} HTTP/1.1")) {
+            return client.write_all(b"HTTP/1.1 403 Forbidden\r\n\r\n");
+        }
+        let server = TcpStream::connect(api_server)?;
+        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        let relay = |mut from: &TcpStream, mut to: &TcpStream| {
+            _ = io::copy(&mut from, &mut to);
+            to.shutdown(Shutdown::Both)
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| relay(&client, &server));
+            relay(&server, &client)
+        })
+    };
+    thread::spawn(move || listener.incoming().flatten().for_each(|client| _ = thread::spawn(move || tunnel(client))));
+    address
+}
+
+fn https_proxy_and_no_proxy_are_honoured(lab: &Lab) {
+    let (web, agent) = (lab.service(&[&lab.a2]).create(), lab.proxy(&lab.n1));
+    let direct_way = cut_off(lab, &format!("ip saddr {}", lab.n1.ip(V4)));
+    let elsewhere = ProxySpec::shunt().variable("NO_PROXY", "example.com,");
+    agent.restart_as(&elsewhere.variable("HTTPS_PROXY", start_http_proxy(lab)));
+    web.set_backends(&[&lab.a3]);
+    lab.client.reaches(web.cluster_ip(V4), &["a3"]);
+
+    drop(direct_way);
+    let dead_proxy = ProxySpec::shunt().variable("HTTPS_PROXY", "http://192.0.2.1:1");
+    agent.spawn_as(&dead_proxy);
+    agent.says("through the proxy http://192.0.2.1:1/");
+    agent.restart_as(&dead_proxy.variable("no_proxy", "192.0.2.0/24"));
+    web.set_backends(&[&lab.a2]);
+    lab.client.reaches(web.cluster_ip(V4), &["a2"]);
 }
 
 /// Lets the ServiceAccount `half-blind` list and watch these resources.

@@ -40,13 +40,15 @@ pub struct ProxySpec {
     pub flags: Vec<String>,
     /// Top-level fields that replace those of the lab's configuration.
     pub config: Value,
+    /// Environment variables of the running proxy.
+    pub environment: Vec<(&'static str, String)>,
     /// Another binary than the usual one.
     pub binary: Option<PathBuf>,
 }
 
 impl ProxySpec {
     pub fn shunt() -> Self {
-        Self { program: Program::Shunt, flags: Vec::new(), config: json!({}), binary: None }
+        Self { program: Program::Shunt, flags: Vec::new(), config: json!({}), environment: Vec::new(), binary: None }
     }
 
     pub fn kube_proxy(mode: &'static str) -> Self {
@@ -61,6 +63,11 @@ impl ProxySpec {
 
     pub fn config(self, config: Value) -> Self {
         Self { config, ..self }
+    }
+
+    pub fn variable(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.environment.push((name, value.to_string()));
+        self
     }
 
     fn flag(&self, name: &str) -> Option<&str> {
@@ -167,7 +174,7 @@ impl Proxy {
         let from_files = self.kubeconfig.is_none() || spec.flag("--manifests").is_some();
         fs::write(&file, spec.configuration(self.kubeconfig.as_deref().filter(|_| !from_files)).to_string()).unwrap();
         let mut command = self.command(if spec.program == Program::Shunt { "run" } else { "" });
-        command.arg("--config").arg(file);
+        command.arg("--config").arg(file).envs(spec.environment.iter().cloned());
         if spec.flag("--hostname-override").is_none() {
             command.args(["--hostname-override", &self.host.name]);
         }

@@ -4,7 +4,6 @@
 //! this way a large list cannot delay a watch, and no request is sent down a connection that died while idle.
 
 use std::{
-    fs, io,
     sync::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicUsize, Ordering},
@@ -12,29 +11,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderValue, Method, Request, Response, Uri, header};
+use http::{Method, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
-use hyper_util::{
-    client::legacy,
-    rt::{TokioExecutor, TokioIo},
-};
-use kube::{
-    Config,
-    client::{Body, ConfigExt},
-};
+use kube::client::{AuthError, Body};
 use tokio::time::timeout;
-use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 
 use super::{
-    config::{self, with_causes},
-    connect::connect,
+    config::{self, Target, with_causes},
     failure::{Failure, Status},
+    transport,
 };
 use crate::{ApiSource, Error, Options};
 
-/// For TCP and TLS together. A frozen server's kernel still completes the first.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
-const READ_BUFFER: usize = 64 << 10;
+const LARGEST_STATUS: usize = 64 << 10;
 const USER_AGENT: &str = concat!("shunt-services/", env!("CARGO_PKG_VERSION"));
 
 pub struct Client {
@@ -42,27 +31,22 @@ pub struct Client {
     servers: Vec<Server>,
     /// Shared by all feeds, so that one's discovery of a dead server spares the others.
     current: AtomicUsize,
-    token: Option<TokenFile>,
 }
 
 struct Server {
-    config: Config,
+    target: Target,
     client: Mutex<kube::Client>,
 }
 
 impl Client {
     pub async fn new(source: &ApiSource, options: Arc<Options>) -> Result<Self, Error> {
-        let (mut servers, mut token) = (Vec::new(), None);
-        for mut config in config::load(source).await? {
-            if let Some(path) = config.auth_info.token_file.take() {
-                config.auth_info.token = None;
-                token = Some(TokenFile::open(path)?);
-            }
-            let client = build(&config, &options)
-                .map_err(|error| Error::Config(format!("{}: {}", config.cluster_url, with_causes(&error))))?;
-            servers.push(Server { config, client: Mutex::new(client) });
+        let mut servers = Vec::new();
+        for target in config::load(source).await? {
+            let client = transport::build(&target.config, target.proxy.as_ref(), options.prepare_socket.clone())
+                .map_err(|error| Error::Config(format!("{}: {}", target.config.cluster_url, with_causes(&error))))?;
+            servers.push(Server { target, client: Mutex::new(client) });
         }
-        Ok(Self { options, servers, current: AtomicUsize::new(0), token })
+        Ok(Self { options, servers, current: AtomicUsize::new(0) })
     }
 
     pub fn server_count(&self) -> usize {
@@ -74,8 +58,13 @@ impl Client {
         self.current.load(Ordering::Relaxed)
     }
 
-    pub fn address(&self, server: usize) -> &Uri {
-        &self.servers[server].config.cluster_url
+    /// For messages.
+    pub fn address(&self, server: usize) -> String {
+        let Target { config, proxy } = &self.servers[server].target;
+        match proxy {
+            Some(proxy) => format!("{} through the proxy {}", config.cluster_url, proxy.uri()),
+            None => config.cluster_url.to_string(),
+        }
     }
 
     /// Moves on from a server that failed, unless another request has already.
@@ -92,22 +81,23 @@ impl Client {
         patience: Duration,
     ) -> Result<Body, Failure> {
         let method = if body.is_some() { Method::POST } else { Method::GET };
-        let mut request = Request::builder()
+        let request = Request::builder()
             .method(&method)
             .uri(path)
             .header(header::ACCEPT, "application/json")
             .header(header::CONTENT_TYPE, "application/json")
-            .header(header::USER_AGENT, USER_AGENT);
-        if let Some(token) = &self.token {
-            request = request.header(header::AUTHORIZATION, token.current());
-        }
-        let request =
-            request.body(body.map_or_else(Body::empty, Body::from)).map_err(|error| Failure::other(&error))?;
+            .header(header::USER_AGENT, USER_AGENT)
+            .body(body.map_or_else(Body::empty, Body::from))
+            .map_err(|error| Failure::other(&error))?;
 
         let server = &self.servers[server];
         let client = server.client.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let began = Instant::now();
         let response = match timeout(patience, client.send(request)).await {
+            Ok(Err(kube::Error::Service(error))) if error.is::<AuthError>() => {
+                server.reload_credentials(&self.options);
+                Err(Failure::Other(with_causes(&*error)))
+            }
             Ok(response) => response.map_err(|error| Failure::other(&error)),
             Err(_) => Err(Failure::Other(format!("no answer within {patience:?}"))),
         };
@@ -127,48 +117,19 @@ impl Client {
 }
 
 impl Server {
-    /// A client certificate on disk may have been renewed.
+    /// A token or a client certificate on disk may have been renewed.
     fn reload_credentials(&self, options: &Options) {
-        if let Ok(client) = build(&self.config, options) {
+        let Target { config, proxy } = &self.target;
+        if let Ok(client) = transport::build(config, proxy.as_ref(), options.prepare_socket.clone()) {
             *self.client.lock().unwrap_or_else(PoisonError::into_inner) = client;
         }
     }
 }
 
-fn build(config: &Config, options: &Options) -> Result<kube::Client, kube::Error> {
-    let prepare = options.prepare_socket.clone();
-    let tcp = service_fn(move |uri| {
-        let connecting = connect(uri, prepare.clone());
-        async { connecting.await.map(TokioIo::new) }
-    });
-    let mut tls = config.clone();
-    if tls.cluster_url.scheme_str() == Some("http") {
-        // No certificate will be checked, so a system without any must do.
-        tls.root_cert = Some(Vec::new());
-        tls.accept_invalid_certs = true;
-    }
-    let tls = tls.rustls_https_connector_with_connector(tcp)?;
-    let connector = service_fn(move |uri: Uri| {
-        let handshake = timeout(HANDSHAKE_TIMEOUT, tls.clone().oneshot(uri));
-        Box::pin(async { handshake.await.map_err(io::Error::from)? })
-    });
-    let http = legacy::Builder::new(TokioExecutor::new())
-        .pool_max_idle_per_host(0)
-        .http1_max_buf_size(READ_BUFFER)
-        .build::<_, Body>(connector);
-    let service = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http);
-    Ok(kube::Client::new(service, &config.default_namespace))
-}
-
 async fn status_of(response: Response<Body>, patience: Duration) -> Status {
     let (head, body) = response.into_parts();
     let plain = |message| Status { message, ..Status::default() };
-    let mut status = match timeout(patience, Limited::new(body, READ_BUFFER).collect()).await {
+    let mut status = match timeout(patience, Limited::new(body, LARGEST_STATUS).collect()).await {
         Ok(Ok(body)) => {
             let body = body.to_bytes();
             let text = || String::from_utf8_lossy(&body).trim().chars().take(200).collect();
@@ -182,36 +143,4 @@ async fn status_of(response: Response<Body>, patience: Duration) -> Status {
         status.details.get_or_insert_default().retry_after_seconds = seconds;
     }
     status
-}
-
-/// Read for every request, since the kubelet replaces it. kube's own reader lags by a minute, and refuses a token
-/// that ends in a newline.
-struct TokenFile {
-    path: String,
-    last_good: Mutex<HeaderValue>,
-}
-
-impl TokenFile {
-    fn open(path: String) -> Result<Self, Error> {
-        let header = Self::read(&path).map_err(|error| Error::Config(format!("token file {path}: {error}")))?;
-        Ok(Self { path, last_good: Mutex::new(header) })
-    }
-
-    fn read(path: &str) -> io::Result<HeaderValue> {
-        let token = fs::read_to_string(path)?;
-        if token.trim().is_empty() {
-            return Err(io::Error::other("it is empty"));
-        }
-        let mut header = HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(io::Error::other)?;
-        header.set_sensitive(true);
-        Ok(header)
-    }
-
-    fn current(&self) -> HeaderValue {
-        let mut last_good = self.last_good.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Ok(header) = Self::read(&self.path) {
-            *last_good = header;
-        }
-        last_good.clone()
-    }
 }

@@ -1,30 +1,47 @@
 //! Addresses and credentials, found as kube-proxy finds them.
 
-use std::path::Path;
+use std::{env, fs, path::Path};
 
 use http::Uri;
+use hyper_util::client::proxy::matcher::Intercept;
 use kube::{
     Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde_json::json;
 
+use super::proxy;
 use crate::{ApiSource, Error};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// One configuration for each server, at least one.
-pub async fn load(source: &ApiSource) -> Result<Vec<Config>, Error> {
-    let servers: Vec<Uri> = source.servers.iter().map(|server| parse_server(server)).collect::<Result<_, _>>()?;
+/// Room for thousands of clusters. It stops a mistaken path.
+const LARGEST_KUBECONFIG: u64 = 16 << 20;
+
+/// How to reach one server.
+pub struct Target {
+    pub config: Config,
+    pub proxy: Option<Intercept>,
+}
+
+/// At least one.
+pub async fn load(source: &ApiSource) -> Result<Vec<Target>, Error> {
+    let mut servers: Vec<Uri> = source.servers.iter().map(|server| parse_server(server)).collect::<Result<_, _>>()?;
+    let mut proxy_url = None;
     let config = match (&source.kubeconfig, servers.first()) {
         (Some(path), first) => {
-            let failed = |error| Error::Config(format!("kubeconfig {}: {}", path.display(), with_causes(&error)));
-            let mut file = Kubeconfig::read_from(path).map_err(failed)?;
+            let failed = |cause| Error::Config(format!("kubeconfig {}: {cause}", path.display()));
+            if fs::metadata(path).is_ok_and(|file| file.len() > LARGEST_KUBECONFIG) {
+                return Err(failed(format!("it is larger than the limit of {} MiB", LARGEST_KUBECONFIG >> 20)));
+            }
+            let mut file = Kubeconfig::read_from(path).map_err(|error| failed(with_causes(&error)))?;
             // A kubeconfig may leave the address to be given beside it.
             for cluster in file.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
                 cluster.server = first.map(Uri::to_string).or(cluster.server.take());
             }
-            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(failed)?
+            proxy_url = current_proxy_url(&file);
+            let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+            config.map_err(|error| failed(with_causes(&error)))?
         }
         (None, Some(first)) => with_service_account(first, Path::new(SERVICE_ACCOUNT)).await?,
         (None, None) => Config::incluster().map_err(|error| {
@@ -32,18 +49,23 @@ pub async fn load(source: &ApiSource) -> Result<Vec<Config>, Error> {
             Error::Config(format!("no kubeconfig or API server address was given, and this is no pod: {cause}"))
         })?,
     };
-    if config.proxy_url.is_some() {
-        tracing::warn!("ignoring the HTTP proxy setting: the API server is reached directly");
-    }
     if servers.is_empty() {
-        return Ok(vec![config]);
+        servers.push(config.cluster_url.clone());
     }
     let at = |server| {
+        let proxy = proxy::choose(&server, proxy_url.as_deref(), |name| env::var(name).ok())?;
         let mut config = config.clone();
         config.cluster_url = server;
-        config
+        Ok(Target { config, proxy })
     };
-    Ok(servers.into_iter().map(at).collect())
+    servers.into_iter().map(at).collect()
+}
+
+/// `Config::proxy_url` mixes this with the environment, for one address only, and is never set in a pod.
+fn current_proxy_url(file: &Kubeconfig) -> Option<String> {
+    let context = file.contexts.iter().find(|named| Some(&named.name) == file.current_context.as_ref())?;
+    let cluster = &context.context.as_ref()?.cluster;
+    file.clusters.iter().find(|named| named.name == *cluster)?.cluster.as_ref()?.proxy_url.clone()
 }
 
 /// `Config::incluster` insists on the address in the environment, which is a ClusterIP that nobody may serve yet.
@@ -108,6 +130,14 @@ mod tests {
         ] {
             assert_eq!(parse_server(text).ok().map(|uri| uri.to_string()).as_deref(), expected, "{text:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_huge_kubeconfig_is_refused_unread() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(2 << 30).unwrap();
+        let error = load(&ApiSource::new(Some(file.path().into()), Vec::new())).await.err().unwrap();
+        assert!(error.to_string().ends_with("larger than the limit of 16 MiB"), "{error}");
     }
 
     #[tokio::test]

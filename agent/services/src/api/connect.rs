@@ -20,15 +20,22 @@ const KEEPALIVE: TcpKeepalive =
 
 pub async fn connect(uri: Uri, prepare: Option<SocketHook>) -> io::Result<TcpStream> {
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
     let mut failure = io::Error::other(format!("{host} has no address"));
-    for address in lookup_host((host, port)).await? {
+    for address in lookup_host((host, port_of(&uri))).await? {
         match connect_to(address, prepare.as_ref()).await {
             Ok(stream) => return Ok(stream),
             Err(error) => failure = error,
         }
     }
     Err(failure)
+}
+
+pub fn port_of(uri: &Uri) -> u16 {
+    uri.port_u16().unwrap_or(match uri.scheme_str() {
+        Some("http") => 80,
+        Some("socks5" | "socks5h") => 1080,
+        _ => 443,
+    })
 }
 
 async fn connect_to(address: SocketAddr, prepare: Option<&SocketHook>) -> io::Result<TcpStream> {

@@ -8,7 +8,9 @@ mod events;
 mod failure;
 mod follow;
 mod json;
+mod proxy;
 mod split;
+mod transport;
 
 pub use client::Client;
 pub use events::post_events;

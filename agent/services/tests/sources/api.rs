@@ -68,18 +68,48 @@ async fn a_relist_prunes_only_when_complete_and_never_goes_back() {
 }
 
 #[tokio::test]
-async fn another_server_takes_over_the_watch_with_the_newest_token() {
+async fn another_server_takes_over_the_watch() {
     let mut spare = Mock::start().await;
     let mut cluster = Cluster::start(&[spare.url()], Options::new("here")).await;
     let watch = cluster.sync().await;
-    assert!(watch.head.contains("authorization: Bearer first\r\n"), "{}", watch.head);
-
-    fs::write(cluster.folder.path().join("token"), "second").unwrap();
     drop((cluster.api, watch));
     let mut watch = spare.request(&format!("{SERVICES}{}", watch_query(10))).await.begin(200).await;
-    assert!(watch.head.contains("authorization: Bearer second\r\n"), "{}", watch.head);
     watch.event("ADDED", service("c", 80)).await;
     assert_eq!(changes(&mut cluster.watcher).await, ["c:80"]);
+}
+
+#[tokio::test]
+async fn a_refused_token_is_read_again_with_or_without_a_newline() {
+    let mut cluster = Cluster::start(&[], Options::new("here")).await;
+    for (sent, renewed) in [("first", "second\n"), ("second", "third"), ("third", "")] {
+        let request = cluster.api.request(SERVICES).await;
+        assert!(request.head.contains(&format!("authorization: Bearer {sent}\r\n")), "{}", request.head);
+        fs::write(cluster.folder.path().join("token"), renewed).unwrap();
+        request.fail(401, "Unauthorized").await;
+    }
+}
+
+#[tokio::test]
+async fn requests_go_through_the_kubeconfigs_http_proxy() {
+    let proxy = Mock::start().await;
+    let settings = json!({"proxy-url": proxy.url().replace("//", "//user:p%40ss@")});
+    let servers = vec!["http://api.invalid:8080".to_owned()];
+    let mut cluster = Cluster::start_with(proxy, servers, settings, Options::new("here")).await;
+    let connect = cluster.api.request("CONNECT api.invalid:8080 ").await;
+    assert!(connect.head.contains("Proxy-Authorization: Basic dXNlcjpwQHNz\r\n"), "{}", connect.head);
+    assert!(!connect.head.contains("Bearer"), "{}", connect.head);
+    let request = connect.tunnel().await;
+    assert!(request.head.starts_with("GET /api") && request.head.contains("Bearer first"), "{}", request.head);
+}
+
+#[tokio::test]
+async fn requests_go_through_the_kubeconfigs_socks_proxy() {
+    let proxy = Mock::start().await;
+    let settings = json!({"proxy-url": proxy.url().replace("http", "socks5")});
+    let servers = vec!["http://api.invalid:8080".to_owned()];
+    let mut cluster = Cluster::start_with(proxy, servers, settings, Options::new("here")).await;
+    let request = cluster.api.socks_request("api.invalid", 8080).await;
+    assert!(request.head.starts_with("GET /api"), "{}", request.head);
 }
 
 #[tokio::test]

@@ -30,16 +30,23 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(spare_servers: &[String], options: Options) -> Self {
-        let (api, folder) = (Mock::start().await, tempfile::tempdir().unwrap());
+        let api = Mock::start().await;
+        let servers = [&[api.url()], spare_servers].concat();
+        Self::start_with(api, servers, json!({}), options).await
+    }
+
+    /// `cluster` is the kubeconfig's.
+    pub async fn start_with(api: Mock, servers: Vec<String>, cluster: Value, options: Options) -> Self {
+        let folder = tempfile::tempdir().unwrap();
         let kubeconfig = json!({
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-            "clusters": [{"name": "test", "cluster": {}}],
+            "clusters": [{"name": "test", "cluster": cluster}],
             "users": [{"name": "test", "user": {"tokenFile": "token"}}],
         });
         fs::write(folder.path().join("config"), kubeconfig.to_string()).unwrap();
-        fs::write(folder.path().join("token"), "first\n").unwrap();
-        let source = ApiSource::new(Some(folder.path().join("config")), [&[api.url()], spare_servers].concat());
+        fs::write(folder.path().join("token"), "first").unwrap();
+        let source = ApiSource::new(Some(folder.path().join("config")), servers);
         Self { watcher: Watcher::start(Source::Api(source), options).await.unwrap(), api, folder }
     }
 

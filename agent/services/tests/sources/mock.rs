@@ -43,6 +43,19 @@ impl Mock {
             self.waiting.extend(Request::read(stream).await);
         }
     }
+
+    /// Acts as a SOCKS5 proxy for the next connection, which must ask for this host, and returns the request in it.
+    pub async fn socks_request(&mut self, host: &str, port: u16) -> Request {
+        let (mut stream, _) = timeout(PATIENCE, self.listener.accept()).await.unwrap().unwrap();
+        let connect = [&[5, 1, 0, 3, host.len() as u8], host.as_bytes(), &port.to_be_bytes()].concat();
+        for (expected, answer) in [(&[5, 1, 0][..], &[5, 0][..]), (&connect, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])] {
+            let mut asked = vec![0; expected.len()];
+            stream.read_exact(&mut asked).await.unwrap();
+            assert_eq!(asked, expected);
+            stream.write_all(answer).await.unwrap();
+        }
+        Request::read(stream).await.unwrap()
+    }
 }
 
 impl Request {
@@ -56,6 +69,11 @@ impl Request {
         let mut body = vec![0; length.unwrap_or(0)];
         reader.read_exact(&mut body).await.ok()?;
         Some(Self { head, body, stream: reader.into_inner() })
+    }
+
+    /// Grants a CONNECT, and returns the request that comes through.
+    pub async fn tunnel(self) -> Self {
+        Self::read(self.begin(200).await.stream).await.unwrap()
     }
 
     /// Sends the status line. The body lasts until the request is dropped.
