@@ -19,5 +19,5 @@ pub use error::Error;
 pub use feeder::{Feeder, Kind};
 pub use model::*;
 pub use options::{ApiSource, Options, RequestHook, SocketHook, Source};
-pub use view::{NodeView, SharedView};
+pub use view::{EndpointGroup, NodeView, Outline, PortOutline, SharedView};
 pub use watcher::Watcher;

@@ -41,7 +41,7 @@ pub struct ServiceRecord {
 impl ServiceRecord {
     /// The families that it has a ClusterIP in.
     pub fn families(&self) -> impl Iterator<Item = Family> {
-        self.addresses.iter().filter(|(kind, _)| *kind == FrontendKind::ClusterIp).map(|&(_, ip)| Family::of(ip))
+        self.addresses.iter().take_while(|(kind, _)| *kind == FrontendKind::ClusterIp).map(|&(_, ip)| Family::of(ip))
     }
 }
 

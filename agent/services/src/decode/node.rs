@@ -1,6 +1,6 @@
 //! A Node's addresses, ranges, zone and eligibility.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use super::{
     address::{parse_cidr, parse_ip},
@@ -15,12 +15,8 @@ pub fn node(object: Object) -> NodeRecord {
     let (metadata, spec) = (object.metadata, object.spec.unwrap_or_default());
     let reported = object.status.and_then(|status| status.addresses).unwrap_or_default();
     let of_type = |wanted| reported.iter().filter(move |one| one.r#type == wanted);
-    let mut addresses = Vec::<IpAddr>::new();
-    for ip in of_type("InternalIP").chain(of_type("ExternalIP")).filter_map(|one| parse_ip(&one.address)) {
-        if !addresses.contains(&ip) {
-            addresses.push(ip);
-        }
-    }
+    let (all, mut seen) = (of_type("InternalIP").chain(of_type("ExternalIP")), BTreeSet::new());
+    let addresses: Vec<IpAddr> = all.filter_map(|one| parse_ip(&one.address)).filter(|&ip| seen.insert(ip)).collect();
     let primary = addresses.first().copied();
     let secondary = addresses.iter().copied().find(|&ip| Some(Family::of(ip)) != primary.map(Family::of));
 

@@ -1,6 +1,6 @@
 //! Which Services are served, and at which addresses.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use super::{
     Decoder, HEADLESS,
@@ -16,6 +16,8 @@ use crate::{
 
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+/// A small object can list thousands of ports and of addresses, and each pair takes memory on every node.
+const MOST_EXTERNAL_FRONTENDS: usize = 100_000;
 
 impl Decoder {
     pub(super) fn service(&mut self, mut object: Object) -> ServiceRecord {
@@ -27,8 +29,9 @@ impl Decoder {
         if served {
             add_external_addresses(&mut addresses, &spec, object.ingress());
             let denied = self.take_denied(&mut addresses).into_iter().map(warn_of_denied);
+            let excess = limit_frontends(&mut addresses, spec.ports.as_ref().map_or(0, Vec::len));
             let unknown = unknown.into_iter().map(warn_of_unknown);
-            let warnings = unknown.take(MOST_WARNINGS).chain(denied.take(MOST_WARNINGS)).collect();
+            let warnings = unknown.take(MOST_WARNINGS).chain(denied.take(MOST_WARNINGS)).chain(excess).collect();
             settings = Settings { warnings, ..self.settings_of(&object.metadata, &spec) };
         }
         let metadata = object.metadata;
@@ -118,11 +121,26 @@ fn add_external_addresses(addresses: &mut Addresses, spec: &Spec, ingress: &[Ing
     let in_vip_mode = ingress.iter().filter(|ingress| ingress.ip_mode.or(IpMode::Vip) == Some(IpMode::Vip));
     let balanced = in_vip_mode.filter_map(|ingress| Some((FrontendKind::LoadBalancer, ingress.ip?)));
     let external = spec.external_ips.iter().flatten().map(|&address| (FrontendKind::ExternalIp, address));
+    let (cluster_ips, mut seen) = (addresses.clone(), BTreeSet::new());
     for (kind, ip) in balanced.chain(external).filter_map(|(kind, address)| Some((kind, Address::ip(address)?))) {
-        if has_family_of(addresses, ip) && addresses.iter().all(|&(_, known)| known != ip) {
+        if has_family_of(&cluster_ips, ip) && !cluster_ips.contains(&(FrontendKind::ClusterIp, ip)) && seen.insert(ip) {
             addresses.push((kind, ip));
         }
     }
+}
+
+/// Removes the last external addresses of a Service that has too many frontends, and warns of that.
+fn limit_frontends(addresses: &mut Addresses, ports: usize) -> Option<(&'static str, String)> {
+    let cluster_ips = addresses.iter().take_while(|&&(kind, _)| kind == FrontendKind::ClusterIp).count();
+    let kept = cluster_ips + MOST_EXTERNAL_FRONTENDS / ports.max(1);
+    let &(_, first) = addresses.get(kept)?;
+    let message = format!(
+        "{} external addresses, from {first} on, are not served: ports times external addresses may come to at most \
+         {MOST_EXTERNAL_FRONTENDS}",
+        addresses.len() - kept
+    );
+    addresses.truncate(kept);
+    Some(("TooManyFrontends", message))
 }
 
 fn has_family_of(addresses: &Addresses, ip: IpAddr) -> bool {

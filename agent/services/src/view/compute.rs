@@ -1,50 +1,52 @@
-//! From records to a [`Service`], and to what its owner should be told.
+//! From records to an [`Outline`], and to what its owner should be told.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
 use ipnet::IpNet;
 
 use super::{
-    NodeView,
+    NodeView, Outline, PortOutline,
     claims::{all_wanted, wanted},
+    groups::Groups,
     select,
 };
 use crate::{
-    Family, FrontendKind, HealthCheck, Service, ServiceName, ServicePort,
+    Family, FrontendKind, HealthCheck, ServiceName,
     record::{MOST_WARNINGS, ServiceRecord, SliceRecord},
 };
 
 impl NodeView {
-    pub(super) fn compute(&self, name: &ServiceName, record: &ServiceRecord, slices: &[Arc<SliceRecord>]) -> Service {
-        let mut ports = Vec::<ServicePort>::with_capacity(record.ports.len() * record.families().count());
+    pub(super) fn compute(&self, name: &ServiceName, record: &ServiceRecord, slices: &[Arc<SliceRecord>]) -> Outline {
+        let families: Vec<(Family, Arc<[IpNet]>)> =
+            record.families().map(|family| (family, self.source_ranges(record, family).into())).collect();
+        let mut ports = Vec::with_capacity(record.ports.len() * families.len());
+        let (mut groups, mut taken) = (Groups::new(slices), BTreeSet::new());
         for port in record.ports.iter() {
-            for family in record.families() {
-                // The API server refuses two ports with one number, but a file can hold them.
-                let earlier = ports.iter().filter(|earlier| earlier.protocol == port.protocol);
-                let taken = earlier.flat_map(|earlier| &earlier.frontends).map(|frontend| frontend.address);
+            for (family, source_ranges) in families.iter().cloned() {
                 let frontends = wanted(record, port, family)
                     .filter(|&frontend| self.claims.holder(frontend, port.protocol) == Some(name))
-                    .filter(|frontend| taken.clone().all(|taken| taken != frontend.address))
+                    // The API server refuses two ports with one number, but a file can hold them.
+                    .filter(|frontend| taken.insert((frontend.address, port.protocol)))
                     .collect();
-                ports.push(ServicePort {
-                    name: port.name.clone(),
-                    protocol: port.protocol,
-                    family,
-                    frontends,
-                    source_ranges: self.source_ranges(record, family),
-                    endpoints: select::endpoints(slices, port, family, self.node.zone.as_deref()),
-                });
+                let (group, target_port) = groups.join(port, family);
+                let (name, protocol) = (port.name.clone(), port.protocol);
+                ports.push(PortOutline { name, protocol, family, frontends, source_ranges, group, target_port });
             }
         }
+        // A dual-stack pod has an address in each family, and counts once.
+        let ready_here = || record.families().map(|family| select::ready_here(&groups.joined(family))).max();
         let settings = &record.settings;
-        Service {
+        Outline {
             name: name.clone(),
             internal_policy: settings.internal_policy,
             external_policy: settings.external_policy,
             affinity: settings.affinity,
-            health_check: settings.health_port.map(|port| HealthCheck { port, local_endpoints: ready_here(&ports) }),
+            health_check: settings
+                .health_port
+                .map(|port| HealthCheck { port, local_endpoints: ready_here().unwrap_or(0) }),
             annotations: settings.annotations.iter().cloned().collect(),
             ports,
+            groups: groups.finish(self.node.zone.as_deref()),
         }
     }
 
@@ -86,13 +88,4 @@ impl NodeView {
         let found = conflicts.take(MOST_WARNINGS).chain(weights.take(MOST_WARNINGS));
         found.chain(record.settings.warnings.iter().cloned()).collect()
     }
-}
-
-/// A dual-stack pod has an address in each family, and counts once.
-fn ready_here(ports: &[ServicePort]) -> usize {
-    let count = |family| {
-        let endpoints = ports.iter().filter(|port| port.family == family).flat_map(|port| &port.endpoints);
-        endpoints.filter(|one| one.local && one.ready).map(|one| one.address.ip()).collect::<HashSet<_>>().len()
-    };
-    count(Family::V4).max(count(Family::V6))
 }

@@ -2,6 +2,8 @@
 
 mod claims;
 mod compute;
+mod groups;
+mod outline;
 mod select;
 mod update;
 
@@ -15,6 +17,7 @@ use std::{
 };
 
 use self::claims::Claims;
+pub use self::outline::{EndpointGroup, Outline, PortOutline};
 use crate::{
     Delta, Error, Node, Options, Peer, Service, ServiceName,
     decode::Decoder,
@@ -97,10 +100,16 @@ impl NodeView {
         Ok(delta)
     }
 
-    /// Computes a Service as this node should serve it, in time proportional to its endpoints.
+    /// Computes a Service as this node should serve it, in time and memory proportional to its ports times its
+    /// endpoints. Where tenants may write Services, prefer [`outline`](Self::outline).
     ///
     /// `None` if it is gone, has no ClusterIP, is excluded or is another proxy's.
     pub fn service(&self, name: &ServiceName) -> Option<Service> {
+        self.outline(name).map(Service::from)
+    }
+
+    /// The same, but with each set of endpoints once, however many ports have it.
+    pub fn outline(&self, name: &ServiceName) -> Option<Outline> {
         let entry = self.services.get(name)?;
         Some(self.compute(name, entry.served()?, &entry.slices))
     }

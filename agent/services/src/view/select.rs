@@ -7,9 +7,16 @@ use std::{
 };
 
 use crate::{
-    Endpoint, Family, Selection,
-    record::{POD_END, Port, SliceRecord, Standing},
+    Endpoint, Selection,
+    record::{POD_END, SliceRecord, Standing},
 };
+
+/// A slice's part in a set of endpoints.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Share {
+    pub slice: Arc<SliceRecord>,
+    pub port: u16,
+}
 
 struct Candidate<'a> {
     address: u128,
@@ -19,9 +26,9 @@ struct Candidate<'a> {
     pod: &'a str,
 }
 
-/// Every endpoint behind one port and family, with its standing under both policies.
-pub fn endpoints(slices: &[Arc<SliceRecord>], port: &Port, family: Family, zone: Option<&str>) -> Vec<Endpoint> {
-    let candidates = merge(slices, port, family);
+/// Every endpoint of these slices, with its standing under both policies.
+pub fn endpoints(shares: &[Share], zone: Option<&str>) -> Vec<Endpoint> {
+    let candidates = merge(shares);
     let ready = candidates.iter().map(|candidate| candidate.standing).filter(|standing| standing.ready);
     let hints = Hints::in_force(ready.clone(), zone);
     let (any_ready, any_ready_here) = (ready.clone().next().is_some(), ready.clone().any(|standing| standing.local));
@@ -44,21 +51,23 @@ pub fn endpoints(slices: &[Arc<SliceRecord>], port: &Port, family: Family, zone:
     candidates.into_iter().map(endpoint).collect()
 }
 
+/// The number of ready endpoints on this node.
+pub fn ready_here(shares: &[Share]) -> usize {
+    merge(shares).iter().filter(|candidate| candidate.standing.local && candidate.standing.ready).count()
+}
+
 /// One candidate for each address and port. Of duplicates, the copy most fit to take traffic stays.
-fn merge<'a>(slices: &'a [Arc<SliceRecord>], wanted: &Port, family: Family) -> Vec<Candidate<'a>> {
-    let slices = slices.iter().filter(|slice| slice.family == family);
-    let mut candidates = Vec::with_capacity(slices.clone().map(|slice| slice.endpoints.len()).sum());
-    for slice in slices {
-        for port in slice.ports.iter().filter(|port| port.name == wanted.name && port.protocol == wanted.protocol) {
-            let pods = slice.pods.split(POD_END).chain(iter::repeat(""));
-            candidates.extend(slice.endpoints.iter().zip(pods).map(|(endpoint, pod)| Candidate {
-                address: endpoint.address.to_bits(),
-                port: port.number,
-                weight: slice.weight.unwrap_or(1),
-                standing: &endpoint.standing,
-                pod,
-            }));
-        }
+fn merge(shares: &[Share]) -> Vec<Candidate<'_>> {
+    let mut candidates = Vec::with_capacity(shares.iter().map(|share| share.slice.endpoints.len()).sum());
+    for Share { slice, port } in shares {
+        let pods = slice.pods.split(POD_END).chain(iter::repeat(""));
+        candidates.extend(slice.endpoints.iter().zip(pods).map(|(endpoint, pod)| Candidate {
+            address: endpoint.address.to_bits(),
+            port: *port,
+            weight: slice.weight.unwrap_or(1),
+            standing: &endpoint.standing,
+            pod,
+        }));
     }
     let unfitness = |standing: &Standing| (standing.terminating, !standing.ready, !standing.serving, !standing.local);
     candidates.sort_by(|a, b| {

@@ -124,7 +124,11 @@ impl NodeView {
         }
         let mut touched = false;
         if let Some(old) = self.slices.remove(&key) {
-            let (name, ()) = self.edit(old.service.clone(), |_, entry| entry.slices.retain(|slice| slice.key != key));
+            let (name, ()) = self.edit(old.service.clone(), |_, entry| {
+                if let Ok(index) = entry.slices.binary_search_by(|slice| slice.key.cmp(&key)) {
+                    entry.slices.remove(index);
+                }
+            });
             touched |= self.touch(name, delta);
         }
         if let Some(mut new) = new {
@@ -132,7 +136,10 @@ impl NodeView {
                 if let Some(unshared) = Arc::get_mut(&mut new) {
                     unshared.service = name.clone();
                 }
-                entry.slices.reserve_exact(1);
+                // Most Services have one slice, and a push would make room for four.
+                if entry.slices.is_empty() {
+                    entry.slices.reserve_exact(1);
+                }
                 entry.slices.insert(entry.slices.partition_point(|slice| slice.key < key), new.clone());
             });
             self.slices.insert(key, new);

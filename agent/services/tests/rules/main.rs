@@ -5,6 +5,7 @@ mod forms;
 mod frontends;
 mod node;
 mod order;
+mod outlines;
 mod selection;
 
 use serde_json::{Value, json};
