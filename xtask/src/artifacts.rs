@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::{arch::Arch, archive::Tar, licences, shell};
+use crate::{arch::Arch, archive::Tar, notices, shell};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -28,5 +28,5 @@ pub fn add_licences(tar: &mut Tar, folder: &str) -> Result<()> {
     for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
         tar.file(&format!("{folder}/{name}"), &fs::read(shell::workspace().join(name))?)?;
     }
-    tar.file(&format!("{folder}/THIRD-PARTY"), licences::notices()?.as_bytes())
+    tar.file(&format!("{folder}/THIRD-PARTY"), notices::gather()?.as_bytes())
 }

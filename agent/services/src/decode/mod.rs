@@ -1,10 +1,14 @@
 //! From objects as they arrive to the records that are kept, with the API server's defaults filled in.
 
 pub mod address;
+pub mod choice;
 mod node;
 mod pool;
 mod service;
 mod slice;
+#[cfg(test)]
+mod tests;
+pub mod unknown;
 pub mod wire;
 
 use std::{sync::Arc, time::SystemTime};
@@ -56,7 +60,7 @@ impl Decoder {
             Some(Port {
                 number: nonzero(port.port)?,
                 name: self.names.share(port.name.unwrap_or_default()),
-                protocol: port.protocol.unwrap_or(Protocol::Tcp),
+                protocol: port.protocol.or(Protocol::Tcp)?,
                 node_port: nonzero(port.node_port),
             })
         };
@@ -70,6 +74,12 @@ pub fn key(feed: Feed, metadata: &wire::Metadata) -> Arc<str> {
         Feed::Services | Feed::Slices => [metadata.namespace(), &metadata.name].join("/").into(),
         Feed::OwnNode | Feed::Peers => metadata.name.as_str().into(),
     }
+}
+
+/// A malformed object counts as absent, so that a node that saw an earlier state agrees with one that did not.
+pub fn malformed(feed: Feed, key: Arc<str>, error: &serde_json::Error) -> Update {
+    tracing::warn!(kind = feed.kind(), name = &*key, %error, "skipping a malformed object");
+    Update::removal(feed, key)
 }
 
 fn nonzero(port: Option<wire::PortNumber>) -> Option<u16> {

@@ -5,77 +5,14 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use shunt_services::{ApiSource, Family, Options, ServiceName, Source, Watcher};
+use shunt_services::{Family, Options, ServiceName};
 
 use crate::{
     assert_quiet, changes,
-    mock::{self, Mock, Request},
+    cluster::{Cluster, MOMENT, OWN_NODE, SERVICES, SLICES, node, synced, watch_query},
+    mock::{self, Mock},
     outcome, service,
 };
-
-const SERVICES: &str = "GET /api/v1/services?";
-const SLICES: &str = "GET /apis/discovery.k8s.io/v1/endpointslices?";
-const OWN_NODE: &str = "GET /api/v1/nodes?fieldSelector=metadata.name%3Dhere&";
-const MOMENT: Duration = Duration::from_millis(100);
-
-fn node(name: &str) -> Value {
-    let status = json!({"addresses": [{"type": "InternalIP", "address": "192.0.2.1"}]});
-    json!({"metadata": {"name": name, "resourceVersion": "5"}, "status": status})
-}
-
-/// A watcher with a kubeconfig and a token file of its own, and the server that it talks to.
-struct Cluster {
-    api: Mock,
-    watcher: Watcher,
-    folder: tempfile::TempDir,
-}
-
-impl Cluster {
-    async fn start(spare_servers: &[String], options: Options) -> Self {
-        let (api, folder) = (Mock::start().await, tempfile::tempdir().unwrap());
-        let kubeconfig = json!({
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-            "clusters": [{"name": "test", "cluster": {}}],
-            "users": [{"name": "test", "user": {"tokenFile": "token"}}],
-        });
-        fs::write(folder.path().join("config"), kubeconfig.to_string()).unwrap();
-        fs::write(folder.path().join("token"), "first\n").unwrap();
-        let source = ApiSource::new(Some(folder.path().join("config")), [&[api.url()], spare_servers].concat());
-        Self { watcher: Watcher::start(Source::Api(source), options).await.unwrap(), api, folder }
-    }
-
-    /// Lists Services `a` and `b` at version 10, and returns their watch.
-    async fn sync(&mut self) -> Request {
-        self.api.request(OWN_NODE).await.list(10, &[node("here")]).await;
-        self.api.request(SLICES).await.list(10, &[]).await;
-        self.services("resourceVersion=0 ").await.list(10, &[service("a", 80), service("b", 80)]).await;
-        assert_eq!(changes(&mut self.watcher).await, ["a:80", "b:80"]);
-        self.watch_from(10).await
-    }
-
-    async fn services(&mut self, query: &str) -> Request {
-        self.api.request(&format!("{SERVICES}{query}")).await
-    }
-
-    async fn watch_from(&mut self, version: u32) -> Request {
-        self.services(&watch_query(version)).await.begin(200).await
-    }
-
-    async fn relist_since(&mut self, version: u32) -> Request {
-        self.services(&format!("resourceVersion={version}&resourceVersionMatch=NotOlderThan ")).await
-    }
-}
-
-fn watch_query(version: u32) -> String {
-    format!("watch=true&allowWatchBookmarks=true&resourceVersion={version}&")
-}
-
-async fn synced() -> (Cluster, Request) {
-    let mut cluster = Cluster::start(&[], Options::new("here")).await;
-    let watch = cluster.sync().await;
-    (cluster, watch)
-}
 
 #[tokio::test]
 async fn the_first_delta_waits_for_every_list_however_it_is_cut_up() {
@@ -103,8 +40,8 @@ async fn a_watch_skips_a_malformed_object_and_resumes_from_its_bookmark() {
     watch.event("MODIFIED", malformed).await;
     assert_eq!(changes(&mut cluster.watcher).await, ["a:gone"]);
 
-    // Only a bookmark's version counts. The rest may be invalid, as the real server's empty address type is.
-    watch.event("BOOKMARK", json!({"metadata": {"name": "b", "resourceVersion": "99"}, "addressType": ""})).await;
+    // Only a bookmark's version counts. The rest may be invalid.
+    watch.event("BOOKMARK", json!({"metadata": {"name": "b", "resourceVersion": "99"}, "ports": ""})).await;
     watch.write(r#"{"type":"DELETED","object":{"metadata":{"resourceVersion":"100""#).await;
     drop(watch);
     let mut watch = cluster.watch_from(99).await;
@@ -131,18 +68,48 @@ async fn a_relist_prunes_only_when_complete_and_never_goes_back() {
 }
 
 #[tokio::test]
-async fn another_server_takes_over_the_watch_with_the_newest_token() {
+async fn another_server_takes_over_the_watch() {
     let mut spare = Mock::start().await;
     let mut cluster = Cluster::start(&[spare.url()], Options::new("here")).await;
     let watch = cluster.sync().await;
-    assert!(watch.head.contains("authorization: Bearer first\r\n"), "{}", watch.head);
-
-    fs::write(cluster.folder.path().join("token"), "second").unwrap();
     drop((cluster.api, watch));
     let mut watch = spare.request(&format!("{SERVICES}{}", watch_query(10))).await.begin(200).await;
-    assert!(watch.head.contains("authorization: Bearer second\r\n"), "{}", watch.head);
     watch.event("ADDED", service("c", 80)).await;
     assert_eq!(changes(&mut cluster.watcher).await, ["c:80"]);
+}
+
+#[tokio::test]
+async fn a_refused_token_is_read_again_with_or_without_a_newline() {
+    let mut cluster = Cluster::start(&[], Options::new("here")).await;
+    for (sent, renewed) in [("first", "second\n"), ("second", "third"), ("third", "")] {
+        let request = cluster.api.request(SERVICES).await;
+        assert!(request.head.contains(&format!("authorization: Bearer {sent}\r\n")), "{}", request.head);
+        fs::write(cluster.folder.path().join("token"), renewed).unwrap();
+        request.fail(401, "Unauthorized").await;
+    }
+}
+
+#[tokio::test]
+async fn requests_go_through_the_kubeconfigs_http_proxy() {
+    let proxy = Mock::start().await;
+    let settings = json!({"proxy-url": proxy.url().replace("//", "//user:p%40ss@")});
+    let servers = vec!["http://api.invalid:8080".to_owned()];
+    let mut cluster = Cluster::start_with(proxy, servers, settings, Options::new("here")).await;
+    let connect = cluster.api.request("CONNECT api.invalid:8080 ").await;
+    assert!(connect.head.contains("Proxy-Authorization: Basic dXNlcjpwQHNz\r\n"), "{}", connect.head);
+    assert!(!connect.head.contains("Bearer"), "{}", connect.head);
+    let request = connect.tunnel().await;
+    assert!(request.head.starts_with("GET /api") && request.head.contains("Bearer first"), "{}", request.head);
+}
+
+#[tokio::test]
+async fn requests_go_through_the_kubeconfigs_socks_proxy() {
+    let proxy = Mock::start().await;
+    let settings = json!({"proxy-url": proxy.url().replace("http", "socks5")});
+    let servers = vec!["http://api.invalid:8080".to_owned()];
+    let mut cluster = Cluster::start_with(proxy, servers, settings, Options::new("here")).await;
+    let request = cluster.api.socks_request("api.invalid", 8080).await;
+    assert!(request.head.starts_with("GET /api"), "{}", request.head);
 }
 
 #[tokio::test]
@@ -257,6 +224,44 @@ async fn faults_become_events_once_and_slices_tell_their_trigger_time() {
         let event: Value = serde_json::from_slice(&post.body).unwrap();
         assert_eq!([&event["regarding"]["uid"], &event["reason"], &event["note"]], [uid, reason, note]);
     }
+}
+
+#[tokio::test]
+async fn an_unknown_word_costs_only_its_own_field_and_becomes_an_event() {
+    let (mut cluster, mut watch) = synced().await;
+    let name = ServiceName::new("default", "a");
+    let plain = cluster.watcher.view().read().service(&name).unwrap();
+    let ports = json!([{"port": 80}, {"name": "q", "port": 443, "protocol": "QUIC"}]);
+    let balancer = json!({"ingress": [{"ip": "203.0.113.1", "ipMode": "Mirror"}]});
+    for (section, field, value, note) in [
+        ("spec", "sessionAffinity", json!("Cookie"), r#": "Cookie" is none of None, ClientIP; None applies"#),
+        ("spec", "internalTrafficPolicy", json!("Near"), r#": "Near" is none of Cluster, Local; Cluster applies"#),
+        ("spec", "externalTrafficPolicy", json!("a\nb"), r#": "a\nb" is none of Cluster, Local; Cluster applies"#),
+        ("spec", "type", json!("Gateway"), r#": "Gateway" is none of ClusterIP, NodePort, LoadBalancer, "#),
+        ("spec", "ports", ports, r#"[1].protocol: "QUIC" is none of TCP, UDP, SCTP; the port is not served"#),
+        ("status", "loadBalancer", balancer, r#".ingress[0].ipMode: "Mirror" is none of VIP, Proxy; the address"#),
+    ] {
+        let mut changed = service("a", 80);
+        changed[section][field] = value;
+        watch.event("MODIFIED", changed).await;
+        assert_eq!(changes(&mut cluster.watcher).await, ["a:80"]);
+        assert_eq!(cluster.watcher.view().read().service(&name).unwrap(), plain, "{field}");
+
+        let post = cluster.api.request("POST ").await.begin(201).await;
+        let event: Value = serde_json::from_slice(&post.body).unwrap();
+        assert_eq!([&event["regarding"]["uid"], &event["reason"]], ["uid-a", "UnsupportedValue"]);
+        assert!(event["note"].as_str().unwrap().starts_with(&format!("{section}.{field}{note}")), "{event}");
+    }
+
+    let slice = json!({
+        "metadata": {"name": "a-1", "labels": {"kubernetes.io/service-name": "a"}},
+        "addressType": "IPv4", "endpoints": [{"addresses": ["10.0.0.1"]}],
+        "ports": [{"port": 8443, "protocol": "QUIC"}, {"port": 8080}],
+    });
+    cluster.api.request(SLICES).await.begin(200).await.event("ADDED", slice).await;
+    assert_eq!(changes(&mut cluster.watcher).await, ["a:80"]);
+    let endpoints = cluster.watcher.view().read().service(&name).unwrap().ports.remove(0).endpoints;
+    assert_eq!(Vec::from_iter(endpoints.iter().map(|one| one.address.to_string())), ["10.0.0.1:8080"]);
 }
 
 #[tokio::test]

@@ -1,8 +1,12 @@
 //! A `Watcher` on files that change, and on a scripted server that fails in ways that a real one cannot be asked to.
+//! A `Feeder` on typed objects.
 
 mod api;
+mod cluster;
+mod feeder;
 mod files;
 mod mock;
+mod outages;
 
 use std::time::Duration;
 
