@@ -15,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_start_that_finds_pins_missing_keeps_what_is_serving).once(),
         scenario!(state_of_a_newer_layout_is_refused_untouched).once(),
         scenario!(a_second_agent_on_the_same_state_is_refused).once(),
+        scenario!(a_second_agent_with_folders_of_its_own_is_refused).once().also_in_the_long_vm_run(),
         scenario!(sigterm_leaves_the_datapath_serving).once(),
     ];
     all.map(Scenario::shunt_only).into()
@@ -133,6 +134,21 @@ fn a_second_agent_on_the_same_state_is_refused(lab: &Lab) {
     });
     web.set_backends(&[&lab.b2]);
     lab.client.reaches(web.cluster_ip(V4), &["b2"]);
+}
+
+fn a_second_agent_with_folders_of_its_own_is_refused(lab: &Lab) {
+    let (web, agent, folder) = (web(lab), lab.proxy(&lab.n1), lab.n1.dir().join("second"));
+    let (bpf_root, run_dir) = (folder.join("bpf"), folder.join("run"));
+    let path = bpf_root.display();
+    let _mounted =
+        lab.router.temporarily(&format!("mkdir -p {path}; mount -t bpf bpf {path}"), &format!("umount {path}"));
+    undisturbed(&every_path(lab, &web), || {
+        let mut command = agent.run_command();
+        let second =
+            Daemon::start("n1-second", command.arg("--bpf-root").arg(&bpf_root).arg("--run-dir").arg(&run_dir));
+        assert!(!second.wait().success());
+        assert!(second.log().contains("another shunt is already serving this node"), "{}", second.log());
+    });
 }
 
 fn sigterm_leaves_the_datapath_serving(lab: &Lab) {

@@ -18,8 +18,7 @@ use super::{
     host::Host,
     layout::{self, Prepared},
     maps::FlowMaps,
-    mounts,
-    plan::stable_hash,
+    mounts, rival,
 };
 use crate::node::{btf, kernel::Kernel, tc};
 
@@ -70,8 +69,7 @@ pub fn load(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> R
     if config.host_netns == 0 {
         config.host_netns = netns;
         config.dsr_port = Port::new(options.dsr_port);
-        // A packet keeps its tag when a veth takes it to another node on the same kernel.
-        config.redirect_tag = stable_hash(&[&state.scope, &netns.to_string()]) as u16 | 0x8000;
+        config.redirect_tag = rival::redirect_tag(state, netns);
         maps.config.put(&0, &config)?;
     }
 

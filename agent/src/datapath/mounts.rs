@@ -4,17 +4,12 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::{
-    sys::{
-        stat::{major, minor},
-        statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
-    },
-    time::{ClockId, clock_gettime},
-    unistd::{SysconfVar, sysconf},
+use nix::sys::{
+    stat::{major, minor},
+    statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
 };
 
 pub fn cgroup_root(given: Option<&Path>) -> Result<PathBuf> {
@@ -61,28 +56,29 @@ pub fn check_bpf_root(root: &Path) -> Result<()> {
         root.display()
     );
     ensure!(
-        !is_hidden_from_init(root) && is_made_by_own_container(root) != Some(true),
+        !is_hidden_from_init(root),
         "the bpffs at {} is private to this container, so the datapath would vanish with it: mount the node's and name \
          it with --bpf-root",
         root.display()
     );
+    if may_be_private(root) {
+        tracing::warn!(
+            "shunt cannot tell whether the bpffs at {} is the node's. If it was mounted inside this container, the \
+             datapath will vanish when the container ends",
+            root.display()
+        );
+    }
     Ok(())
 }
 
-/// As its container's init, the agent sees no other mounts. But the node's bpffs is older than the container.
-fn is_made_by_own_container(root: &Path) -> Option<bool> {
-    const START_TIME_FIELD: usize = 19;
-    let mount = fs::metadata(root).ok().filter(|_| std::process::id() == 1)?;
-    let own_mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
+/// As its container's init, the agent sees no other mounts. But propagation, or an earlier agent's state, is proof.
+fn may_be_private(root: &Path) -> bool {
+    let (Ok(mount), Ok(mounts)) = (fs::metadata(root), fs::read_to_string("/proc/self/mountinfo")) else {
+        return false;
+    };
     let is_propagated =
-        lines_of(&own_mounts, mount.dev()).any(|line| line.contains(" shared:") || line.contains(" master:"));
-
-    let stat = fs::read_to_string("/proc/self/stat").ok()?;
-    let start_ticks: f64 = stat.rsplit_once(") ")?.1.split(' ').nth(START_TIME_FIELD)?.parse().ok()?;
-    let started = Duration::try_from_secs_f64(start_ticks / sysconf(SysconfVar::CLK_TCK).ok()?? as f64).ok()?;
-    let own_age = Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?).checked_sub(started)?;
-    let mount_age = mount.accessed().ok()?.min(mount.modified().ok()?).elapsed().ok()?;
-    Some(!is_propagated && mount_age <= own_age && !root.join("shunt").exists())
+        lines_of(&mounts, mount.dev()).any(|line| line.contains(" shared:") || line.contains(" master:"));
+    std::process::id() == 1 && !is_propagated && !root.join("shunt").exists()
 }
 
 /// The lines of a mountinfo file that are about this file system.

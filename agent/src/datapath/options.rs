@@ -151,6 +151,9 @@ pub struct SizeOverrides {
     /// Source ranges of all load-balancer frontends
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_source_ranges: Option<u32>,
+    /// Memory for the lookup tables of Maglev and weights, of which one Service may use an eighth
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    pub max_table_memory: Option<u32>,
     /// TCP and SCTP flows in conntrack. Closed and unanswered ones make room for new ones
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_tcp_flows: Option<u32>,

@@ -12,6 +12,9 @@ pub struct Sizes {
     pub frontends: u32,
     pub backends: u32,
     pub source_ranges: u32,
+    /// For lookup tables, in MiB.
+    #[serde(default = "Sizes::unlimited")]
+    pub table_memory: u32,
     pub tcp_flows: u32,
     pub udp_flows: u32,
     pub new_flows: u32,
@@ -19,6 +22,11 @@ pub struct Sizes {
 }
 
 impl Sizes {
+    /// Layout 1 had no such limit.
+    fn unlimited() -> u32 {
+        1 << 20
+    }
+
     pub fn for_this_node(overrides: &SizeOverrides) -> Self {
         let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
         let kibibytes = meminfo.strip_prefix("MemTotal:").and_then(|rest| rest.split_whitespace().next()?.parse().ok());
@@ -37,6 +45,7 @@ impl Sizes {
             frontends: overrides.max_frontends.unwrap_or(backends / 2),
             backends: overrides.max_backends.unwrap_or(backends),
             source_ranges: overrides.max_source_ranges.unwrap_or(backends / 2),
+            table_memory: overrides.max_table_memory.unwrap_or(((kibibytes / 64) >> 10).clamp(32, 1024) as u32),
             tcp_flows: overrides.max_tcp_flows.unwrap_or(flows),
             udp_flows: overrides.max_udp_flows.unwrap_or(flows),
             new_flows: overrides.max_new_flows.unwrap_or(flows / 2),

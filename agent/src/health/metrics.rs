@@ -15,9 +15,10 @@ use prometheus_client::{
     },
     registry::{Metric, Registry},
 };
-use shunt_services::{Delta, Family, FrontendKind, Service, ServiceName, TrafficPolicy};
+use shunt_services::{Delta, Endpoint, Family, FrontendKind, Selection, ServiceName, TrafficPolicy};
 
 use super::process::{Process, unix_seconds};
+use crate::datapath::Resolved;
 
 type Label = (&'static str, &'static str);
 type ByFamily<M> = Labelled<[Label; 1], M>;
@@ -186,7 +187,7 @@ impl Metrics {
         }
     }
 
-    pub fn synced(&self, delta: &Delta, took: Duration, full: bool) {
+    pub fn synced(&self, took: Duration, full: bool) {
         let (now, took) = (SystemTime::now(), took.as_secs_f64());
         self.programming.observe(took);
         self.service_changes.pending.set(0);
@@ -196,8 +197,11 @@ impl Metrics {
             (if full { &self.full_sync } else { &self.partial_sync }).get_or_create(&[family]).observe(took);
             self.last_sync.get_or_create(&[family]).set(unix_seconds(now));
         }
+    }
+
+    pub fn programmed(&self, delta: &Delta) {
         for &(family, triggered) in &delta.trigger_times {
-            let latency = now.duration_since(triggered).unwrap_or_default();
+            let latency = SystemTime::now().duration_since(triggered).unwrap_or_default();
             self.network_programming.get_or_create(&[label(family)]).observe(latency.as_secs_f64());
         }
     }
@@ -207,7 +211,7 @@ impl Metrics {
         self.udp_sweeps.get_or_create(&[label(family)]).observe(took.as_secs_f64());
     }
 
-    pub fn service_changed(&mut self, name: &ServiceName, service: Option<&Service>) {
+    pub fn service_changed(&mut self, name: &ServiceName, service: Option<&Resolved>) {
         for labels in self.lacking.remove(name).unwrap_or_default() {
             self.no_local_endpoints.get_or_create(&labels).dec();
         }
@@ -221,16 +225,19 @@ impl Metrics {
     }
 }
 
-fn ports_without_local_backends(service: &Service) -> Vec<FamilyAndPolicy> {
-    let mut lacking = Vec::new();
-    for port in &service.ports {
+fn ports_without_local_backends(Resolved { outline: service, groups }: &Resolved) -> Vec<FamilyAndPolicy> {
+    let lacks_local = |endpoints: &Vec<Endpoint>| {
+        endpoints.iter().any(|endpoint| endpoint.in_cluster_set == Selection::Selected)
+            && !endpoints.iter().any(|endpoint| endpoint.in_local_set == Selection::Selected)
+    };
+    let (lacks_local, mut lacking) = (Vec::from_iter(groups.iter().map(lacks_local)), Vec::new());
+    for port in service.ports.iter().filter(|port| lacks_local[port.group]) {
         let exposed = || port.frontends.iter().any(|frontend| frontend.kind != FrontendKind::ClusterIp);
-        let has_backend = |policy| port.backends(policy).next().is_some();
         for (name, local) in [
             ("internal", service.internal_policy == TrafficPolicy::Local),
             ("external", service.external_policy == TrafficPolicy::Local && exposed()),
         ] {
-            if local && has_backend(TrafficPolicy::Cluster) && !has_backend(TrafficPolicy::Local) {
+            if local {
                 lacking.push([label(port.family), ("traffic_policy", name)]);
             }
         }

@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prometheus_client::{collector::Collector, registry::Registry};
 use serde_json::{Value, json};
-use shunt_services::{Delta, Family, Node, Service, ServiceName};
+use shunt_services::{Delta, Family, Node, ServiceName};
 use tokio::runtime::Handle;
 
 pub use self::{datapath::DatapathMetrics, metrics::ApiRequests, pages::SERVER_NAME};
@@ -30,7 +30,7 @@ use self::{
     pages::Page,
     state::State,
 };
-use crate::datapath::NodePortAddresses;
+use crate::datapath::{NodePortAddresses, Resolved};
 
 /// A port that is `None` is off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,19 +162,24 @@ impl Health {
         state.metrics.queued(delta);
     }
 
-    /// The datapath has everything that was queued. A `full` sync is one of every Service.
-    pub fn synced(&self, delta: &Delta, node: &Node, took: Duration, full: bool) {
+    /// The datapath has taken everything that was queued. A `full` sync is one of every Service.
+    pub fn synced(&self, node: &Node, took: Duration, full: bool) {
         let mut state = self.state.lock();
         state.serving = true;
         state.node_eligible = node.eligible;
         state.last_sync = Some(SystemTime::now());
         state.waiting_since = None;
-        state.metrics.synced(delta, took, full);
+        state.metrics.synced(took, full);
+    }
+
+    /// All of a change is in the maps.
+    pub fn programmed(&self, delta: &Delta) {
+        self.state.lock().metrics.programmed(delta);
     }
 
     /// A Service has been programmed, or removed.
-    pub fn service_changed(&mut self, name: &ServiceName, service: Option<&Service>) {
-        let check = service.and_then(|service| service.health_check);
+    pub fn service_changed(&mut self, name: &ServiceName, service: Option<&Resolved>) {
+        let check = service.and_then(|service| service.outline.health_check);
         let old_port = self.health_check_ports.remove(name);
         let mut state = self.state.lock();
         state.metrics.service_changed(name, service);

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv6Addr, TcpListener};
 
-use shunt_services::{Endpoint, Frontend, FrontendKind, HealthCheck, Protocol, Selection, ServicePort, TrafficPolicy};
+use shunt_services::{NodeView, Outline};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -84,43 +84,32 @@ impl Agent {
 }
 
 fn sync(health: &Health, eligible: bool) {
-    health.synced(&Delta::default(), &Node { eligible, ..Node::default() }, Duration::from_millis(3), false);
+    health.synced(&Node { eligible, ..Node::default() }, Duration::from_millis(3), false);
 }
 
 /// A Service with externalTrafficPolicy Local and one endpoint, on this node or not.
-fn balancer(name: &str, health_port: u16, local: bool) -> Service {
-    let endpoint = Endpoint {
-        address: "10.244.1.2:80".parse().unwrap(),
-        node: None,
-        pod: None,
-        local,
-        ready: true,
-        serving: true,
-        terminating: false,
-        weight: 1,
-        in_cluster_set: Selection::Selected,
-        in_local_set: if local { Selection::Selected } else { Selection::OnOtherNode },
-    };
-    Service {
-        name: ServiceName::new("shop", name),
-        internal_policy: TrafficPolicy::Cluster,
-        external_policy: TrafficPolicy::Local,
-        affinity: None,
-        health_check: Some(HealthCheck { port: health_port, local_endpoints: local.into() }),
-        annotations: BTreeMap::new(),
-        ports: vec![ServicePort {
-            name: "".into(),
-            protocol: Protocol::Tcp,
-            family: Family::V4,
-            frontends: vec![Frontend { kind: FrontendKind::NodePort, address: "0.0.0.0:30080".parse().unwrap() }],
-            source_ranges: vec![],
-            endpoints: vec![endpoint],
-        }],
-    }
+fn balancer(name: &str, health_port: u16, local: bool) -> Outline {
+    let node = if local { "here" } else { "there" };
+    let manifests = format!(
+        "apiVersion: v1
+kind: Service
+metadata: {{namespace: shop, name: {name}}}
+spec: {{type: LoadBalancer, clusterIP: 10.96.0.1, ports: [{{port: 80, nodePort: 30080}}], externalTrafficPolicy: Local,
+  healthCheckNodePort: {health_port}}}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {{namespace: shop, name: {name}, labels: {{kubernetes.io/service-name: {name}}}}}
+addressType: IPv4
+ports: [{{name: '', port: 8080}}]
+endpoints: [{{addresses: [10.244.0.2], nodeName: {node}}}]"
+    );
+    let view = NodeView::from_manifests(&manifests, &shunt_services::Options::new("here")).unwrap();
+    view.outline(&ServiceName::new("shop", name)).unwrap()
 }
 
-fn show(health: &mut Health, service: Service) {
-    health.service_changed(&service.name, Some(&service));
+fn show(health: &mut Health, service: Outline) {
+    health.service_changed(&service.name.clone(), Some(&service.into()));
 }
 
 #[tokio::test]
@@ -259,7 +248,8 @@ async fn the_metrics_port_speaks_kube_proxys_names() {
     show(&mut health, balancer("remote", 21000, false));
     show(&mut health, balancer("moved", 21001, false));
     show(&mut health, balancer("moved", 21001, true));
-    health.synced(&delta, &Node::default(), Duration::from_millis(3), true);
+    health.synced(&Node::default(), Duration::from_millis(3), true);
+    health.programmed(&delta);
     health.stale_udp_flows_removed(Family::V4, 7, Duration::ZERO);
     agent.options.api_requests.record("GET", Some(200), Duration::ZERO);
     get(agent.healthz, "/healthz").await;

@@ -35,7 +35,8 @@ pub fn evictions(usage: &Usage) -> impl Iterator<Item = (&'static str, u64)> {
 
 /// In the units of the `--max` flags.
 pub fn capacities(sizes: &Sizes) -> [(&'static str, u64); 7] {
-    let &Sizes { frontends, backends, source_ranges, tcp_flows, udp_flows, new_flows, affinity } = sizes;
+    let &Sizes { table_memory: _, frontends, backends, source_ranges, tcp_flows, udp_flows, new_flows, affinity } =
+        sizes;
     [
         ("frontends", frontends),
         ("backends", backends),

@@ -1,15 +1,21 @@
 //! Applies each change as it comes. It has the main thread to itself: health checks and the API never wait for it.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use shunt_services::{Delta, Service, ServiceName, Watcher};
-use tokio::time::{self, MissedTickBehavior};
+use shunt_services::{Delta, ServiceName, Watcher};
+use tokio::{
+    task,
+    time::{self, MissedTickBehavior},
+};
 
 use super::peer_watch::PeerWatch;
 use crate::{
     api,
-    datapath::{Datapath, Happening, Observer, host::Assessment, routing},
+    datapath::{Datapath, Happening, Observer, Resolved, host::Assessment, routing},
     health::Health,
 };
 
@@ -17,6 +23,9 @@ use crate::{
 const TICK: Duration = Duration::from_secs(1);
 /// The periodic check holds up changes, so it rests this many times as long as it ran.
 const CHECK_REST_FACTOR: u32 = 100;
+
+/// Beyond this many, a change counts as programmed although it may still be waiting.
+const MOST_UNFINISHED: usize = 256;
 
 pub struct Reconciler {
     watcher: Watcher,
@@ -27,6 +36,8 @@ pub struct Reconciler {
     check_interval: Duration,
     next_check: Instant,
     is_yielding_ports: bool,
+    /// The changes that are not yet all in the maps.
+    unfinished: VecDeque<Delta>,
     /// As last announced.
     assessment: Option<Assessment>,
 }
@@ -37,7 +48,7 @@ struct Listeners<'a> {
 }
 
 impl Observer for Listeners<'_> {
-    fn service(&mut self, name: &ServiceName, service: Option<&Service>) {
+    fn service(&mut self, name: &ServiceName, service: Option<&Resolved>) {
         self.health.service_changed(name, service);
     }
 
@@ -53,9 +64,19 @@ impl Reconciler {
         peers: PeerWatch,
         check_interval: Duration,
     ) -> Result<Self> {
-        let (next_check, is_yielding_ports, assessment) = (Instant::now(), false, None);
-        let mut this =
-            Self { watcher, datapath, health, api, peers, check_interval, next_check, is_yielding_ports, assessment };
+        let (next_check, is_yielding_ports, unfinished, assessment) = (Instant::now(), false, VecDeque::new(), None);
+        let mut this = Self {
+            watcher,
+            datapath,
+            health,
+            api,
+            peers,
+            check_interval,
+            next_check,
+            is_yielding_ports,
+            unfinished,
+            assessment,
+        };
         this.yield_ports_if_asked()?;
         Ok(this)
     }
@@ -88,6 +109,7 @@ impl Reconciler {
                 happening = self.datapath.happening() => happening.map(|happening| self.notice(happening)),
                 woken = self.peers.woken() => woken.and_then(|()| self.follow_peers(None)),
                 _ = ticks.tick() => self.tick(),
+                () = task::yield_now(), if self.datapath.has_backlog() => self.advance(),
             };
             if let Err(error) = outcome {
                 tracing::error!("{error:#}; trying again");
@@ -104,12 +126,27 @@ impl Reconciler {
             self.datapath.sync(&view, delta, &mut Listeners { watcher: &self.watcher, health: &mut self.health });
         self.api.publish(delta);
         synced?;
-        self.health.synced(delta, view.node(), began.elapsed(), is_full);
+        self.unfinished.push_back(delta.clone());
+        self.health.synced(view.node(), began.elapsed(), is_full);
+        self.count_finished();
         if is_full {
             tracing::info!("serving {} Services; the sync took {:.1?}", view.service_names().count(), began.elapsed());
             self.schedule_check(began);
         }
         self.follow_peers(Some(delta))
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        let shared = self.watcher.view();
+        self.datapath.advance(&shared.read(), &mut Listeners { watcher: &self.watcher, health: &mut self.health })?;
+        self.count_finished();
+        self.follow_peers(None)
+    }
+
+    fn count_finished(&mut self) {
+        let kept = if self.datapath.has_backlog() { MOST_UNFINISHED } else { 0 };
+        let finished = self.unfinished.len().saturating_sub(kept);
+        self.unfinished.drain(..finished).for_each(|delta| self.health.programmed(&delta));
     }
 
     fn notice(&mut self, happening: Happening) {
@@ -156,6 +193,7 @@ impl Reconciler {
         if self.datapath.needs_full_sync() {
             return self.sync(&Delta::default());
         }
+        self.datapath.retry_failed();
         let began = Instant::now();
         if began >= self.next_check {
             let shared = self.watcher.view();

@@ -18,7 +18,7 @@ use crate::{
     datapath::{
         Datapath, Forwarding, Found, Loaded, State,
         bpf::{Program, Role},
-        cleanup, load,
+        cleanup, load, rival,
     },
     health::{DatapathMetrics, Health},
 };
@@ -28,6 +28,7 @@ pub fn run(mut settings: Settings) -> Result<()> {
     let state = State::new(&settings.datapath.places, settings.datapath.proxy_name.as_deref());
     let cgroup_root = load::preflight(&settings.datapath, &state)?;
     let _lock = state.lock()?;
+    let _presence = rival::check(&state)?;
     let is_adopting = state.is_serving();
     let is_first_on_node = state.find()? == Found::Nothing && !state.links_dir().exists();
     if is_adopting {

@@ -20,8 +20,8 @@ use super::{
     review::Outcome,
     route::{self, Lookup},
     skb::{PACKET_HOST, Route, Skb},
+    stop::{Staged, Stop},
     track::Flow,
-    verdict::{Staged, Stop},
 };
 use crate::{
     conntrack::{

@@ -2,20 +2,20 @@
 
 use aya_ebpf::bindings::{BPF_F_ADJ_ROOM_FIXED_GSO, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC};
 use shunt_common::{
-    Addr, AddrPort,
     node::{ConfigFlags, control},
     report::Reason,
     service::RangeKey,
     time,
-    wire::{DsrHeader, UDP_LEN},
+    wire::DsrHeader,
 };
 
 use super::{
-    frame::{Done, Frame},
-    headers::{Flags, Packet},
-    hook, parse,
+    frame::Done,
+    geneve,
+    headers::Packet,
+    hook,
     skb::Skb,
-    verdict::{Staged, Stop},
+    stop::{Staged, Stop},
 };
 use crate::maps::{self, CONFIG, CONTROL, GREETINGS, Table, WAKEUPS};
 
@@ -25,10 +25,7 @@ use crate::maps::{self, CONFIG, CONTROL, GREETINGS, Table, WAKEUPS};
 /// a closed port.
 #[inline(never)]
 pub fn inspect(skb: Skb, packet: &mut Packet) -> Staged {
-    let header = match skb.read::<DsrHeader>(packet.ip.l4 + UDP_LEN) {
-        Some(header) if header.is_ours() && !packet.has(Flags::RELATED) => header,
-        _ => return Ok(()),
-    };
+    let Some(header) = geneve::header(skb, packet) else { return Ok(()) };
     if hook::is_for_another_device(skb) {
         return Err(Stop::PASS);
     }
@@ -47,20 +44,7 @@ pub fn inspect(skb: Skb, packet: &mut Packet) -> Staged {
     if !maps::in_ranges(RangeKey::NODES, &packet.tuple.src) {
         return Err(Stop::ignore(Reason::DSR_NOT_FROM_NODE));
     }
-    let v6 = packet.is_v6();
-    let address = packet.ip.l4 + UDP_LEN + size_of::<DsrHeader>() as u32;
-    let inner = address + DsrHeader::address_len(v6);
-    let is_plain = !packet.has(Flags::FRAGMENT) && inner.wrapping_sub(packet.ip.l3) == DsrHeader::overhead(v6);
-    if !is_plain || !header.is_readable(v6) || skb.read_into::<16, _>(address, &mut packet.buffer).is_err() {
-        return Err(Stop::ignore(Reason::DSR_UNREADABLE));
-    }
-    let [a, b, c, d, ..] = packet.buffer;
-    packet.named_backend = AddrPort::new(if v6 { Addr::v6([a, b, c, d]) } else { Addr::v4(a) }, header.backend_port);
-    let end = packet.ip.end;
-    packet.ip.l3 = inner;
-    packet.flags = Flags::ENCAPSULATED.or(if v6 { Flags::V6 } else { Flags::NONE });
-    parse::headers(skb, packet)?;
-    if packet.ip.end <= end { Ok(()) } else { Err(Stop::ignore(Reason::MALFORMED)) }
+    geneve::read_inner(skb, &header, packet)
 }
 
 /// An agent that uses no DSR itself learns here that it needs the list of nodes.

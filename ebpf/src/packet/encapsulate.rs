@@ -13,7 +13,7 @@ use shunt_common::{
 };
 
 use super::{
-    frame::{Done, Frame, Refused},
+    frame::{Done, FrameMut, Refused},
     headers::Packet,
     nat,
     skb::{Skb, Tag},

@@ -17,7 +17,7 @@ use super::{
     route::{self, Lookup},
     sctp,
     skb::{Route, Skb},
-    verdict::{Staged, Stop},
+    stop::{Staged, Stop},
 };
 use crate::{
     conntrack::table,

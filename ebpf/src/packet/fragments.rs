@@ -14,7 +14,7 @@ use super::{
     frame::{Done, Frame, Refused},
     headers::{Flags, Packet},
     skb::{Skb, Tag},
-    verdict::{Staged, Stop},
+    stop::{Staged, Stop},
 };
 use crate::{
     kernel::{self, AGAIN},

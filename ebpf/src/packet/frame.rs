@@ -15,14 +15,16 @@ pub trait Frame: Copy {
     /// The payload of each segment if the packet is an aggregate, or zero.
     fn gso_size(self) -> u32;
 
-    /// Words in the part of the packet that is in one piece. They are valid until the packet is changed.
-    fn peek<'a, const COUNT: usize>(self, offset: u32) -> Option<&'a [u32; COUNT]>;
+    /// Words in the part of the packet that is in one piece.
+    fn peek<const COUNT: usize>(self, offset: u32) -> Option<[u32; COUNT]>;
 
     fn read<T: Pod>(self, offset: u32) -> Option<T>;
 
     /// Fills the first `LEN` bytes of `into`.
     fn read_into<const LEN: usize, T: Pod>(self, offset: u32, into: &mut T) -> Done;
+}
 
+pub trait FrameMut: Frame {
     /// For a change that a checksum field in the packet makes up for.
     fn write<T: Pod>(self, offset: u32, value: &T) -> Done;
 

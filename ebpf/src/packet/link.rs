@@ -3,7 +3,7 @@
 use shunt_common::wire::ETHERNET_LEN;
 
 use super::{
-    frame::{Done, Frame},
+    frame::{Done, Frame, FrameMut},
     skb::Skb,
 };
 

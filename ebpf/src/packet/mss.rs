@@ -7,7 +7,7 @@ use shunt_common::{
 
 use super::{
     encapsulate,
-    frame::{Done, Frame, Refused},
+    frame::{Done, FrameMut, Refused},
     headers::Packet,
 };
 use crate::{
@@ -31,7 +31,7 @@ pub struct Clamp {
 impl Clamp {
     /// `ifindex` is the device by which the client's packets come.
     #[inline(never)]
-    pub fn apply(&mut self, frame: impl Frame, packet: &Packet, ifindex: u32) -> Done {
+    pub fn apply(&mut self, frame: impl FrameMut, packet: &Packet, ifindex: u32) -> Done {
         let v6 = packet.is_v6();
         let mtu = maps::find(&DEVICES, &ifindex).ok_or(Refused)?.mtu.min(encapsulate::marked_mtu(v6));
         self.limit = mtu.saturating_sub(DsrHeader::overhead(v6) + ip_header_len(v6) + TCP_LEN).min(0xffff);
@@ -51,7 +51,7 @@ impl Clamp {
     }
 
     #[inline(never)]
-    fn replace(&self, frame: impl Frame, packet: &Packet, old: u16) -> Done {
+    fn replace(&self, frame: impl FrameMut, packet: &Packet, old: u16) -> Done {
         let new = old.min(self.limit as u16);
         frame.write(packet.ip.l4 + self.option_at + 2, &new.to_be())?;
         // At an odd offset, the bytes count towards the other halves of the sum.

@@ -9,7 +9,7 @@ use shunt_common::{
 };
 
 use super::{
-    frame::{Done, Frame, Refused},
+    frame::{Done, FrameMut, Refused},
     headers::{Flags, Packet},
     sctp,
 };
@@ -21,7 +21,7 @@ pub fn checksum_offset(proto: Proto) -> u32 {
 
 /// Gives the packet the rule's tuple, and lowers its TTL by `hops`.
 #[inline(always)]
-pub fn translate(frame: impl Frame, packet: &Packet, rule: &Rule, hops: u32, sctp: &mut sctp::Checksum) -> Done {
+pub fn translate(frame: impl FrameMut, packet: &Packet, rule: &Rule, hops: u32, sctp: &mut sctp::Checksum) -> Done {
     let (to, old_ports, ip) = (&rule.to, packet.tuple.ports(), &packet.ip);
     if packet.has(Flags::ICMP_ERROR) {
         return translate_error(frame, packet, to, hops);
@@ -52,7 +52,7 @@ pub fn translate(frame: impl Frame, packet: &Packet, rule: &Rule, hops: u32, sct
 /// Writes the IP header's addresses and TTL. Returns the change to the pseudo-header.
 #[inline(always)]
 pub fn write_addresses(
-    frame: impl Frame,
+    frame: impl FrameMut,
     packet: &Packet,
     [src, dst]: [&Addr; 2],
     hops: u32,
@@ -78,7 +78,7 @@ pub fn write_addresses(
 
 /// Behind one source address, two clients' datagrams with one id would be reassembled as one.
 #[inline(never)]
-fn replace_ip_id(frame: impl Frame, packet: &Packet) -> Done {
+fn replace_ip_id(frame: impl FrameMut, packet: &Packet) -> Done {
     let ip = &packet.ip;
     if packet.is_v6() {
         return frame.write_summed(ip.l3 + ip.fragment_id_at, &packet.snat_id);
@@ -90,7 +90,7 @@ fn replace_ip_id(frame: impl Frame, packet: &Packet) -> Done {
 
 /// For a packet with no ports, or with no Internet checksum over them.
 #[inline(never)]
-fn translate_odd_ports(frame: impl Frame, packet: &Packet, to: &Tuple, sctp: &mut sctp::Checksum) -> Done {
+fn translate_odd_ports(frame: impl FrameMut, packet: &Packet, to: &Tuple, sctp: &mut sctp::Checksum) -> Done {
     if packet.has(Flags::LATER_FRAGMENT) || packet.tuple.ports() == to.ports() {
         return Ok(());
     }
@@ -102,7 +102,7 @@ fn translate_odd_ports(frame: impl Frame, packet: &Packet, to: &Tuple, sctp: &mu
 
 /// Translates an ICMP error's quoted packet back to what its sender sent, and the error's own addresses to match.
 #[inline(never)]
-fn translate_error(frame: impl Frame, packet: &Packet, to: &Tuple, hops: u32) -> Done {
+fn translate_error(frame: impl FrameMut, packet: &Packet, to: &Tuple, hops: u32) -> Done {
     let (from, ip, quoted) = (&packet.tuple, &packet.ip, &packet.quoted);
     let addresses = Sum::ZERO.change_addr(&from.src, &to.src).change_addr(&from.dst, &to.dst).fold32();
     let ports = Sum::ZERO.change(from.ports(), to.ports()).fold32();
@@ -128,7 +128,7 @@ fn translate_error(frame: impl Frame, packet: &Packet, to: &Tuple, hops: u32) ->
 
 /// Repairs the quoted transport checksum, if the quote is long enough to have it. Returns the change to that field.
 #[inline(never)]
-fn patch_quoted_checksum(frame: impl Frame, packet: &Packet, change: u32) -> u32 {
+fn patch_quoted_checksum(frame: impl FrameMut, packet: &Packet, change: u32) -> u32 {
     let proto = packet.tuple.proto;
     let offset = packet.quoted.l4 + checksum_offset(proto);
     match frame.read::<u16>(offset) {
@@ -143,7 +143,7 @@ fn patch_quoted_checksum(frame: impl Frame, packet: &Packet, change: u32) -> u32
 
 /// Writes a new IP header at `l3`.
 #[inline(never)]
-pub fn write_ip_header(frame: impl Frame, l3: u32, tuple: &Tuple, tos: u8, payload_len: u32) -> Done {
+pub fn write_ip_header(frame: impl FrameMut, l3: u32, tuple: &Tuple, tos: u8, payload_len: u32) -> Done {
     const DONT_FRAGMENT: u32 = 0x4000;
     const TTL: u32 = 64;
     let (tos, proto) = (u32::from(tos), u32::from(tuple.proto.0));

@@ -11,7 +11,7 @@ use shunt_common::{
 use super::{
     frame::Frame,
     headers::{Flags, IpHeader, Packet},
-    verdict::{Staged, Stop},
+    stop::{Staged, Stop},
 };
 
 const SCTP_LEN: u32 = 12;
@@ -25,7 +25,7 @@ pub fn packet(frame: impl Frame, side: Side, link_len: u32, packet: &mut Packet)
     (packet.flags, packet.tuple.side, packet.link_len, packet.ip.l3) = (Flags::NONE, side, link_len, link_len);
     match frame.ether_type() {
         ETHER_TYPE_V4 => {
-            if let Some([ip @ .., a, b, c, d]) = frame.peek::<9>(link_len)
+            if let Some([ip @ .., a, b, c, d]) = &frame.peek::<9>(link_len)
                 && ip4(ip, &mut packet.ip).is_ok()
                 && is_plain(frame, packet, link_len + 20, [a, b, c, d])
             {
@@ -34,7 +34,7 @@ pub fn packet(frame: impl Frame, side: Side, link_len: u32, packet: &mut Packet)
         }
         ETHER_TYPE_V6 => {
             packet.set(Flags::V6);
-            if let Some([ip @ .., a, b, c, d]) = frame.peek::<14>(link_len)
+            if let Some([ip @ .., a, b, c, d]) = &frame.peek::<14>(link_len)
                 && ip6(ip, &mut packet.ip).is_ok()
                 && is_plain(frame, packet, link_len + 40, [a, b, c, d])
             {

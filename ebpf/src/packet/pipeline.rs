@@ -21,8 +21,9 @@ use super::{
     review::{self, Outcome},
     rewrite, send,
     skb::{Skb, Tag},
+    stop::{Staged, Stop},
     track::{self, Flow},
-    verdict::{Staged, Stop, Verdict},
+    verdict::Verdict,
 };
 use crate::maps::{CONFIG, Table};
 

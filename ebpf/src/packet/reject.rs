@@ -17,14 +17,15 @@ use shunt_common::{
 };
 
 use super::{
-    frame::{Done, Frame, Refused},
+    frame::{Done, Frame, FrameMut, Refused},
     headers::{Flags, Packet},
     hook::Hook,
     ipsec, link, nat,
     route::{self, Lookup},
     send,
     skb::{Route, Skb},
-    verdict::{Stop, Verdict},
+    stop::Stop,
+    verdict::Verdict,
 };
 
 /// For each CPU, as the kernel limits its own.

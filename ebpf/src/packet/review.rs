@@ -12,8 +12,8 @@ use shunt_common::{
 
 use super::{
     headers::{Flags, Packet},
+    stop::{Staged, Stop},
     track::{Finding, Flow},
-    verdict::{Staged, Stop},
 };
 use crate::{
     conntrack::table,

@@ -3,7 +3,7 @@
 use shunt_common::checksum::CrcPatch;
 
 use super::{
-    frame::{Done, Frame, Refused},
+    frame::{Done, Frame, FrameMut, Refused},
     headers::{Flags, Packet},
 };
 use crate::kernel::{self, AGAIN, STOP};
@@ -44,7 +44,7 @@ impl Checksum {
 
     /// Patches the CRC for new ports, after [`Self::measure`].
     #[inline(always)]
-    pub fn patch(&mut self, frame: impl Frame, packet: &Packet, ports: u32) -> Done {
+    pub fn patch(&mut self, frame: impl FrameMut, packet: &Packet, ports: u32) -> Done {
         extern "C" fn step(_: u32, crc: &mut &mut CrcPatch) -> u64 {
             if crc.step() { STOP } else { AGAIN }
         }

@@ -8,14 +8,15 @@ use shunt_common::{
 
 use super::{
     forward::Forwarding,
-    frame::Frame,
+    frame::FrameMut,
     headers::Packet,
     hook::{self, Hook},
     link,
     route::{self, Lookup},
     skb::{Route, Skb, Tag},
+    stop::Staged,
     track::Flow,
-    verdict::{Staged, Verdict},
+    verdict::Verdict,
 };
 use crate::maps;
 

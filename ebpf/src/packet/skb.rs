@@ -14,7 +14,7 @@ use bytemuck::Pod;
 use shunt_common::{Port, wire::Proto};
 
 use super::{
-    frame::{Done, Frame, Refused},
+    frame::{Done, Frame, FrameMut, Refused},
     verdict::Verdict,
 };
 use crate::{kernel, maps::CONFIG};
@@ -113,12 +113,12 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn peek<'a, const COUNT: usize>(self, offset: u32) -> Option<&'a [u32; COUNT]> {
+    fn peek<const COUNT: usize>(self, offset: u32) -> Option<[u32; COUNT]> {
         // SAFETY: the verifier allows the access only because of the comparison. BPF loads need no alignment.
         unsafe {
             let start = read_volatile(&raw const (*self.0).data) as usize + offset as usize;
             let end = read_volatile(&raw const (*self.0).data_end) as usize;
-            (start + 4 * COUNT <= end).then(|| &*(start as *const [u32; COUNT]))
+            (start + 4 * COUNT <= end).then(|| *(start as *const [u32; COUNT]))
         }
     }
 
@@ -136,7 +136,9 @@ impl Frame for Skb {
         const { assert!(LEN <= size_of::<T>()) };
         done(call!(bpf_skb_load_bytes(self.0.cast(), offset, from_mut(into).cast(), LEN as u32)))
     }
+}
 
+impl FrameMut for Skb {
     #[inline(always)]
     fn write<T: Pod>(self, offset: u32, value: &T) -> Done {
         done(call!(bpf_skb_store_bytes(self.0, offset, from_ref(value).cast(), size_of::<T>() as u32, 0)))
@@ -225,7 +227,7 @@ impl Skb {
         done(call!(bpf_skb_load_bytes(self.0.cast(), offset, from_mut(into).cast(), len)))
     }
 
-    /// As [`Frame::write_summed`], for the first `len` bytes of `from`.
+    /// As [`FrameMut::write_summed`], for the first `len` bytes of `from`.
     #[inline(always)]
     pub fn write_part<T: Pod>(self, offset: u32, len: u32, from: &T) -> Done {
         let len = bounded::<T>(len)?;

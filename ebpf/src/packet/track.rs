@@ -14,7 +14,7 @@ use super::{
     headers::{Flags, Packet},
     hook, link,
     skb::Skb,
-    verdict::{Staged, Stop},
+    stop::{Staged, Stop},
 };
 use crate::{
     conntrack::{filter, table},

@@ -22,7 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_default_install_raises_the_conntrack_limit),
         scenario!(new_values_become_flags),
         scenario!(the_chart_removes_kube_proxys_rules),
-        scenario!(a_container_without_the_hosts_mounts_is_refused),
+        scenario!(a_container_without_the_hosts_mounts_says_so),
     ];
     all.into_iter().chain(kube_proxy_name::scenarios()).map(|scenario| scenario.bare().once()).collect()
 }
@@ -274,14 +274,21 @@ fn the_chart_removes_kube_proxys_rules(lab: &Lab) {
     assert!(admin(lab, "kubectl get daemonset shunt-remove-kube-proxy").failure().contains("not found"));
 }
 
-fn a_container_without_the_hosts_mounts_is_refused(lab: &Lab) {
+fn a_container_without_the_hosts_mounts_says_so(lab: &Lab) {
     let release = Release::install(lab, NO_SYSCTLS);
-    for (path, kind, named) in [("/host/bpf", "bpf", "--bpf-root"), ("/host/cgroup", "cgroup2", "--cgroup-root")] {
+    let start_with_own = |path: &str, kind: &str| {
         let mut bundle = release.bundle("containers");
         let mount = bundle.spec["mounts"].as_array_mut().unwrap().iter_mut().find(|mount| mount["destination"] == path);
         *mount.unwrap() = json!({"destination": path, "type": kind, "source": kind});
-        let agent = bundle.start();
-        assert!(!agent.process.wait().success());
-        assert!(agent.process.log().contains(named), "{}", agent.process.log());
-    }
+        bundle.start()
+    };
+    let refused = start_with_own("/host/cgroup", "cgroup2");
+    assert!(!refused.process.wait().success());
+    assert!(refused.process.log().contains("--cgroup-root"), "{}", refused.process.log());
+
+    let _cleanup = lab.n1.temporarily("", &cleanup_line(lab));
+    let warned = start_with_own("/host/bpf", "bpf");
+    wait_until("the warning", || {
+        warned.process.log().contains("cannot tell whether the bpffs at /host/bpf is the node's")
+    });
 }

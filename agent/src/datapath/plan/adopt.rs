@@ -12,8 +12,10 @@ use shunt_common::{
 };
 
 use super::{
-    Planner, Programmed,
-    sets::{Set, page_digest},
+    planner::Planner,
+    programmed::Programmed,
+    sets::Set,
+    tables::{Table, page_digest},
     writes::ServiceStore,
 };
 use crate::datapath::Sizes;
@@ -26,15 +28,28 @@ struct FoundSet {
     table_digest: u64,
     has_bad_tag: bool,
     /// How a frontend names it.
-    named: Option<(PortId, BackendFlags, Pool)>,
+    pool: Option<Pool>,
+    /// The ports that name it, each with the membership flag that it serves there.
+    users: Vec<(PortId, BackendFlags)>,
     is_disputed: bool,
+}
+
+/// A port's lists, while they grow.
+#[derive(Default)]
+struct FoundPort {
+    has_name: bool,
+    frontends: Vec<(FrontendKey, Frontend)>,
+    members: Vec<Backend>,
+    ranges: Vec<RangeKey>,
+    sets: Vec<Set>,
+    tables: Vec<u32>,
 }
 
 impl Planner {
     /// Follow with [`Self::update`] for every Service, then [`Self::prune`].
     pub fn adopt(limits: Sizes, maps: &impl ServiceStore) -> Result<Self> {
         let mut planner = Self::new(limits);
-        let mut ports: HashMap<PortId, Programmed> = HashMap::new();
+        let mut ports: HashMap<PortId, FoundPort> = HashMap::new();
         let mut sets: BTreeMap<u32, FoundSet> = BTreeMap::new();
 
         maps.scan(&mut |key: &FrontendKey, frontend: &Frontend| {
@@ -42,18 +57,18 @@ impl Planner {
                 &mut ports.entry(frontend.id).or_default().frontends,
                 (*key, Frontend { round_robin: 0, ..*frontend }),
             );
-            planner.owners.insert(*key, frontend.id);
+            planner.ports.owners.insert(*key, frontend.id);
             for (policy, pool) in pools(frontend).into_iter().filter(|(_, pool)| pool.count > 0) {
                 let set = sets.entry(pool.set).or_default();
-                set.is_disputed |= *set.named.get_or_insert((frontend.id, policy, pool)) != (frontend.id, policy, pool);
+                set.is_disputed |= *set.pool.get_or_insert(pool) != pool;
+                if set.users.last() != Some(&(frontend.id, policy)) {
+                    push(&mut set.users, (frontend.id, policy));
+                }
             }
         })?;
         maps.scan(&mut |key: &SlotKey, backend: &Backend| {
             let set = sets.entry(key.set).or_default();
-            if set.slots.is_empty() {
-                set.slots.reserve_exact(set.named.map_or(0, |(.., pool)| pool.count.min(64) as usize));
-            }
-            set.slots.push((key.index, *backend));
+            push(&mut set.slots, (key.index, *backend));
             set.has_bad_tag |= backend.tag != key.set;
         })?;
         maps.scan(&mut |key: &SlotKey, page: &Page| {
@@ -63,23 +78,17 @@ impl Planner {
             set.has_bad_tag |= page.tag != key.set;
         })?;
         for (id, found) in sets {
-            planner.set_ids.last = id;
-            planner.set_ids.in_use.insert(id);
-            if let Some((owner, set)) = planner.sound_set(id, found) {
-                push(&mut ports.entry(owner).or_default().sets, set);
-            }
+            planner.ports.set_ids.last = id;
+            planner.ports.set_ids.in_use.insert(id);
+            planner.adopt_set(id, found, &mut ports);
         }
 
-        let mut members: HashMap<PortId, Vec<Backend>> = HashMap::new();
         maps.scan(&mut |key: &MemberKey, member: &Backend| {
             // A damaged value is remembered under its key, with a tag that makes it differ from any wanted one.
             let damaged = Backend { addr: key.address.addr, port: key.address.port, tag: !(key.id as u32), ..*member };
-            members.entry(key.id).or_default().push(if member.address() == key.address { *member } else { damaged });
+            let member = if member.address() == key.address { *member } else { damaged };
+            push(&mut ports.entry(key.id).or_default().members, member);
         })?;
-        for (id, mut members) in members {
-            members.sort_unstable_by_key(Backend::address);
-            ports.entry(id).or_default().members = members.into();
-        }
         maps.scan(&mut |range: &RangeKey, _: &u32| {
             if range.list() > RangeKey::LAST_RESERVED {
                 push(&mut ports.entry(range.list()).or_default().ranges, *range);
@@ -87,31 +96,44 @@ impl Planner {
         })?;
         maps.scan(&mut |id: &PortId, _: &PortInfo| ports.entry(*id).or_default().has_name = true)?;
 
-        for (id, mut port) in ports {
-            port.frontends.sort_unstable_by_key(|(key, _)| *key);
-            port.ranges.sort_unstable();
-            planner.keep(id, port);
+        planner.ports.expect(ports.len());
+        for (id, FoundPort { has_name, mut frontends, mut members, mut ranges, sets, tables }) in ports {
+            frontends.sort_unstable_by_key(|(key, _)| *key);
+            members.sort_unstable_by_key(Backend::address);
+            ranges.sort_unstable();
+            let (frontends, members, ranges) = (frontends.into(), members.into(), ranges.into());
+            let port = Programmed { has_name, frontends, members, ranges, sets: sets.into(), tables: tables.into() };
+            planner.ports.keep(id, port);
         }
         Ok(planner)
     }
 
-    /// The set with its port, if it is whole; otherwise its entries become leftovers.
-    fn sound_set(&mut self, id: u32, mut found: FoundSet) -> Option<(PortId, Set)> {
+    /// Gives the set to its ports, if it is whole; otherwise its entries become leftovers.
+    fn adopt_set(&mut self, id: u32, mut found: FoundSet, ports: &mut HashMap<PortId, FoundPort>) {
         found.slots.sort_unstable_by_key(|(index, _)| *index);
         found.pages.sort_unstable();
+        found.users.sort_unstable_by_key(|&(port, policy)| (port, policy.bits()));
+        found.users.dedup();
         let is_whole = |pool: &Pool| {
             found.slots.iter().map(|(index, _)| *index).eq(0..pool.count)
                 && found.pages.iter().copied().eq(0..pool.table_len.div_ceil(PAGE_LEN as u32))
+                && !(found.is_disputed || found.has_bad_tag)
         };
-        match found.named {
-            Some((owner, policy, pool)) if is_whole(&pool) && !found.is_disputed && !found.has_bad_tag => {
-                let slots = found.slots.into_iter().map(|(_, backend)| backend).collect();
-                Some((owner, Set { id, policy, slots, table_len: pool.table_len, table_digest: found.table_digest }))
+        let slots = found.slots.iter().map(|(_, backend)| *backend);
+        match (found.pool.filter(is_whole), &found.users[..]) {
+            (Some(Pool { table_len: 0, .. }), &[(owner, policy)]) => {
+                push(&mut ports.entry(owner).or_default().sets, Set { id, policy, slots: slots.collect() });
+            }
+            (Some(Pool { table_len: len @ 1.., .. }), users) => {
+                self.ports.tables.insert(id, Table::new(slots, len, found.table_digest));
+                for (user, _) in users {
+                    self.ports.tables.acquire(id);
+                    push(&mut ports.entry(*user).or_default().tables, id);
+                }
             }
             _ => {
                 found.slots.iter().for_each(|&(index, _)| self.leftovers.backends.remove(SlotKey { set: id, index }));
                 found.pages.iter().for_each(|&index| self.leftovers.pages.remove(SlotKey { set: id, index }));
-                None
             }
         }
     }
@@ -122,10 +144,10 @@ fn pools(frontend: &Frontend) -> [(BackendFlags, Pool); 2] {
     [true, false].map(|inside| (policy::membership(frontend, inside), policy::pool(frontend, inside)))
 }
 
-/// For lists that are short, and should stay exactly as big as they are.
-fn push<T>(list: &mut Box<[T]>, item: T) {
-    let mut items = std::mem::take(list).into_vec();
-    items.reserve_exact(1);
-    items.push(item);
-    *list = items.into();
+/// Most lists stay short, and there are so many that spare room in each would count.
+fn push<T>(list: &mut Vec<T>, item: T) {
+    if list.len() < 4 {
+        list.reserve_exact(1);
+    }
+    list.push(item);
 }

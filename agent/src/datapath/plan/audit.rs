@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytemuck::{Pod, bytes_of};
 use shunt_common::service::{Backend, Frontend, FrontendKey, MemberKey, Page, PortId, PortInfo, RangeKey, SlotKey};
 
-use super::{Planner, sets::page_digest, writes::ServiceStore};
+use super::{planner::Planner, tables::page_digest, writes::ServiceStore};
 
 /// The same for the same entries, in any order.
 #[derive(Default, PartialEq)]
@@ -46,16 +46,19 @@ impl Planner {
 
     fn digest(&self) -> Digest {
         let mut digest = Digest::default();
-        for (&id, port) in &self.ports {
+        for (id, port) in self.ports.iter() {
             digest.add(&id, &());
             port.frontends.iter().for_each(|(key, frontend)| digest.add(key, frontend));
             port.members.iter().for_each(|member| digest.add(&MemberKey { id, address: member.address() }, member));
             port.ranges.iter().for_each(|range| digest.add(range, &()));
             for set in &port.sets {
                 set.slots(&port.members).enumerate().for_each(|(index, slot)| digest.add(&set.key(index), &slot));
-                (0..set.pages()).for_each(|index| digest.add(&set.key(index), &set.id));
-                digest.add_hash(set.table_digest);
             }
+        }
+        for (id, table) in self.ports.tables.iter() {
+            table.entries(id).for_each(|(key, slot)| digest.add(&key, &slot));
+            table.page_keys(id).for_each(|key| digest.add(&key, &id));
+            digest.add_hash(table.digest);
         }
         digest
     }

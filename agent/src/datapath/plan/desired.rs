@@ -1,100 +1,38 @@
 //! What the maps should hold for a Service, apart from where its backend sets are.
+//!
+//! Its size follows the Service's objects, not its ports times its endpoints, so it is cheap to refuse.
 
-use std::collections::HashSet;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytemuck::Zeroable;
-use clap::ValueEnum;
-use ring::digest;
+use ipnet::IpNet;
 use shunt_common::{
-    AddrPort,
+    AddrPort, Port,
     policy::frontend as policy,
-    service::{self as map, Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, NodeId, PortId, RangeKey},
+    service::{self as map, Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, PortId, RangeKey},
     time,
     wire::Proto,
 };
 use shunt_services::{
-    Endpoint, Family, FrontendKind, Protocol, Selection, Service, ServiceName, ServicePort, TrafficPolicy,
+    Endpoint, Family, FrontendKind, Outline, Protocol, Selection, Service, ServiceName, TrafficPolicy,
 };
 
-use crate::datapath::{Algorithm, Forwarding};
+use super::{
+    balancing::Balancing,
+    ids::{node_id, port_id, proto},
+};
 
-const FORWARDING: &str = "shunt.dev/forwarding";
-const ALGORITHM: &str = "shunt.dev/algorithm";
-
-/// How one Service is balanced.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Balancing {
-    pub forwarding: Forwarding,
-    pub algorithm: Algorithm,
-    /// The Service itself asks for the algorithm.
-    pub is_annotated: bool,
+/// One Service's ports. The default has none, and so removes the Service.
+#[derive(Default)]
+pub struct Desired {
+    pub(super) ports: Vec<DesiredPort>,
 }
 
-impl Balancing {
-    /// Applies the Service's annotations to these defaults. A bad value is described to `complain`, and ignored.
-    #[must_use]
-    pub fn for_service(self, service: &Service, mut complain: impl FnMut(String)) -> Self {
-        let forwarding = annotation(service, FORWARDING, &mut complain).unwrap_or(self.forwarding);
-        let algorithm = annotation(service, ALGORITHM, &mut complain);
-        Self { forwarding, algorithm: algorithm.unwrap_or(self.algorithm), is_annotated: algorithm.is_some() }
-    }
-
-    fn algorithm_for(self, port: &ServicePort) -> map::Algorithm {
-        let is_internal = port.frontends.iter().all(|frontend| frontend.kind == FrontendKind::ClusterIp);
-        match self.algorithm {
-            // Where every flow has one entry node, a table would cost memory and gain nothing.
-            Algorithm::Maglev if is_internal && !self.is_annotated => map::Algorithm::RANDOM,
-            Algorithm::Maglev => map::Algorithm::MAGLEV,
-            Algorithm::Random => map::Algorithm::RANDOM,
-            Algorithm::RoundRobin => map::Algorithm::ROUND_ROBIN,
-            Algorithm::SourceHash => map::Algorithm::SOURCE_HASH,
-        }
-    }
-
-    fn is_dsr(self, protocol: Protocol) -> bool {
-        self.forwarding == Forwarding::Dsr || self.forwarding == Forwarding::Hybrid && protocol == Protocol::Tcp
-    }
-}
-
-fn annotation<T: ValueEnum>(service: &Service, key: &str, complain: &mut impl FnMut(String)) -> Option<T> {
-    let value = service.annotations.get(key)?;
-    T::from_str(value.trim(), true).ok().or_else(|| {
-        let names =
-            T::value_variants().iter().filter_map(|variant| Some(variant.to_possible_value()?.get_name().to_owned()));
-        let names = names.collect::<Vec<_>>().join(", ");
-        complain(format!("the annotation {key} is {value:?}, which is none of {names}; the default applies"));
-        None
-    })
-}
-
-/// The same everywhere and always. It is cryptographic so that no tenant can choose a name that takes another's id.
-pub fn stable_hash(parts: &[&str]) -> u64 {
-    let mut hash = digest::Context::new(&digest::SHA256);
-    for part in parts {
-        hash.update(part.as_bytes());
-        hash.update(&[0]);
-    }
-    hash.finish().as_ref().first_chunk().copied().map_or(0, u64::from_le_bytes)
-}
-
-pub fn port_id(service: &ServiceName, port: &ServicePort) -> PortId {
-    let family = if port.family == Family::V4 { "IPv4" } else { "IPv6" };
-    stable_hash(&[service.as_str(), &port.name, proto(port.protocol).label(), family]).max(RangeKey::LAST_RESERVED + 1)
-}
-
-pub fn node_id(name: &str) -> NodeId {
-    stable_hash(&[name]).max(1)
-}
-
-pub fn proto(protocol: Protocol) -> Proto {
-    match protocol {
-        Protocol::Tcp => Proto::TCP,
-        Protocol::Udp => Proto::UDP,
-        Protocol::Sctp => Proto::SCTP,
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(super) struct Member {
     pub backend: Backend,
     pub weight: u16,
@@ -111,25 +49,147 @@ pub(super) struct DesiredPort {
     pub id: PortId,
     pub name: [u8; 152],
     pub algorithm: map::Algorithm,
+    /// Sorted by key.
     pub frontends: Vec<DesiredFrontend>,
-    /// Sorted by address.
-    pub members: Vec<Member>,
-    /// Sorted.
-    pub ranges: Vec<RangeKey>,
+    /// Sorted by address, and shared with other ports. They lack their tag, and `target_port` if there is one.
+    group: Arc<[Member]>,
+    target_port: Option<Port>,
+    needs_nodes: bool,
+    /// Sorted by key, and shared with other ports.
+    source_ranges: Arc<[IpNet]>,
 }
 
-pub(super) fn desired_ports(service: &Service, balancing: Balancing) -> Vec<DesiredPort> {
-    let mut ids = HashSet::new();
-    let served = service.ports.iter().filter(|port| !port.frontends.is_empty());
-    // A hand-written manifest can repeat a port's name.
-    let ports = served.map(|port| {
-        let mut id = port_id(&service.name, port);
-        while !ids.insert(id) {
-            id = id.wrapping_add(1).max(RangeKey::LAST_RESERVED + 1);
+/// What a Service's ports have in common.
+struct Settings<'a> {
+    name: &'a ServiceName,
+    internal_policy: TrafficPolicy,
+    external_policy: TrafficPolicy,
+    affinity: Option<Duration>,
+    balancing: Balancing,
+}
+
+struct PortSpec<'a> {
+    name: &'a str,
+    protocol: Protocol,
+    family: Family,
+    frontends: &'a [shunt_services::Frontend],
+    source_ranges: Arc<[IpNet]>,
+    group: Arc<[Member]>,
+    target_port: Option<u16>,
+}
+
+impl Desired {
+    /// `groups` has the endpoints of each of the outline's groups.
+    pub fn new(outline: &Outline, groups: &[Vec<Endpoint>], balancing: Balancing) -> Self {
+        let &Outline { ref name, internal_policy, external_policy, affinity, .. } = outline;
+        let settings = Settings { name, internal_policy, external_policy, affinity, balancing };
+        let groups: Vec<_> = groups.iter().map(|endpoints| settings.members(endpoints)).collect();
+        let mut ranges = HashMap::new();
+        settings.ports(outline.ports.iter().map(|port| PortSpec {
+            name: &port.name,
+            protocol: port.protocol,
+            family: port.family,
+            frontends: &port.frontends,
+            source_ranges: ranges.entry(port.family).or_insert_with(|| sorted(&port.source_ranges)).clone(),
+            group: groups[port.group].clone(),
+            target_port: port.target_port,
+        }))
+    }
+
+    /// For a Service whose ports each have their own copy of everything.
+    pub fn of_service(service: &Service, balancing: Balancing) -> Self {
+        let &Service { ref name, internal_policy, external_policy, affinity, .. } = service;
+        let settings = Settings { name, internal_policy, external_policy, affinity, balancing };
+        settings.ports(service.ports.iter().map(|port| PortSpec {
+            name: &port.name,
+            protocol: port.protocol,
+            family: port.family,
+            frontends: &port.frontends,
+            source_ranges: sorted(&port.source_ranges),
+            group: settings.members(&port.endpoints),
+            target_port: None,
+        }))
+    }
+}
+
+fn range_key(id: PortId, range: &IpNet) -> RangeKey {
+    RangeKey::new(id, &range.network().into(), range.prefix_len())
+}
+
+fn sorted(ranges: &[IpNet]) -> Arc<[IpNet]> {
+    let mut ranges = ranges.to_vec();
+    ranges.sort_unstable_by_key(|range| range_key(0, range));
+    ranges.dedup_by_key(|range| range_key(0, range));
+    ranges.into()
+}
+
+impl Settings<'_> {
+    fn is_dsr(&self, protocol: Protocol) -> bool {
+        self.balancing.is_dsr(protocol) && self.external_policy == TrafficPolicy::Cluster
+    }
+
+    fn members(&self, endpoints: &[Endpoint]) -> Arc<[Member]> {
+        let (mut nodes, needs_nodes) = (HashMap::new(), self.is_dsr(Protocol::Tcp));
+        let member = |endpoint| {
+            let &Endpoint { address, ref node, local, ready, serving, weight, in_cluster_set, in_local_set, .. } =
+                endpoint;
+            let mut flags = BackendFlags::empty();
+            flags.set(BackendFlags::LOCAL, local);
+            flags.set(BackendFlags::SERVING, serving || ready);
+            flags.set(BackendFlags::IN_CLUSTER_SET, in_cluster_set == Selection::Selected);
+            flags.set(BackendFlags::IN_LOCAL_SET, in_local_set == Selection::Selected);
+            let node = node.as_deref().filter(|_| needs_nodes);
+            let node = node.map_or(0, |name| *nodes.entry(name).or_insert_with(|| node_id(name)));
+            let AddrPort { addr, port, .. } = address.into();
+            Member { backend: Backend { tag: 0, port, flags, addr, node }, weight }
+        };
+        let mut members: Vec<Member> = endpoints.iter().map(member).collect();
+        members.sort_unstable_by_key(|member| member.backend.address());
+        members.dedup_by_key(|member| member.backend.address());
+        members.into()
+    }
+
+    fn ports<'a>(&self, ports: impl Iterator<Item = PortSpec<'a>>) -> Desired {
+        let (mut ids, mut last_of_name) = (HashSet::new(), HashMap::new());
+        let ports = ports.filter(|port| !port.frontends.is_empty()).map(|port| {
+            let mut id = port_id(self.name, port.name, port.protocol, port.family);
+            // A hand-written manifest can repeat a port's name.
+            if !ids.insert(id) {
+                let last: &mut PortId = last_of_name.entry(id).or_insert(id);
+                while !ids.insert(*last) {
+                    *last = last.wrapping_add(1).max(RangeKey::LAST_RESERVED + 1);
+                }
+                id = *last;
+            }
+            self.port(id, port)
+        });
+        Desired { ports: ports.collect() }
+    }
+
+    fn port(&self, id: PortId, port: PortSpec) -> DesiredPort {
+        let is_internal = port.frontends.iter().all(|frontend| frontend.kind == FrontendKind::ClusterIp);
+        let has_balancer = port.frontends.iter().any(|frontend| frontend.kind == FrontendKind::LoadBalancer);
+        let is_dsr = self.is_dsr(port.protocol);
+        let mut desired = DesiredPort {
+            id,
+            name: [0; _],
+            algorithm: self.balancing.algorithm_for(is_internal),
+            frontends: Vec::with_capacity(port.frontends.len()),
+            group: port.group,
+            target_port: port.target_port.map(Port::new),
+            needs_nodes: is_dsr && !is_internal,
+            source_ranges: if has_balancer { port.source_ranges } else { Arc::default() },
+        };
+        let name = [self.name.as_str(), ":", port.name].into_iter().flat_map(str::bytes);
+        desired.name.iter_mut().zip(name).for_each(|(stored, byte)| *stored = byte);
+        for frontend in port.frontends {
+            let frontend = desired.frontend(self, frontend, proto(port.protocol), is_dsr);
+            desired.frontends.push(frontend);
         }
-        DesiredPort::new(id, service, port, balancing)
-    });
-    ports.collect()
+        desired.frontends.sort_by_key(|frontend| frontend.key);
+        desired.frontends.dedup_by_key(|frontend| frontend.key);
+        desired
+    }
 }
 
 impl DesiredPort {
@@ -139,37 +199,40 @@ impl DesiredPort {
             name: [0; _],
             algorithm: map::Algorithm::RANDOM,
             frontends: Vec::new(),
-            members: Vec::new(),
-            ranges: Vec::new(),
+            group: Arc::default(),
+            target_port: None,
+            needs_nodes: false,
+            source_ranges: Arc::default(),
         }
     }
 
-    fn new(id: PortId, service: &Service, port: &ServicePort, balancing: Balancing) -> Self {
-        let mut desired = Self { algorithm: balancing.algorithm_for(port), ..Self::nothing(id) };
-        let name = [service.name.as_str(), ":", &port.name].into_iter().flat_map(str::bytes);
-        desired.name.iter_mut().zip(name).for_each(|(stored, byte)| *stored = byte);
+    /// Sorted by address.
+    pub fn members(&self) -> impl ExactSizeIterator<Item = Member> {
+        self.group.iter().map(|&Member { backend, weight }| {
+            let (port, node) =
+                (self.target_port.unwrap_or(backend.port), if self.needs_nodes { backend.node } else { 0 });
+            Member { backend: Backend { tag: self.id as u32, port, node, ..backend }, weight }
+        })
+    }
 
-        let is_dsr = balancing.is_dsr(port.protocol) && service.external_policy == TrafficPolicy::Cluster;
-        let needs_nodes = is_dsr && port.frontends.iter().any(|frontend| frontend.kind != FrontendKind::ClusterIp);
-        desired.members = members(id, &port.endpoints, needs_nodes);
-        if port.frontends.iter().any(|frontend| frontend.kind == FrontendKind::LoadBalancer) {
-            let key = |range: &ipnet::IpNet| RangeKey::new(id, &range.network().into(), range.prefix_len());
-            desired.ranges = port.source_ranges.iter().map(key).collect();
-            desired.ranges.sort_unstable();
-            desired.ranges.dedup();
-        }
-        for frontend in &port.frontends {
-            let frontend = desired.frontend(service, frontend, proto(port.protocol), is_dsr);
-            desired.frontends.push(frontend);
-        }
-        desired.frontends.sort_by_key(|frontend| frontend.key);
-        desired.frontends.dedup_by_key(|frontend| frontend.key);
-        desired
+    /// Sorted.
+    pub fn ranges(&self) -> impl ExactSizeIterator<Item = RangeKey> {
+        self.source_ranges.iter().map(|range| range_key(self.id, range))
+    }
+
+    /// Keeps only these members and source ranges, of which there may be far fewer than it has.
+    pub fn retain(&mut self, members: &[Backend], ranges: &[RangeKey]) {
+        let address =
+            |member: &Member| AddrPort::new(member.backend.addr, self.target_port.unwrap_or(member.backend.port));
+        let kept = members.iter().filter_map(|old| self.group.binary_search_by_key(&old.address(), address).ok());
+        self.group = kept.map(|at| self.group[at]).collect();
+        let find = |old| self.source_ranges.binary_search_by_key(old, |range| range_key(self.id, range)).ok();
+        self.source_ranges = ranges.iter().filter_map(find).map(|at| self.source_ranges[at]).collect();
     }
 
     fn frontend(
         &self,
-        service: &Service,
+        service: &Settings,
         frontend: &shunt_services::Frontend,
         proto: Proto,
         is_dsr: bool,
@@ -184,10 +247,13 @@ impl DesiredPort {
         let mut flags = FrontendFlags::empty();
         flags.set(FrontendFlags::LOCAL_POLICY, is_local);
         flags.set(FrontendFlags::DSR, is_dsr && is_external);
-        flags.set(FrontendFlags::SOURCE_RANGES, kind == map::FrontendKind::LOAD_BALANCER && !self.ranges.is_empty());
+        flags.set(
+            FrontendFlags::SOURCE_RANGES,
+            kind == map::FrontendKind::LOAD_BALANCER && !self.source_ranges.is_empty(),
+        );
         let affinity = service.affinity.map_or(0, |timeout| time::seconds(timeout.as_secs().clamp(1, 1 << 24) as u32));
-        let peer = AddrPort::from(frontend.address);
-        let key = FrontendKey::new(peer.addr, peer.port, proto);
+        let address = AddrPort::from(frontend.address);
+        let key = FrontendKey::new(address.addr, address.port, proto);
         let frontend = Frontend {
             tag: key.tag(),
             flags,
@@ -199,26 +265,4 @@ impl DesiredPort {
         };
         DesiredFrontend { key, frontend, pools: [true, false].map(|inside| policy::membership(&frontend, inside)) }
     }
-}
-
-fn members(id: PortId, endpoints: &[Endpoint], needs_nodes: bool) -> Vec<Member> {
-    let mut nodes = std::collections::HashMap::new();
-    let member = |endpoint| {
-        let &Endpoint { address, ref node, local, ready, serving, weight, in_cluster_set, in_local_set, .. } = endpoint;
-        let mut flags = BackendFlags::empty();
-        flags.set(BackendFlags::LOCAL, local);
-        flags.set(BackendFlags::SERVING, serving || ready);
-        flags.set(BackendFlags::IN_CLUSTER_SET, in_cluster_set == Selection::Selected);
-        flags.set(BackendFlags::IN_LOCAL_SET, in_local_set == Selection::Selected);
-        let node = node
-            .as_deref()
-            .filter(|_| needs_nodes)
-            .map_or(0, |name| *nodes.entry(name).or_insert_with(|| node_id(name)));
-        let AddrPort { addr, port, .. } = address.into();
-        Member { backend: Backend { tag: id as u32, port, flags, addr, node }, weight }
-    };
-    let mut members: Vec<Member> = endpoints.iter().map(member).collect();
-    members.sort_unstable_by_key(|member| member.backend.address());
-    members.dedup_by_key(|member| member.backend.address());
-    members
 }

@@ -11,17 +11,21 @@ const SMALL: usize = 16_381;
 const LARGE: usize = 262_139;
 const MOST_IN_SMALL: usize = 256;
 
-/// Empty where slots can be chosen directly. `members` must be sorted.
-pub(super) fn build(members: &[Member], algorithm: Algorithm) -> Vec<u16> {
-    let members = &members[..members.len().min(u16::MAX.into())];
-    let is_weighted = members.windows(2).any(|pair| pair[0].weight != pair[1].weight);
-    let len = if members.len() <= MOST_IN_SMALL { SMALL } else { LARGE };
+/// The length of the table; zero where slots can be chosen directly.
+pub(super) fn length(members: &[Member], algorithm: Algorithm) -> usize {
+    let most = if members.len() <= MOST_IN_SMALL { SMALL } else { LARGE };
     match algorithm {
-        _ if members.len() < 2 => Vec::new(),
-        Algorithm::MAGLEV => maglev(members, len),
-        _ if is_weighted => interleaved(members, len),
-        _ => Vec::new(),
+        _ if members.len() < 2 => 0,
+        Algorithm::MAGLEV => most,
+        _ if members.windows(2).any(|pair| pair[0].weight != pair[1].weight) => most.min(cycle(members)),
+        _ => 0,
     }
+}
+
+/// `members` must be sorted, and need a table.
+pub(super) fn build(members: &[Member], algorithm: Algorithm) -> Vec<u16> {
+    let (members, len) = (&members[..members.len().min(u16::MAX.into())], length(members, algorithm));
+    if algorithm == Algorithm::MAGLEV { maglev(members, len) } else { interleaved(members, len) }
 }
 
 fn weight(member: &Member) -> u64 {
@@ -75,13 +79,17 @@ fn maglev(members: &[Member], len: usize) -> Vec<u16> {
     table
 }
 
-/// The shortest cycle with the right shares, each backend spread evenly through it, as round robin wants.
-fn interleaved(members: &[Member], most: usize) -> Vec<u16> {
+/// The length of the shortest cycle with the right shares.
+fn cycle(members: &[Member]) -> usize {
     fn gcd(a: u64, b: u64) -> u64 {
         if b == 0 { a } else { gcd(b, a % b) }
     }
-    let cycle = members.iter().map(weight).sum::<u64>() / members.iter().map(weight).fold(0, gcd);
-    let shares = shares(members, most.min(cycle as usize));
+    (members.iter().map(weight).sum::<u64>() / members.iter().map(weight).fold(0, gcd)) as usize
+}
+
+/// Each backend is spread evenly through the table, as round robin wants.
+fn interleaved(members: &[Member], len: usize) -> Vec<u16> {
+    let shares = shares(members, len);
     let due = |slot: usize, nth: usize| Reverse((((2 * nth as u64 + 1) << 32) / shares[slot] as u64, slot, nth));
     let mut queue: BinaryHeap<_> =
         (0..members.len()).filter(|&slot| shares[slot] > 0).map(|slot| due(slot, 0)).collect();
@@ -141,7 +149,7 @@ mod tests {
         fn shares_are_within_two_percent_of_the_weights(first: u32, weights in vec(1..=10_u16, 2..40)) {
             let members = members(first, &weights);
             prop_assert!(worst_error(&members, &maglev(&members, SMALL)) < 0.02);
-            prop_assert!(worst_error(&members, &interleaved(&members, SMALL)) < 1e-9);
+            prop_assert!(worst_error(&members, &interleaved(&members, cycle(&members))) < 1e-9);
         }
 
         #[test]
@@ -167,7 +175,7 @@ mod tests {
             (table.len(), table.iter().fold(0_u32, |sum, &slot| sum.wrapping_mul(31).wrapping_add(slot.into())))
         };
         let tables = [&[1, 1, 1][..], &[5, 1, 2], &[1; 257]].map(|weights| digest(members(0x0a00_0001, weights)));
-        assert_eq!(tables, [(16_381, 0), (16_381, 0), (262_139, 0)]);
+        assert_eq!(tables, [(16_381, 3_280_300_036), (16_381, 1_938_271_866), (262_139, 2_482_928_810)]);
     }
 
     #[test]

@@ -1,18 +1,12 @@
 //! Backend sets, and how to change one so that a reader sees the old set or the new and nothing between.
 
-use std::{collections::HashSet, hash::BuildHasher};
+use std::collections::HashSet;
 
-use shunt_common::service::{
-    Algorithm, Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, PAGE_LEN, Page, Pool, SlotKey,
-};
+use shunt_common::service::{Backend, BackendFlags, Pool, SlotKey};
 
-use super::{
-    desired::{DesiredPort, Member},
-    lookup_table,
-    writes::Plan,
-};
+use super::{desired::Member, writes::Plan};
 
-/// A set that is whole in the maps, and that every frontend which names it counts alike.
+/// One port's own set, with no lookup table. It is whole in the maps, and every frontend that names it counts alike.
 #[derive(Debug)]
 pub(super) struct Set {
     pub id: u32,
@@ -20,22 +14,15 @@ pub(super) struct Set {
     pub policy: BackendFlags,
     /// Empty while the set is packed.
     pub slots: Box<[Backend]>,
-    pub table_len: u32,
-    /// The sum of its pages' [`page_digest`]s.
-    pub table_digest: u64,
 }
 
 impl Set {
-    fn pool(&self) -> Pool {
-        Pool { set: self.id, count: self.slots.len() as u32, table_len: self.table_len }
+    pub fn pool(&self) -> Pool {
+        Pool { set: self.id, count: self.slots.len() as u32, table_len: 0 }
     }
 
     pub fn key(&self, index: usize) -> SlotKey {
         SlotKey { set: self.id, index: index as u32 }
-    }
-
-    pub fn pages(&self) -> usize {
-        (self.table_len as usize).div_ceil(PAGE_LEN)
     }
 
     /// Most sets are just their port's selected members, in order, and need not be remembered twice.
@@ -58,14 +45,25 @@ impl Set {
         members.iter().filter(|member| member.flags.contains(self.policy)).map(|member| slot(member, self.id))
     }
 
-    pub fn retire(&self, plan: &mut Plan) {
+    pub fn retire(&self, plan: &mut Plan, ids: &mut SetIds) {
         (0..self.slots.len()).for_each(|index| plan.backends.remove(self.key(index)));
-        (0..self.pages()).for_each(|index| plan.pages.remove(self.key(index)));
+        ids.in_use.remove(&self.id);
     }
 }
 
-fn slot(member: &Backend, tag: u32) -> Backend {
+pub(super) fn slot(member: &Backend, tag: u32) -> Backend {
     Backend { tag, flags: member.flags & BackendFlags::LOCAL, ..*member }
+}
+
+/// The members that a set with this membership flag has, as its slots but with no tag.
+pub(super) fn chosen(members: &[Member], policy: BackendFlags) -> Vec<Member> {
+    let selected = members.iter().filter(|member| member.backend.flags.contains(policy));
+    let mut chosen: Vec<_> = selected.map(|member| Member { backend: slot(&member.backend, 0), ..*member }).collect();
+    // A weight of zero takes a backend out, unless that would leave none.
+    if chosen.iter().any(|member| member.weight > 0) {
+        chosen.retain(|member| member.weight > 0);
+    }
+    chosen
 }
 
 /// Hands out each id once, so that an overtaken reader misses rather than finds another set.
@@ -76,7 +74,7 @@ pub(super) struct SetIds {
 }
 
 impl SetIds {
-    fn take(&mut self) -> u32 {
+    pub fn take(&mut self) -> u32 {
         loop {
             self.last = self.last.wrapping_add(1);
             if self.last != 0 && self.in_use.insert(self.last) {
@@ -86,105 +84,28 @@ impl SetIds {
     }
 }
 
-pub(super) fn page_digest(index: u32, slots: &[u16; PAGE_LEN]) -> u64 {
-    std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new().hash_one((index, slots))
-}
-
-type Frontends = Box<[(FrontendKey, Frontend)]>;
-
-/// Plans the sets that `desired` needs, retires the rest of `old`, and points the frontends at them.
-pub(super) fn update(
-    plan: &mut Plan,
-    ids: &mut SetIds,
-    mut old: Vec<Set>,
-    desired: &DesiredPort,
-) -> (Box<[Set]>, Frontends) {
-    let mut sets = Vec::with_capacity(1);
-    for policy in [BackendFlags::IN_CLUSTER_SET, BackendFlags::IN_LOCAL_SET] {
-        if !desired.frontends.iter().any(|frontend| frontend.pools.contains(&policy)) {
-            continue;
-        }
-        let wanted = Wanted::new(&desired.members, policy, desired.algorithm);
-        if wanted.slots.is_empty() {
-            continue;
-        }
-        let edited = old.iter_mut().position(|set| set.policy == policy && wanted.edit_in_place(plan, set));
-        sets.push(edited.map_or_else(|| wanted.write(plan, ids.take(), policy), |at| old.swap_remove(at)));
-    }
-    for set in old {
-        set.retire(plan);
-        ids.in_use.remove(&set.id);
-    }
-
-    let any_set = BackendFlags::IN_CLUSTER_SET | BackendFlags::IN_LOCAL_SET;
-    let has_backends = desired.members.iter().any(|member| member.backend.flags.intersects(any_set));
-    let frontends = desired.frontends.iter().map(|desired| {
-        let pool = |policy| sets.iter().find(|set| set.policy == policy).map(Set::pool).unwrap_or_default();
-        let [inside, outside] = desired.pools.map(pool);
-        let mut frontend = Frontend { inside, outside, ..desired.frontend };
-        frontend.flags.set(FrontendFlags::REJECT, !has_backends);
-        (desired.key, frontend)
-    });
-    let frontends = frontends.collect();
-    (sets.into(), frontends)
-}
-
-struct Wanted {
+pub(super) struct Wanted {
     /// Sorted by address, and not yet tagged.
-    slots: Vec<Backend>,
-    pages: Vec<[u16; PAGE_LEN]>,
-    table_len: u32,
+    pub slots: Vec<Backend>,
     /// Other nodes must find the same backend in the same slot.
-    is_ordered: bool,
+    pub is_ordered: bool,
 }
 
 impl Wanted {
-    fn new(members: &[Member], policy: BackendFlags, algorithm: Algorithm) -> Self {
-        let mut chosen: Vec<Member> =
-            members.iter().filter(|member| member.backend.flags.contains(policy)).copied().collect();
-        // A weight of zero takes a backend out, unless that would leave none.
-        if chosen.iter().any(|member| member.weight > 0) {
-            chosen.retain(|member| member.weight > 0);
-        }
-        let table = lookup_table::build(&chosen, algorithm);
-        let page = |part: &[u16]| std::array::from_fn(|at| part.get(at).copied().unwrap_or(0));
-        Self {
-            slots: chosen.iter().map(|member| slot(&member.backend, 0)).collect(),
-            pages: table.chunks(PAGE_LEN).map(page).collect(),
-            table_len: table.len() as u32,
-            is_ordered: !table.is_empty() || algorithm == Algorithm::SOURCE_HASH,
-        }
-    }
-
     fn tagged(&self, tag: u32) -> impl Iterator<Item = Backend> {
         self.slots.iter().map(move |slot| Backend { tag, ..*slot })
     }
 
-    fn table_digest(&self) -> u64 {
-        (0..).zip(&self.pages).fold(0, |sum: u64, (index, page)| sum.wrapping_add(page_digest(index, page)))
-    }
-
-    fn write(&self, plan: &mut Plan, id: u32, policy: BackendFlags) -> Set {
-        let set = Set {
-            id,
-            policy,
-            slots: self.tagged(id).collect(),
-            table_len: self.table_len,
-            table_digest: self.table_digest(),
-        };
+    pub fn write(&self, plan: &mut Plan, id: u32, policy: BackendFlags) -> Set {
+        let set = Set { id, policy, slots: self.tagged(id).collect() };
         set.slots.iter().enumerate().for_each(|(index, slot)| plan.backends.put(set.key(index), *slot));
-        self.pages
-            .iter()
-            .enumerate()
-            .for_each(|(index, slots)| plan.pages.put(set.key(index), Page { tag: id, slots: *slots }));
         set
     }
 
     /// Edits `set` if one write takes readers from the old set to the new. Returns whether it did.
-    fn edit_in_place(&self, plan: &mut Plan, set: &mut Set) -> bool {
-        if self.is_ordered || set.table_len != 0 {
-            let is_same_table = set.table_len == self.table_len && set.table_digest == self.table_digest();
-            return is_same_table && self.tagged(set.id).eq(set.slots.iter().copied());
+    pub fn edit_in_place(&self, plan: &mut Plan, set: &mut Set) -> bool {
+        if self.is_ordered {
+            return self.tagged(set.id).eq(set.slots.iter().copied());
         }
         let mut is_kept = vec![false; self.slots.len()];
         let mut gone = Vec::new();

@@ -1,6 +1,6 @@
 //! Map writes, and the order that keeps every reader's view whole.
 
-use std::cmp::Ordering;
+use std::{cmp::Ordering, collections::BTreeSet};
 
 use anyhow::Result;
 use bytemuck::Pod;
@@ -40,6 +40,8 @@ macro_rules! service_maps {
         #[derive(Debug, Default)]
         pub struct Plan {
             $(pub(super) $name: Edits<$key, $value>,)*
+            /// About how many entries were compared or written to make it, each of which takes about a microsecond.
+            pub effort: usize,
             /// Some UDP flow may have lost its backend or frontend.
             pub disturbs_udp: bool,
             /// A new frontend could take over flows that the kernel's NAT is carrying.
@@ -69,13 +71,13 @@ impl Plan {
         self.len() == 0
     }
 
-    pub fn removed_frontends(&self) -> &[FrontendKey] {
-        &self.frontends.removed
+    pub fn removed_frontends(&self) -> Vec<FrontendKey> {
+        self.frontends.removed.iter().copied().collect()
     }
 
     /// An address that passes from one Service to another is never absent.
     pub(super) fn put_frontend(&mut self, key: FrontendKey, frontend: Frontend) {
-        self.frontends.removed.retain(|removed| *removed != key);
+        self.frontends.removed.remove(&key);
         self.frontends.put(key, frontend);
     }
 
@@ -101,23 +103,23 @@ impl Plan {
 pub(super) struct Edits<K, V> {
     keys: Vec<K>,
     values: Vec<V>,
-    removed: Vec<K>,
+    removed: BTreeSet<K>,
 }
 
 impl<K, V> Default for Edits<K, V> {
     fn default() -> Self {
-        Self { keys: Vec::new(), values: Vec::new(), removed: Vec::new() }
+        Self { keys: Vec::new(), values: Vec::new(), removed: BTreeSet::new() }
     }
 }
 
-impl<K: Pod, V: Pod> Edits<K, V> {
+impl<K: Pod + Ord, V: Pod> Edits<K, V> {
     pub fn put(&mut self, key: K, value: V) {
         self.keys.push(key);
         self.values.push(value);
     }
 
     pub fn remove(&mut self, key: K) {
-        self.removed.push(key);
+        self.removed.insert(key);
     }
 
     /// Adds the edits that turn `old` into `new`, both sorted by `order`.
@@ -152,6 +154,6 @@ impl<K: Pod, V: Pod> Edits<K, V> {
     }
 
     fn retire(&self, map: &mut impl Store<K, V>) -> Result<()> {
-        map.delete(&self.removed)
+        map.delete(&Vec::from_iter(self.removed.iter().copied()))
     }
 }

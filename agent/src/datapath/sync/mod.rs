@@ -1,5 +1,6 @@
 //! Decides what to write, and in which order, to keep a loaded datapath in step with the node's view.
 
+mod backlog;
 mod config;
 mod report;
 mod writer;
@@ -7,11 +8,12 @@ mod writer;
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
+use backlog::Backlog;
+pub use backlog::{Observer, Resolved};
 use report::Reporter;
 use shunt_common::node::ConfigFlags;
-use shunt_services::{Delta, NodeView, ServiceName};
+use shunt_services::{Delta, NodeView};
 use tokio::sync::watch;
-pub use writer::Observer;
 use writer::Writer;
 
 use super::{
@@ -40,7 +42,9 @@ pub struct Datapath {
     writer: Writer,
     reporter: Reporter,
     /// `None` when what the maps hold is unknown: at first, and after a failed write.
-    planner: Option<Planner>,
+    backlog: Option<Backlog>,
+    /// The fullest that the maps have been since the Services that did not fit were last tried.
+    fullest: [usize; 4],
     addresses: watch::Receiver<Addresses>,
     assessments: watch::Receiver<Assessment>,
 }
@@ -52,7 +56,8 @@ impl Datapath {
         assessments.mark_changed();
         let (maps, links) = (Maps::open(&state.maps_dir())?, state.links_dir());
         let reporter = Reporter::new(state, &options, &loaded);
-        Ok(Self { writer: Writer::new(options, maps)?, planner: None, loaded, links, reporter, addresses, assessments })
+        let writer = Writer::new(options, maps)?;
+        Ok(Self { writer, backlog: None, fullest: [0; 4], loaded, links, reporter, addresses, assessments })
     }
 
     pub fn maps(&self) -> &Maps {
@@ -65,11 +70,16 @@ impl Datapath {
 
     /// The next sync must look at every Service.
     pub fn needs_full_sync(&self) -> bool {
-        self.planner.is_none()
+        self.backlog.is_none()
     }
 
     pub fn uses_dsr(&self) -> bool {
-        self.planner.as_ref().is_some_and(Planner::uses_dsr)
+        self.backlog.as_ref().is_some_and(|backlog| backlog.planner.uses_dsr())
+    }
+
+    /// Some changes wait for [`Self::advance`].
+    pub fn has_backlog(&self) -> bool {
+        self.backlog.as_ref().is_some_and(|backlog| !backlog.is_empty())
     }
 
     /// Cancel-safe.
@@ -97,24 +107,40 @@ impl Datapath {
         self.writer.config.update(|config| config.flags.set(ConfigFlags::WATCHING_PEERS, is_watching))
     }
 
-    /// Applies a delta, or the whole view if [`Self::needs_full_sync`].
+    /// Applies a delta, or as much as one step can; or the whole view if [`Self::needs_full_sync`].
     pub fn sync(&mut self, view: &NodeView, delta: &Delta, observer: &mut impl Observer) -> Result<()> {
         // If this sync fails, the full one that follows will not meet these names.
         delta.services.iter().filter(|name| !view.has_service(name)).for_each(|name| observer.service(name, None));
-        let Some(mut planner) = self.planner.take() else { return self.sync_everything(view, observer).map(drop) };
+        let Some(mut backlog) = self.backlog.take() else { return self.sync_everything(view, observer).map(drop) };
         if delta.node || delta.mesh {
             self.write_node(view)?;
         }
         if !delta.peers.is_empty() {
             self.writer.peers(view)?;
         }
-        let before = planner.usage();
-        self.writer.services(&mut planner, view, delta.services.iter(), observer)?;
-        if planner.usage().is_anywhere_below(&before) {
-            self.retry_failed(&mut planner, view, observer)?;
-        }
-        self.finish(planner, view, observer);
+        let mut names = delta.services.iter().cloned();
+        backlog.begin(&mut names, view, &mut self.writer, observer)?;
+        backlog.add(names);
+        self.keep(backlog, view, observer);
         Ok(())
+    }
+
+    /// Takes one step through the backlog.
+    pub fn advance(&mut self, view: &NodeView, observer: &mut impl Observer) -> Result<()> {
+        let Some(mut backlog) = self.backlog.take() else { return Ok(()) };
+        backlog.advance(view, &mut self.writer, observer)?;
+        self.keep(backlog, view, observer);
+        Ok(())
+    }
+
+    /// Queues the Services that did not fit, if room has come free since they were tried.
+    pub fn retry_failed(&mut self) {
+        if let Some(backlog) = self.backlog.as_mut().filter(|backlog| backlog.is_empty())
+            && fullness(&backlog.planner).iter().zip(self.fullest).any(|(now, then)| *now < then)
+        {
+            self.fullest = [0; 4];
+            backlog.add(Vec::from_iter(backlog.planner.failed().keys().cloned()));
+        }
     }
 
     /// Compares the maps and attachments with what they should be, and repairs them.
@@ -124,11 +150,12 @@ impl Datapath {
             self.loaded.stats.count_attachments(cgroup::attach(&self.links, root, &self.loaded.programs)?);
         }
         let is_config_damaged = self.writer.config.repair()?;
-        let agrees = self.planner.as_ref().map_or(Ok(false), |planner| planner.agrees_with(&self.maps().services))?;
+        let planner = self.backlog.as_ref().map(|backlog| &backlog.planner);
+        let agrees = planner.map_or(Ok(false), |planner| planner.agrees_with(&self.maps().services))?;
         let repaired = if agrees {
             self.write_node(view)? + self.writer.peers(view)?
         } else {
-            self.planner = None;
+            self.backlog = None;
             self.sync_everything(view, observer)?
         };
         self.loaded.stats.count_entries(repaired + usize::from(is_config_damaged));
@@ -142,12 +169,15 @@ impl Datapath {
         let mut changed = self.write_node(view)? + self.writer.peers(view)?;
         let mut planner = Planner::adopt(self.loaded.sizes, &self.maps().services)?;
         planner.expect(view.service_names().count());
-        // In order, so that the same Services fit whenever there is not room for all.
-        changed += self.writer.services(&mut planner, view, view.service_names(), observer)?;
-        changed += self.writer.apply(&planner.prune(), planner.summary())?;
-        changed += self.retry_failed(&mut planner, view, observer)?;
-
-        self.writer.config.set_summary(planner.summary())?;
+        let (mut backlog, mut names) = (Backlog::new(planner), view.service_names().cloned().peekable());
+        while names.peek().is_some() {
+            changed += backlog.begin(&mut names, view, &mut self.writer, observer)?;
+        }
+        changed += backlog.finish(view, &mut self.writer, observer)?;
+        changed += self.writer.apply(&backlog.planner.prune(), backlog.planner.summary())?;
+        backlog.add(Vec::from_iter(backlog.planner.failed().keys().cloned()));
+        changed += backlog.finish(view, &mut self.writer, observer)?;
+        self.writer.config.set_summary(backlog.planner.summary())?;
         self.writer.config.update(|config| config.flags |= ConfigFlags::PROGRAMMED)?;
         if !self.reporter.has_synced() {
             // The last agent may have died between a change and its consequences.
@@ -157,7 +187,7 @@ impl Datapath {
             // Flows that began while the maps were being written.
             self.writer.inherit();
         }
-        self.finish(planner, view, observer);
+        self.keep(backlog, view, observer);
         Ok(changed)
     }
 
@@ -167,14 +197,9 @@ impl Datapath {
         self.writer.node(view, addresses, self.loaded.sees_pod_hooks)
     }
 
-    fn retry_failed(&mut self, planner: &mut Planner, view: &NodeView, observer: &mut impl Observer) -> Result<usize> {
-        let failed: Vec<ServiceName> = planner.failed().keys().cloned().collect();
-        self.writer.services(planner, view, failed.iter(), observer)
-    }
-
-    /// Keeps the planner, and makes known which Services did not fit.
-    fn finish(&mut self, planner: Planner, view: &NodeView, observer: &mut impl Observer) {
-        let (node, mut failed) = (&view.node().name, BTreeMap::new());
+    /// Keeps the backlog, and makes known which Services did not fit.
+    fn keep(&mut self, backlog: Backlog, view: &NodeView, observer: &mut impl Observer) {
+        let (node, planner, mut failed) = (&view.node().name, &backlog.planner, BTreeMap::new());
         for (name, flag) in planner.failed() {
             if !self.reporter.has_failed(name.as_str()) {
                 observer.warn(name, "MapFull", &format!("it does not fit in shunt's maps on {node}: raise {flag}"));
@@ -183,6 +208,12 @@ impl Datapath {
         }
         self.loaded.stats.set_usage(planner.usage(), failed.len());
         self.reporter.synced(node, failed);
-        self.planner = Some(planner);
+        self.fullest.iter_mut().zip(fullness(planner)).for_each(|(most, now)| *most = now.max(*most));
+        self.backlog = Some(backlog);
     }
+}
+
+fn fullness(planner: &Planner) -> [usize; 4] {
+    let usage = planner.usage();
+    [usage.frontends, usage.backends, usage.source_ranges, planner.table_kibibytes()]
 }

@@ -7,7 +7,7 @@ use shunt_common::{
     service::{FrontendKey, RangeKey},
     time,
 };
-use shunt_services::{NodeView, Service, ServiceName};
+use shunt_services::NodeView;
 
 use super::config::ConfigWriter;
 use crate::datapath::{
@@ -15,21 +15,12 @@ use crate::datapath::{
     maps::{self, Maps},
     options::{Forwarding, Mode, Options},
     peers,
-    plan::{Balancing, Plan, Planner, Summary},
+    plan::{Plan, Summary},
     sweeper::Sweeper,
 };
 
-/// Writes go to the kernel in batches of about this many, which bounds the memory of a first sync.
-const BATCH: usize = 2048;
 /// How long another node may take to list the Nodes, if it does not say that it has.
 const DSR_START: time::Ticks = time::seconds(3);
-
-/// Hears of what a sync finds out, so that each Service is computed once.
-pub trait Observer {
-    /// The maps now serve it, or no longer do.
-    fn service(&mut self, name: &ServiceName, service: Option<&Service>);
-    fn warn(&mut self, name: &ServiceName, reason: &str, message: &str);
-}
 
 /// Each method that returns a number returns how many entries it changed.
 pub struct Writer {
@@ -74,32 +65,6 @@ impl Writer {
         peers::write(&mut self.maps, view)
     }
 
-    pub fn services<'a>(
-        &mut self,
-        planner: &mut Planner,
-        view: &NodeView,
-        names: impl Iterator<Item = &'a ServiceName>,
-        observer: &mut impl Observer,
-    ) -> Result<usize> {
-        let defaults =
-            Balancing { forwarding: self.options.forwarding, algorithm: self.options.algorithm, is_annotated: false };
-        let (mut plan, mut planned, mut changed, mut names) = (Plan::default(), Vec::new(), 0, names.peekable());
-        while let Some(name) = names.next() {
-            let service = view.service(name);
-            let balanced = service.as_ref().map(|service| {
-                (service, defaults.for_service(service, |problem| observer.warn(name, "InvalidAnnotation", &problem)))
-            });
-            planner.update(&mut plan, name, balanced);
-            planned.push((name, service));
-            if plan.len() >= BATCH || planned.len() >= BATCH / 8 || names.peek().is_none() {
-                changed += self.apply(&std::mem::take(&mut plan), planner.summary())?;
-                // A health check must not pass before its Service is served.
-                planned.drain(..).for_each(|(name, service)| observer.service(name, service.as_ref()));
-            }
-        }
-        Ok(changed)
-    }
-
     pub fn apply(&mut self, plan: &Plan, summary: Summary) -> Result<usize> {
         if plan.is_empty() {
             return Ok(0);
@@ -111,7 +76,7 @@ impl Writer {
         }
         let result = plan.apply(&mut self.maps.services);
         if plan.disturbs_udp {
-            self.disturb_udp(plan.removed_frontends())?;
+            self.disturb_udp(&plan.removed_frontends())?;
         }
         result.map(|()| plan.len())
     }

@@ -12,7 +12,7 @@ use super::{
     endpoints::wanted_backends,
 };
 use crate::{
-    datapath::plan::{Balancing, Plan, Planner},
+    datapath::plan::{Balancing, Desired, Plan, Planner},
     inspect::{Agent, output::some_of, programmed},
 };
 
@@ -78,7 +78,7 @@ fn would_be_rewritten(agent: &Agent, service: &Service) -> Result<bool> {
     let Some(report) = &agent.report else { return Ok(false) };
     let defaults = Balancing { forwarding: report.forwarding, algorithm: report.algorithm, is_annotated: false };
     let mut plan = Plan::default();
-    let balanced = (service, defaults.for_service(service, drop));
-    Planner::adopt(report.sizes, &agent.maps.services)?.update(&mut plan, &service.name, Some(balanced));
+    let desired = Desired::of_service(service, defaults.annotated(&service.annotations, drop));
+    Planner::adopt(report.sizes, &agent.maps.services)?.update(&mut plan, &service.name, desired);
     Ok(!plan.is_empty())
 }

@@ -27,8 +27,12 @@ impl Case<'_> {
 
     /// The frontend's port in the agent's view.
     pub fn port_in<'a>(&self, service: &'a Service) -> Option<&'a ServicePort> {
-        port_with(service, &self.key)
-            .or_else(|| service.ports.iter().find(|port| plan::port_id(&service.name, port) == self.frontend.id))
+        port_with(service, &self.key).or_else(|| {
+            service
+                .ports
+                .iter()
+                .find(|port| plan::port_id(&service.name, &port.name, port.protocol, port.family) == self.frontend.id)
+        })
     }
 }
 

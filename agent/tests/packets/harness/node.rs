@@ -9,7 +9,7 @@ use shunt::datapath::{
     bpf::{Constants, Map, Program, Programs, sys},
     devices::pair,
     peers,
-    plan::{Balancing, Plan, Planner, node_id},
+    plan::{Balancing, Desired, Plan, Planner, node_id},
 };
 use shunt_common::{
     Addr, Port,
@@ -159,9 +159,12 @@ impl Node {
     }
 
     pub fn plan(&mut self, name: &ServiceName, service: Option<&Service>) {
-        let balancing = |service| Balancing::default().for_service(service, |problem| panic!("{problem}"));
+        let desired = service.map_or_else(Desired::default, |service| {
+            let balancing = Balancing::default().annotated(&service.annotations, |problem| panic!("{problem}"));
+            Desired::of_service(service, balancing)
+        });
         let mut plan = Plan::default();
-        self.planner.update(&mut plan, name, service.map(|service| (service, balancing(service))));
+        self.planner.update(&mut plan, name, desired);
         plan.apply(&mut self.maps.services).unwrap();
         // The planner's summary only ever widens, so this one is made afresh.
         let frontends = self.maps.services.frontends.entries().unwrap();

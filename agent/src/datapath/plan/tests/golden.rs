@@ -56,7 +56,7 @@ fn maglev_with_dsr_and_weights() {
 fn a_bad_annotation_is_described_and_ignored() {
     let view = view(&service("web", "shunt.dev/algorithm: fastest", NODE_PORT, [1]));
     let (service, mut complaints) = (view.service(view.service_names().next().unwrap()).unwrap(), Vec::new());
-    assert!(!Balancing::default().for_service(&service, |complaint| complaints.push(complaint)).is_annotated);
+    assert!(!Balancing::default().annotated(&service.annotations, |complaint| complaints.push(complaint)).is_annotated);
     let expected = "the annotation shunt.dev/algorithm is \"fastest\", which is none of random, maglev, round-robin, \
                     source-hash; the default applies";
     assert_eq!(complaints, [expected]);

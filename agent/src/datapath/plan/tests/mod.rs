@@ -2,13 +2,14 @@
 
 mod fake_maps;
 mod golden;
+mod large;
 mod properties;
 
 use fake_maps::FakeMaps;
 use proptest::test_runner::{Config, RngSeed};
-use shunt_services::{NodeView, Options, ServiceName};
+use shunt_services::{EndpointGroup, NodeView, Options, ServiceName};
 
-use super::{Balancing, Plan, Planner};
+use super::{Balancing, Desired, Plan, Planner};
 use crate::datapath::{SizeOverrides, Sizes};
 
 pub(super) fn seeded(cases: u32) -> Config {
@@ -26,12 +27,17 @@ fn view(manifests: &str) -> NodeView {
     NodeView::from_manifests(manifests, &options).unwrap()
 }
 
+fn desired(view: &NodeView, name: &ServiceName) -> Desired {
+    view.outline(name).map_or_else(Desired::default, |outline| {
+        let groups: Vec<_> = outline.groups.iter().map(EndpointGroup::endpoints).collect();
+        Desired::new(&outline, &groups, Balancing::default().annotated(&outline.annotations, drop))
+    })
+}
+
 fn plan<'a>(planner: &mut Planner, view: &NodeView, names: impl IntoIterator<Item = &'a ServiceName>) -> Plan {
     let mut plan = Plan::default();
     for name in names {
-        let service = view.service(name);
-        let balanced = service.as_ref().map(|service| (service, Balancing::default().for_service(service, drop)));
-        planner.update(&mut plan, name, balanced);
+        planner.update(&mut plan, name, desired(view, name));
     }
     plan
 }

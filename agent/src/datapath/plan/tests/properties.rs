@@ -11,6 +11,8 @@ struct Spec {
     balancer: Option<(u8, Vec<u8>)>,
     is_local: [bool; 2],
     is_udp: bool,
+    /// The target of a second port. If that is the first one's too, they share a table.
+    second_target: Option<u16>,
     algorithm: &'static str,
     forwarding: &'static str,
     /// The address, its weight and whether it is ready.
@@ -25,17 +27,32 @@ fn spec() -> impl Strategy<Value = Spec> {
     let algorithm =
         prop_oneof![8 => Just("random"), 1 => Just("maglev"), 1 => Just("source-hash"), 1 => Just("round-robin")];
     let frontends = (0..5_u8, option::of(30_000..30_003_u16), option::of((0..3_u8, vec(0..4_u8, 0..3))));
-    (frontends, any::<([bool; 2], bool)>(), algorithm, prop_oneof![Just("snat"), Just("dsr")], vec(endpoint(), 0..7))
-        .prop_map(|((cluster_ip, node_port, balancer), (is_local, is_udp), algorithm, forwarding, endpoints)| Spec {
-            cluster_ip,
-            node_port,
-            balancer,
-            is_local,
-            is_udp,
-            algorithm,
-            forwarding,
-            endpoints,
-        })
+    (
+        frontends,
+        (any::<[bool; 2]>(), any::<bool>(), option::weighted(0.3, 8080..8082_u16)),
+        algorithm,
+        prop_oneof![Just("snat"), Just("dsr")],
+        vec(endpoint(), 0..7),
+    )
+        .prop_map(
+            |(
+                (cluster_ip, node_port, balancer),
+                (is_local, is_udp, second_target),
+                algorithm,
+                forwarding,
+                endpoints,
+            )| Spec {
+                cluster_ip,
+                node_port,
+                balancer,
+                is_local,
+                is_udp,
+                second_target,
+                algorithm,
+                forwarding,
+                endpoints,
+            },
+        )
 }
 
 #[derive(Clone, Debug)]
@@ -88,13 +105,17 @@ fn objects(nth: usize, spec: &Spec) -> Vec<Value> {
     let ranges: Vec<_> =
         spec.balancer.iter().flat_map(|(_, ranges)| ranges).map(|n| format!("198.51.{n}.0/24")).collect();
     let ingress: Vec<_> = spec.balancer.iter().map(|(n, _)| json!({"ip": format!("203.0.113.{n}")})).collect();
+    let mut ports = vec![json!({"name": "a", "port": 80, "protocol": protocol, "nodePort": spec.node_port})];
+    ports.extend(spec.second_target.map(|_| json!({"name": "b", "port": 81, "protocol": protocol})));
+    let targets = [("a", 8080), ("b", spec.second_target.unwrap_or(1))];
+    let targets = targets.map(|(name, port)| json!({"name": name, "port": port, "protocol": protocol}));
     let service = json!({
         "apiVersion": "v1", "kind": "Service",
         "metadata": {"name": name, "annotations": {"shunt.dev/algorithm": spec.algorithm, "shunt.dev/forwarding": spec.forwarding}},
         "spec": {
             "type": "LoadBalancer", "clusterIP": format!("10.96.0.{}", spec.cluster_ip + 1), "loadBalancerSourceRanges": ranges,
             "internalTrafficPolicy": internal, "externalTrafficPolicy": external,
-            "ports": [{"port": 80, "protocol": protocol, "nodePort": spec.node_port}],
+            "ports": ports,
         },
         "status": {"loadBalancer": {"ingress": ingress}},
     });
@@ -110,7 +131,7 @@ fn objects(nth: usize, spec: &Spec) -> Vec<Value> {
                 "name": format!("{name}-{weight}"), "labels": {"kubernetes.io/service-name": name},
                 "annotations": {"shunt.dev/weight": weight.to_string()},
             },
-            "ports": [{"name": "", "port": 8080, "protocol": protocol}], "endpoints": endpoints,
+            "ports": targets, "endpoints": endpoints,
         })
     };
     vec![service, slice(0), slice(1), slice(3)]
