@@ -2,14 +2,14 @@
 //!
 //! The kernel's own repetition would feed a program the packet that it has just rewritten. So each figure is the median
 //! of single runs. It includes reading the clock, which the first row shows, and the processor is colder than under a
-//! stream of packets. Every run's output is checked.
+//! stream of packets. Every run's output is checked. `--quick` leaves out the rows that need a million flows.
 
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/packets/harness/mod.rs"]
 mod harness;
 
 use harness::{
-    Hook::{In, Out},
+    Hook::{Driver, In, Out},
     *,
 };
 use shunt::datapath::{SizeOverrides, bpf::Program};
@@ -32,7 +32,7 @@ const DNAT: Way = Way {
 /// A name, the program that runs, and a function that returns nanoseconds.
 type Row = (&'static str, Program, fn(&mut Node) -> u32);
 
-const ON_AN_IDLE_NODE: [Row; 12] = [
+const ON_AN_IDLE_NODE: &[Row] = &[
     ("Not IP: the cost of measuring", Program::Ingress, not_ip),
     ("Bystander, TCP", Program::Ingress, |node| bystander(node, In(UPLINK), ongoing(Tcp, ACK, 1, 1), 40_000)),
     ("Bystander, TCP SYN", Program::Ingress, |node| bystander(node, In(UPLINK), opening(Tcp), 40_000)),
@@ -43,11 +43,16 @@ const ON_AN_IDLE_NODE: [Row; 12] = [
     ("New flow", Program::Ingress, |node| new_flow(node, DNAT)),
     ("SNAT, established", Program::Ingress, |node| established(node, SNAT, Connection::request)),
     ("SNAT, new flow", Program::Ingress, |node| new_flow(node, SNAT)),
-    ("DSR encapsulation, established", Program::Ingress, encapsulate),
+    ("DSR encapsulation, established", Program::Ingress, |node| encapsulate(node, In(UPLINK))),
     ("DSR decapsulation, established", Program::Ingress, decapsulate),
+    ("XDP: a packet that it ignores", Program::Xdp, |node| {
+        bystander(node, Driver(UPLINK), ongoing(Tcp, ACK, 1, 1), 40_000)
+    }),
+    ("XDP: SNAT, established", Program::Xdp, snat_by_xdp),
+    ("XDP: DSR encapsulation", Program::Xdp, |node| encapsulate(node, Driver(UPLINK))),
 ];
 
-const AMONG_MANY_FLOWS: [Row; 2] = [
+const AMONG_MANY_FLOWS: &[Row] = &[
     ("Established, request, any of a million flows", Program::Ingress, one_of_many),
     ("Bystander, TCP, beside a million flows", Program::Ingress, bystander_among_many),
 ];
@@ -60,9 +65,11 @@ fn main() {
     let mut node = Node::load();
     node.checks_nic_sum = false;
     println!("| Path | IPv4, ns | IPv6, ns | Program | Verified instructions |\n|---|--:|--:|---|--:|");
-    print_rows(&mut node, &ON_AN_IDLE_NODE, Node::reset);
-    fill(&mut node);
-    print_rows(&mut node, &AMONG_MANY_FLOWS, |node, family| node.family = family);
+    print_rows(&mut node, ON_AN_IDLE_NODE, Node::reset);
+    if !std::env::args().any(|argument| argument == "--quick") {
+        fill(&mut node);
+        print_rows(&mut node, AMONG_MANY_FLOWS, |node, family| node.family = family);
+    }
 }
 
 fn print_rows(node: &mut Node, rows: &[Row], prepare: fn(&mut Node, Family)) {
@@ -107,7 +114,7 @@ fn not_ip(node: &mut Node) -> u32 {
 fn bystander(node: &mut Node, hook: Hook, transport: Transport, node_port: u16) -> u32 {
     node.serve(&node.service(Tcp, &[REMOTE_POD]));
     let (here, there) = (node.at(NODE, node_port), node.at(OTHER_CLIENT, 443));
-    let (src, dst) = if hook == In(UPLINK) { (there, here) } else { (here, there) };
+    let (src, dst) = if hook == Out(UPLINK) { (here, there) } else { (there, here) };
     let packet = Packet::new(src, dst, transport).carrying(64);
     repeat(node, hook, &packet, Verdict::Pass, &packet)
 }
@@ -136,7 +143,18 @@ fn new_flow(node: &mut Node, way: Way) -> u32 {
     nanos
 }
 
-fn encapsulate(node: &mut Node) -> u32 {
+fn snat_by_xdp(node: &mut Node) -> u32 {
+    // Only TC renews a shortcut.
+    node.stop_clock();
+    let connection = node.connect(SNAT, Tcp);
+    let packet = connection.request().carrying(64);
+    repeat(node, Driver(UPLINK), &packet, Verdict::Redirect, &connection.translation(&packet).1)
+}
+
+fn encapsulate(node: &mut Node, hook: Hook) -> u32 {
+    if hook == Driver(UPLINK) {
+        node.stop_clock();
+    }
     node.serve(&node.dsr_service(Tcp, &[REMOTE_POD], "maglev"));
     let syn = node.first_packet(40_000, SNAT, Tcp);
     let data = Packet { transport: ongoing(Tcp, ACK, CLIENT_SEQ, BACKEND_SEQ), ..syn.clone() };
@@ -144,7 +162,7 @@ fn encapsulate(node: &mut Node) -> u32 {
     assert_eq!(node.live_entries(), 1);
     // With no payload: the same data again and again would look like a stalled connection.
     let expected = node.encapsulated(&data.clone().after_hops(1).bytes(), source, OTHER_NODE, REMOTE_POD);
-    repeat(node, In(UPLINK), &data, Verdict::Redirect, &expected)
+    repeat(node, hook, &data, Verdict::Redirect, &expected)
 }
 
 fn decapsulate(node: &mut Node) -> u32 {

@@ -4,11 +4,11 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    addr::AddrPort,
-    flow::{FlowFlags, Rule, Tuple},
-    hash,
+    addr::{Addr, Port},
+    flow::{FlowFlags, Rule, Side, Tuple},
     macros::codes,
     service::PortId,
+    shortcut::Shortcut,
     tcp::{Direction, DirectionFlags, Segment, TcpFlags},
     time::{self, Ticks, seconds},
     wire::Proto,
@@ -62,8 +62,9 @@ pub struct Entry {
     /// The [`Queue`] that has the flow's valid [`Ticket`], and when it was put there.
     pub queue: u32,
     pub queued_at: Ticks,
+    pub shortcut: Shortcut,
     /// Zero. A later release may cache here whatever it can also find without.
-    pub spare: [u32; 13],
+    pub spare: [u32; 3],
 }
 
 /// In these methods `other` is the opposite direction; for a one-way flow, the entry's own again.
@@ -213,6 +214,7 @@ impl Queue {
 pub struct TicketKey {
     /// The quota times 256, plus the [`Queue`].
     pub queue: u32,
+    /// The position of the page's first ticket.
     pub position: u32,
 }
 
@@ -222,8 +224,14 @@ pub struct TicketKey {
 pub struct Ticket {
     pub key: Tuple,
     pub queued_at: Ticks,
-    pub _pad: u32,
+    /// Set once the rest is written. The ticket belongs to whoever clears it.
+    pub is_present: u32,
 }
+
+/// Tickets are stored side by side, so that most cost neither an allocation nor a cache miss.
+pub const TICKETS_PER_PAGE: u32 = 16;
+
+pub type TicketPage = [Ticket; TICKETS_PER_PAGE as usize];
 
 /// The positions of a queue's first ticket, and of the next to be added. They wrap.
 #[repr(C)]
@@ -334,17 +342,26 @@ pub struct Settings {
 
 /// The length of the server filter, which spares other people's packets every conntrack lookup.
 ///
-/// It has a slot for the server end of each entry: a frontend or a backend. So it fills with the Services that are in
+/// It has slots for the server end of each entry: a frontend or a backend. So it fills with the Services that are in
 /// use, not with flows. A full one only costs time.
-pub const FILTER_SLOTS: u32 = 1 << 16;
+pub const FILTER_SLOTS: u32 = 1 << 17;
 
+/// The first of a server's four slots.
 #[inline(always)]
-pub const fn filter_slot(server: &AddrPort) -> u32 {
-    hash::endpoint(&server.addr, server.port, 0) % FILTER_SLOTS
+pub const fn filter_group(addr: &Addr, port: Port, proto: Proto) -> u32 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let folded = addr.head.wrapping_mul(ODD) ^ addr.tail ^ (port.0 as u64) << 8 ^ proto.0 as u64;
+    ((folded ^ folded >> 32).wrapping_mul(ODD) >> 40) as u32 * 4 % FILTER_SLOTS
 }
 
-/// The server ends of the packets that must find the entry at `key`.
+/// For the entries whose packets go to that server, or come from it, at this side of a device.
 #[inline(always)]
-pub const fn servers(key: &Tuple, rule: &Rule) -> [AddrPort; 2] {
-    if rule.is_reply() { [key.source(); 2] } else { [key.destination(), rule.backend()] }
+pub const fn filter_slot(group: u32, is_reply: bool, side: Side) -> u32 {
+    group | (is_reply as u32) << 1 | side.0 as u32 & 1
+}
+
+#[inline(always)]
+pub const fn filter_slot_of(key: &Tuple, rule: &Rule) -> u32 {
+    let server = if rule.is_reply() { key.source() } else { key.destination() };
+    filter_slot(filter_group(&server.addr, server.port, key.proto), rule.is_reply(), key.side)
 }

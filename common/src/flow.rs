@@ -102,6 +102,8 @@ codes! {
         MASQUERADE = 7, "masquerade";
         /// Someone else's flow, moved to another port because a translated flow has its tuple.
         REMAP = 8, "remap";
+        /// From outside straight into a local pod, and straight out.
+        DIRECT = 9, "direct";
     }
 }
 
@@ -109,7 +111,7 @@ impl Path {
     /// The flow's destination is a frontend.
     #[inline(always)]
     pub const fn is_to_frontend(self) -> bool {
-        self.0 < Self::MASQUERADE.0
+        !matches!(self, Self::MASQUERADE | Self::REMAP)
     }
 }
 
@@ -136,6 +138,8 @@ flags! {
         const ORPHAN = 1 << 9;
         /// An early copy of a flow that layout 1's programs are still serving. It only reserves the tuples.
         const PROVISIONAL = 1 << 10;
+        /// It skips the stack on its way to a local pod. Netfilter could not pick it up later, so it always will.
+        const DIRECT = 1 << 11;
     }
 }
 

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     addr::Addr,
-    time::{Ticks, seconds},
+    time::{self, Ticks, seconds},
 };
 
 /// As long as Linux waits for an IPv6 datagram's fragments.
@@ -28,4 +28,14 @@ pub struct Datagram {
     /// Its IP id if SNAT changes its source.
     pub snat_id: u32,
     pub seen_at: Ticks,
+    /// The sum of its fragments' shares, which is zero once all have passed.
+    pub balance: i32,
+}
+
+impl Datagram {
+    /// Its id may soon be another datagram's once it is whole. Until then, duplicates still find it.
+    #[inline(always)]
+    pub const fn is_current(&self, now: Ticks) -> bool {
+        time::since(self.seen_at, now) < if self.balance == 0 && self.proto != 0 { seconds(1) / 20 } else { LIFETIME }
+    }
 }

@@ -20,6 +20,7 @@ pub mod policy;
 pub mod report;
 pub mod routing;
 pub mod service;
+pub mod shortcut;
 pub mod snat;
 pub mod tcp;
 pub mod time;

@@ -140,6 +140,8 @@ pub mod control {
     pub const MIGRATED: u32 = 4;
     /// Until this tick, only the nodes that have sent a greeting get DSR packets.
     pub const DSR_STARTING_UNTIL: u32 = 5;
+    /// Changes with any route, neighbour, device or routing rule, which voids every flow's shortcut.
+    pub const GENERATION: u32 = 6;
     pub const LEN: usize = 16;
     /// No deadline is set further ahead.
     pub const LONGEST_LEASE: crate::time::Ticks = crate::time::seconds(600);
@@ -179,6 +181,10 @@ flags! {
         const FILTERED = 1 << 10;
         /// It gets its programs once the CNI is done with it.
         const WAITING = 1 << 11;
+        /// It is a veth whose other end is in a pod.
+        const HAS_PEER = 1 << 12;
+        /// It has shunt's XDP program, and its driver can redirect frames and send redirected ones.
+        const XDP_REDIRECT = 1 << 13;
     }
 }
 

@@ -56,9 +56,12 @@ codes! {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Counters {
     /// By [`Path`].
-    pub new_flows: [u64; 16],
+    pub new_flows: [u64; 15],
+    /// Packets that were forwarded from the driver.
+    pub xdp_packets: u64,
     /// By [`Reason`].
     pub drops: [u64; 32],
+    /// Layout 1 left its counts of flows here.
     pub _unused: [u64; 4],
     /// Packets whose new flow found no room, by quota.
     pub table_full: [u64; 2],

@@ -21,6 +21,8 @@ flags! {
         const NETFILTER_DNAT = 1 << 3;
         /// The node's own connected UDP is translated at the socket, so that output rules see the backend's address.
         const HOST_UDP_AT_SOCKET = 1 << 4;
+        /// Outside clients' packets skip the stack on their way to this node's pods too.
+        const DIRECT = 1 << 5;
     }
 }
 

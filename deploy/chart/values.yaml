@@ -22,6 +22,8 @@ socketLB: ""
 connectedUDP: ""
 externalPath: ""
 routing: ""
+# Forward established outside flows from the NIC's driver, where it has native XDP.
+xdp: false
 logFormat: ""
 logLevel: ""
 # Which externalIPs of Services are served: [all], [none], or ranges such as [203.0.113.0/24]. Empty means all, unless

@@ -83,3 +83,11 @@ pub fn opaque(mut value: u64) -> u64 {
     unsafe { asm!("{0} += 0", inout(reg) value, options(nostack, nomem)) };
     value
 }
+
+/// Counts as a use of the pointer. The compiler passes no argument that is never used, but the verifier wants each.
+#[inline(always)]
+pub fn used<T>(mut pointer: *mut T) -> *mut T {
+    // SAFETY: the instruction changes nothing.
+    unsafe { asm!("{0} = {0}", inout(reg) pointer, options(nostack)) };
+    pointer
+}

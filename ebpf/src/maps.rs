@@ -14,7 +14,7 @@ use core::{
 };
 use shunt_common::{
     Addr,
-    conntrack::{Entry, FILTER_SLOTS, Settings, Ticket, TicketKey, Usage},
+    conntrack::{Entry, FILTER_SLOTS, Settings, TicketKey, TicketPage, Usage},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
     node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
@@ -60,7 +60,7 @@ maps! {
     "ipsec" IPSEC: LpmTrie<[u32; 7], Selectors, { 1 << 20 }>;
 
     "conntrack" CONNTRACK: Slots<Sparse<Tuple, Entry>, 2>;
-    "tickets" TICKETS: Slots<Sparse<TicketKey, Ticket>, 2>;
+    "tickets" TICKETS: Slots<Sparse<TicketKey, TicketPage>, 2>;
     "flow_usage" USAGE: Array<Usage, 2>;
     "flow_settings" SETTINGS: Array<Settings, 1>;
     "server_filter" SERVER_FILTER: Array<u32, { FILTER_SLOTS as usize }>;
@@ -185,7 +185,12 @@ pub fn routing() -> Routing {
 
 #[inline(always)]
 pub fn now() -> Ticks {
-    kernel::clock().wrapping_add(CONFIG.get(0).map_or(0, |config| config.clock_offset))
+    CONFIG.get(0).map_or(0, now_by)
+}
+
+#[inline(always)]
+pub fn now_by(config: &Config) -> Ticks {
+    kernel::clock().wrapping_add(config.clock_offset)
 }
 
 /// The maps, as policy reads them.

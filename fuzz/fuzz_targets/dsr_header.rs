@@ -10,7 +10,8 @@ use stages::{Bytes, geneve};
 
 libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
     for is_v6 in [false, true] {
-        let ip = if is_v6 { PacketBuilder::ipv6([1; 16], [2; 16], 64) } else { PacketBuilder::ipv4([1; 4], [2; 4], 64) };
+        let ip =
+            if is_v6 { PacketBuilder::ipv6([1; 16], [2; 16], 64) } else { PacketBuilder::ipv4([1; 4], [2; 4], 64) };
         let mut bytes = Vec::new();
         ip.udp(50_000, 6091).write(&mut bytes, payload).unwrap();
         let end = bytes.len();

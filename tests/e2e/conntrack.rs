@@ -4,6 +4,8 @@ use std::{
     collections::BTreeSet,
     io::Read,
     net::{SocketAddr, TcpListener, UdpSocket},
+    thread,
+    time::Duration,
 };
 
 use shunt_lab::{
@@ -346,6 +348,8 @@ fn fragments_may_come_in_any_order(lab: &Lab) {
         server.set_read_timeout(Some(PATIENCE)).unwrap();
         let to = lab.service(&[backend]).target_port(9093).node_port().create().node_port(&lab.n1, family);
         let injector = lab.outside.injector(to.ip());
+        // The same ids come again for each backend, and must not find what is left of the last datagrams.
+        thread::sleep(Duration::from_millis(100));
         for (id, order) in (1..).zip([[2, 1, 0], [1, 0, 2], [0, 2, 1]]) {
             // Two clients use one id at once.
             let sent = [0, 1].map(|client| vec![client; 2500]);
@@ -369,7 +373,7 @@ fn a_full_table_evicts_no_connection(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).node_port().create();
     let dial = lab.outside.dial(web.node_port(&lab.n1, V4));
     let old: Vec<_> = (0..8).map(|_| dial.tcp()).collect();
-    let hurried = dial.patience(std::time::Duration::from_millis(100));
+    let hurried = dial.patience(Duration::from_millis(100));
     let surplus: Vec<_> = (0..20).filter_map(|_| hurried.try_tcp().ok()).collect();
     assert!(surplus.len() <= 8, "{} more connections fitted", surplus.len());
     assert!(lab.proxy(&lab.n1).metric(r#"shunt_drops_total{reason="table-full"}"#) > 0.0);

@@ -2,7 +2,7 @@
 //!
 //! What may differ is decided in [`intended`], and listed in docs/compatibility.md.
 
-use std::{collections::BTreeSet, net::SocketAddr, thread, time::Duration};
+use std::{collections::BTreeSet, io::ErrorKind, net::SocketAddr, thread, time::Duration};
 
 use fastrand::Rng;
 use shunt_lab::*;
@@ -146,6 +146,10 @@ fn intended(mode: &str, case: &Case, theirs: &(Outcome, Option<Source>), ours: &
         ((Outcome::Dropped, _), (Outcome::Refused, _)) => case.by_socket,
         // As in nftables mode, source ranges are checked before an empty Service rejects.
         ((Outcome::Refused, _), (Outcome::Dropped, _)) => mode == "iptables" && case.has_source_ranges(),
+        // netfilter fails the `sendto` of a datagram that it drops or rejects on its way out of the node.
+        ((Outcome::Failed(ErrorKind::PermissionDenied), _), (Outcome::Refused | Outcome::Dropped, _)) => {
+            case.protocol == "UDP" && case.dial.host.node_name.as_ref() == Some(&case.dial.host.name)
+        }
         _ if theirs.0 != ours.0 => false,
         // A socket that connects straight to its backend needs no masquerade.
         ((_, Some(Source::Node(_))), (_, Some(Source::Client))) => case.by_socket,

@@ -14,7 +14,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let watchful = watchful.map(|scenario| scenario.flags("--check-interval 200ms"));
     let cramped =
         cramped.map(|scenario| scenario.flags("--max-frontends 64 --max-backends 100 --max-source-ranges 16"));
-    let timed = [scenario!(closed_flows_expire_with_no_agent).flags("--max-tcp-flows 1000")];
+    let timed = [scenario!(closed_flows_make_room_with_no_agent).flags("--max-tcp-flows 100")];
     watchful.into_iter().chain(cramped).chain(timed).map(|scenario| scenario.once().shunt_only()).collect()
 }
 
@@ -112,15 +112,14 @@ fn churn_leaks_nothing(lab: &Lab) {
     assert_eq!(agent.log().matches("--max-").count(), complaints, "a map filled up");
 }
 
-fn closed_flows_expire_with_no_agent(lab: &Lab) {
+fn closed_flows_make_room_with_no_agent(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).node_port().create();
     let dial = lab.outside.dial(web.node_port(&lab.n1, V4));
-    let entries = || pins::entries(&lab.n1, "tcp_flows").len();
-    let (idle, before) = (dial.tcp(), entries());
+    let idle = dial.tcp();
     lab.proxy(&lab.n1).kill();
-    let streams: Vec<_> = (0..20).map(|_| dial.tcp()).collect();
-    assert!(entries() >= before + 20);
-    streams.into_iter().for_each(Stream::abort);
-    wait_until("the closed flows to expire", || entries() <= before);
+    (0..1000).for_each(|_| dial.tcp().abort());
+    // Two entries for each flow.
+    let entries = pins::entries(&lab.n1, "conntrack").len();
+    assert!(entries <= 2 * 110, "{entries} entries");
     idle.echo(100);
 }

@@ -11,6 +11,7 @@ mod devices;
 mod differential;
 mod drivers;
 mod dsr;
+mod fast_paths;
 mod faults;
 mod health;
 mod host;
@@ -41,6 +42,7 @@ fn main() -> ExitCode {
     all.extend(differential::scenarios());
     all.extend(dsr::scenarios());
     all.extend(drivers::scenarios());
+    all.extend(fast_paths::scenarios());
     all.extend(faults::scenarios());
     all.extend(health::scenarios());
     all.extend(host::scenarios());

@@ -6,7 +6,10 @@ set --
 while read -r filter; do set -- "$@" "$filter"; done < /payload/filters
 # shellcheck source=/dev/null
 . /payload/environment
-modprobe br_netfilter
+modprobe -a br_netfilter virtio_net
+ip link set eth0 name nic0 && ip link set eth1 name nic1
+export LAB_NICS=/nics
+touch $LAB_NICS && mount --bind /proc/self/ns/net $LAB_NICS
 uname -srm
 if e2e --list "$@" | grep -q ': test$'; then
     e2e "$@" && echo "The scenarios passed"

@@ -87,6 +87,7 @@ pub(super) fn shunt_config(datapath: &datapath::Options, view: &shunt_services::
         "routing": datapath.routing,
         "serviceProxyName": datapath.proxy_name,
         "socketLB": datapath.socket_lb,
+        "xdp": datapath.xdp,
     })
 }
 

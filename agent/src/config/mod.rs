@@ -89,6 +89,9 @@ struct DatapathArgs {
     /// Whether translated packets cross the node's network stack, with its firewall, marks and IPsec
     #[arg(long, value_name = "HOW", value_enum, default_value_t)]
     routing: Routing,
+    /// Forward established outside flows from the NIC's driver, where it has native XDP
+    #[arg(long, go_switch())]
+    xdp: Option<bool>,
     /// How outside traffic reaches a backend on another node, unless shunt.dev/forwarding says otherwise
     #[arg(long, value_name = "HOW", value_enum, default_value_t)]
     forwarding: Forwarding,
@@ -183,6 +186,7 @@ impl RunArgs {
             connected_udp: args.connected_udp,
             external_path: args.external_path,
             routing: args.routing,
+            xdp: args.xdp.unwrap_or(false),
             devices: names(&args.devices),
             exclude_devices: names(&args.exclude_devices),
             pod_device_wait: args.pod_device_wait,

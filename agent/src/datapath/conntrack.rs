@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 use ring::rand::{SystemRandom, generate};
-use shunt_common::conntrack::{self, Limits, Settings};
+use shunt_common::conntrack::{self, Limits, Settings, TICKETS_PER_PAGE};
 
 use super::{
     bpf::{Program, Programs, sys},
@@ -82,8 +82,11 @@ impl Conntrack {
         if may_shrink && before.limits != [Limits::default(); 2] {
             self.lower_limits(before, &settings)?;
         }
-        if needs_resize(self.maps.tickets.capacity()) {
-            self.maps.tickets.resize_in_use(entries)?;
+        // Pages are written in place, which a copy could miss. So they get room for the limits at once, which is cheap.
+        let most = 2 * (self.sizes.tcp_flows + self.sizes.udp_flows);
+        let pages = most.max(entries) / TICKETS_PER_PAGE + SMALLEST_TABLE;
+        if self.maps.tickets.capacity() < pages {
+            self.maps.tickets.resize_in_use(pages)?;
         }
         if needs_resize(self.maps.conntrack.capacity()) {
             self.maps.conntrack.resize_in_use(entries)?;
@@ -109,9 +112,7 @@ impl Conntrack {
         settings.generation += 1;
         self.maps.settings.put(&0, &settings)?;
         let mut slots = HashSet::new();
-        self.maps.conntrack.scan(|key, entry| {
-            slots.extend(conntrack::servers(key, &entry.rule).iter().map(conntrack::filter_slot));
-        })?;
+        self.maps.conntrack.scan(|key, entry| _ = slots.insert(conntrack::filter_slot_of(key, &entry.rule)))?;
         slots.iter().try_for_each(|slot| self.maps.server_filter.put(slot, &settings.generation))?;
         settings.oldest_generation = settings.generation - 1;
         Ok(self.maps.settings.put(&0, &settings)?)

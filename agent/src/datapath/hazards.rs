@@ -25,6 +25,8 @@ pub struct Context {
     pub has_kube_proxy: bool,
     /// Why each of these devices has no programs.
     pub attach_errors: BTreeMap<String, String>,
+    /// Why `--xdp` does nothing on each of these devices.
+    pub xdp_errors: BTreeMap<String, String>,
     /// Why shunt's nftables rules are needed, yet missing.
     pub nftables_error: Option<String>,
 }
@@ -51,6 +53,16 @@ pub fn find(facts: &Facts, context: &Context) -> Vec<Hazard> {
     hazards.extend(firewall(facts, context));
     if !context.has_kube_proxy {
         hazards.extend(users_of_kube_proxy(facts));
+    }
+    if context.routing == Routing::Direct {
+        hazards.push(warning(
+            "routing",
+            "DirectRouting",
+            "--routing direct sends outside clients straight into this node's pods. NetworkPolicy, the node's firewall \
+             and pods' bandwidth limits do not apply to them"
+                .into(),
+            "use --routing auto if any of those must",
+        ));
     }
     if facts.ipsec.exist {
         hazards.push(warning(
@@ -79,7 +91,11 @@ fn devices(facts: &Facts, context: &Context) -> Vec<Hazard> {
             format!("rp_filter is strict on the ipvlan {}, so it drops outside clients of its pods", link.name);
         warning("sysctls", "StrictReversePath", message, "set that device's rp_filter to 2")
     });
-    unattached.chain(strict).collect()
+    let without_xdp = context.xdp_errors.iter().map(|(device, reason)| {
+        let message = format!("shunt cannot use XDP on {device}: {reason}");
+        warning("devices", "NoXDP", message, "its packets are served by TC, as without --xdp")
+    });
+    unattached.chain(strict).chain(without_xdp).collect()
 }
 
 fn has_strict_rp_filter(device: &str) -> bool {

@@ -25,6 +25,7 @@ use tokio::sync::watch;
 use super::{
     Mode, Options, PodDetector, State,
     bpf::Map,
+    generation::Generation,
     hazards::{self, Context, Hazard},
     nftables::{Part, Table},
     routing,
@@ -61,6 +62,7 @@ struct Inner {
     context: Context,
     routing: Map<u32, Routing>,
     ipsec: Map<RangeKey, Selectors>,
+    generation: Generation,
     /// What the `ipsec` map holds, once that is known.
     mirrored: Option<Policies>,
     table: Table,
@@ -90,6 +92,7 @@ impl Host {
             },
             routing: Map::open(&state.maps_dir().join("routing"))?,
             ipsec: Map::open(&state.maps_dir().join("ipsec"))?,
+            generation: Generation::start(&state.maps_dir())?,
             mirrored: None,
             table: Table::new(&state.scope),
             parts_in_use: BTreeSet::new(),
@@ -107,10 +110,16 @@ impl Host {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).assessment.subscribe()
     }
 
-    pub fn set_devices(&self, links: &Links, hooks: &AllHooks, attach_errors: BTreeMap<String, String>) {
+    pub fn set_devices(
+        &self,
+        links: &Links,
+        hooks: &AllHooks,
+        [attach_errors, xdp_errors]: [BTreeMap<String, String>; 2],
+    ) {
         let (links, hooks) = (links.clone(), hooks.clone());
         let updated = self.update(|inner| {
             (inner.facts.links, inner.facts.hooks, inner.context.attach_errors) = (links, hooks, attach_errors);
+            inner.context.xdp_errors = xdp_errors;
         });
         updated.unwrap_or_else(|error| tracing::error!("cannot update the node's routing: {error:#}"));
     }
@@ -220,6 +229,9 @@ impl Inner {
         for (flag, part) in [(RoutingFlags::NETFILTER_DNAT, Part::Dnat), (RoutingFlags::NETFILTER_SNAT, Part::Snat)] {
             decided.flags.set(flag, self.needs(part) && self.has(part));
         }
-        Ok(self.routing.put(&0, &decided)?)
+        self.routing.put(&0, &decided)?;
+        // This also follows each change to the `devices` map.
+        self.generation.advance();
+        Ok(())
     }
 }

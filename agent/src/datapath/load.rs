@@ -49,7 +49,23 @@ pub fn preflight(options: &Options, state: &State) -> Result<Option<PathBuf>> {
 }
 
 /// The caller holds the lock. A serving datapath is changed only once the kernel has accepted the new programs.
+///
+/// A kernel that is too old gets one sentence, not the verifier's log.
 pub fn load(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> Result<Loaded> {
+    match (load_and_attach(options, state, cgroup_root), Kernel::running()?.objection()) {
+        (Err(error), Some(objection)) => {
+            tracing::debug!("{error:#}");
+            bail!(objection)
+        }
+        (Ok(loaded), Some(objection)) => {
+            tracing::warn!("{objection}. It accepts the programs, so shunt goes on");
+            Ok(loaded)
+        }
+        (loaded, None) => loaded,
+    }
+}
+
+fn load_and_attach(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> Result<Loaded> {
     let sizes = Sizes::for_this_node(&options.sizes);
     let netns = sys::netns_cookie()?;
     check_owner(state, netns)?;
@@ -105,21 +121,9 @@ fn readable_offsets() -> KernelOffsets {
     if can_read.unwrap_or(false) { found } else { KernelOffsets { has_mptcp: found.has_mptcp, ..Default::default() } }
 }
 
-/// A kernel that is too old gets one sentence, not the verifier's log.
 fn prepare(state: &State, constants: Constants, hooks: &[Program]) -> Result<Prepared> {
     let packet_programs = [Program::Ingress, Program::Egress];
-    let prepared = layout::prepare(state, constants, &[&packet_programs, hooks, &[Program::Expire]].concat());
-    let prepared = match (prepared, Kernel::running()?.objection()) {
-        (Err(error), Some(objection)) => {
-            tracing::debug!("{error:#}");
-            bail!(objection)
-        }
-        (Ok(prepared), Some(objection)) => {
-            tracing::warn!("{objection}. It accepts the programs, so shunt goes on");
-            prepared
-        }
-        (prepared, None) => prepared?,
-    };
+    let prepared = layout::prepare(state, constants, &[&packet_programs, hooks, &[Program::Expire]].concat())?;
     if !tc::has_tcx() {
         // Once a `u32` filter has come before shunt's, there is no time to verify the action that gets ahead of it.
         packet_programs.iter().try_for_each(|&program| prepared.programs.get_as(program, Role::Action).map(drop))?;

@@ -10,7 +10,7 @@ use aya::maps::{MapData, PerCpuArray, RingBuf};
 use nix::time::{ClockId, clock_gettime};
 use shunt_common::{
     Addr, AddrPort,
-    conntrack::{Entry, Settings, Ticket, TicketKey, Usage},
+    conntrack::{Entry, Settings, TicketKey, TicketPage, Usage},
     flow::Tuple,
     node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
     policy::{self, Tables},
@@ -45,7 +45,7 @@ pub struct DeviceMaps {
 /// The maps that the programs write.
 pub struct FlowMaps {
     pub conntrack: Table<Tuple, Entry>,
-    pub tickets: Table<TicketKey, Ticket>,
+    pub tickets: Table<TicketKey, TicketPage>,
     /// By quota.
     pub usage: Map<u32, Usage>,
     pub settings: Map<u32, Settings>,

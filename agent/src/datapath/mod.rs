@@ -6,6 +6,7 @@ pub mod cleanup;
 pub mod conntrack;
 pub mod devices;
 pub mod flows;
+mod generation;
 pub mod hazards;
 pub mod host;
 pub mod kernel_flows;

@@ -87,6 +87,8 @@ pub enum Routing {
     Auto,
     /// Every packet crosses the stack, as under kube-proxy
     Stack,
+    /// As auto, and outside clients go straight into local pods too, past NetworkPolicy and the firewall
+    Direct,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -180,6 +182,7 @@ pub struct Options {
     pub connected_udp: ConnectedUdp,
     pub external_path: ExternalPath,
     pub routing: Routing,
+    pub xdp: bool,
     /// Device names, where a final `*` or `+` matches any ending. Empty means all.
     pub devices: Vec<String>,
     pub exclude_devices: Vec<String>,

@@ -27,9 +27,12 @@ pub fn reason_for_stack(facts: &Facts, choice: Routing) -> Option<&'static str> 
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
-pub fn describe(reason_for_stack: Option<&str>) -> String {
+pub fn describe(reason_for_stack: Option<&str>, choice: Routing) -> String {
     match reason_for_stack {
         Some(reason) => format!("every packet crosses the node's network stack, because {reason}"),
+        None if choice == Routing::Direct => {
+            "packets from outside skip the node's network stack, even on their way to its own pods".into()
+        }
         None => "packets from outside to other nodes' backends skip the node's network stack, where their route allows"
             .into(),
     }
@@ -42,6 +45,7 @@ pub fn decide(facts: &Facts, choice: Routing) -> routing::Routing {
     let marks_own_packets = facts.firewall.marks_output && (mark_mask != 0 || facts.ipsec.exist);
     let mut flags = RoutingFlags::empty();
     flags.set(RoutingFlags::STACK, reason_for_stack(facts, choice).is_some());
+    flags.set(RoutingFlags::DIRECT, choice == Routing::Direct);
     flags.set(RoutingFlags::IPSEC, facts.ipsec.exist);
     flags.set(RoutingFlags::HOST_UDP_AT_SOCKET, marks_own_packets || facts.rules.test_sockets);
     let exits = facts.links.values().filter(|link| link.flags.contains(LinkFlags::Up));

@@ -120,7 +120,10 @@ fn agent(node: &Node) -> Findings {
 }
 
 fn routing(node: &Node) -> Findings {
-    Ok(vec![Finding::ok(routing::describe(routing::reason_for_stack(node.facts()?, node.context().routing)))])
+    Ok(vec![Finding::ok(routing::describe(
+        routing::reason_for_stack(node.facts()?, node.context().routing),
+        node.context().routing,
+    ))])
 }
 
 fn render(Diagnosis { findings }: &Diagnosis) -> String {

@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     datapath::{
-        Algorithm, Forwarding, Mode, Places,
-        attach::{cgroup, tc::Mechanism},
+        Algorithm, Forwarding, Mode, Places, Routing,
+        attach::{cgroup, tc::Mechanism, xdp},
         bpf::Program,
         flows,
         hazards::{self, Hazard},
@@ -59,7 +59,7 @@ pub struct Status {
     forwarding: Option<Forwarding>,
     algorithm: Option<Algorithm>,
     serves_outside: bool,
-    /// `stack`, or `redirect` where packets may skip it.
+    /// `stack`; `redirect` where packets for other nodes may skip it; or `direct` where those for local pods may too.
     routing: &'static str,
     routing_reason: Option<&'static str>,
     /// As `--socket-lb` has it, with `auto` resolved.
@@ -87,6 +87,7 @@ struct Device {
     pod_side: bool,
     /// `None` if its programs have been taken off.
     attachment: Option<&'static str>,
+    xdp: bool,
 }
 
 #[derive(Serialize)]
@@ -125,7 +126,11 @@ impl Status {
             forwarding: report.map(|report| report.forwarding),
             algorithm: report.map(|report| report.algorithm),
             serves_outside: flags.contains(ConfigFlags::SERVE_OUTSIDE),
-            routing: if maps.read_routing()?.flags.contains(RoutingFlags::STACK) { "stack" } else { "redirect" },
+            routing: match maps.read_routing()?.flags {
+                flags if flags.contains(RoutingFlags::STACK) => "stack",
+                flags if flags.contains(RoutingFlags::DIRECT) => "direct",
+                _ => "redirect",
+            },
             routing_reason: None,
             socket_lb: match flags {
                 _ if flags.contains(ConfigFlags::BALANCE_POD_SOCKETS) => "all",
@@ -216,7 +221,8 @@ impl Status {
         let root = self.cgroup_root.as_ref().map(|root| format!(" on {}", root.display())).unwrap_or_default();
         facts.fact("Sockets", cell(format!("{} ({}{root})", self.socket_lb, plural(self.socket_hooks, "hook"))));
         facts.fact("Devices", cell(self.describe_devices()));
-        facts.fact("Routing", cell(routing::describe(self.routing_reason)));
+        let choice = if self.routing == "direct" { Routing::Direct } else { Routing::Auto };
+        facts.fact("Routing", cell(routing::describe(self.routing_reason, choice)));
         if let Some((forwarding, algorithm)) = self.forwarding.zip(self.algorithm) {
             let outside =
                 if self.serves_outside { word(forwarding) } else { "outside clients left to the kernel".into() };
@@ -244,7 +250,9 @@ impl Status {
     fn describe_devices(&self) -> String {
         let attached = || self.devices.iter().filter(|device| device.attachment.is_some());
         let Some(mechanism) = attached().find_map(|device| device.attachment) else { return "none".into() };
-        let names = attached().filter(|device| !device.pod_side).map(|device| device.name.clone());
+        let names = attached()
+            .filter(|device| !device.pod_side)
+            .map(|device| if device.xdp { format!("{} with XDP", device.name) } else { device.name.clone() });
         let pods = plural(attached().filter(|device| device.pod_side).count(), "pod device");
         let waiting = match self.waiting_devices.len() {
             0 => String::new(),
@@ -270,6 +278,7 @@ fn devices(agent: &Agent, network: &Network) -> Result<Vec<Device>> {
             name: network.name(ifindex),
             pod_side: flags.contains(DeviceFlags::POD_SIDE),
             attachment,
+            xdp: xdp::is_attached(&agent.state.links_dir(), ifindex),
         });
     }
     Ok(devices)

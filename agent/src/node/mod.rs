@@ -7,6 +7,7 @@ pub mod kernel;
 pub mod links;
 pub mod rules;
 pub mod tc;
+pub mod xdp;
 
 use anyhow::{Context, Result};
 use netlink_sys::protocols::NETLINK_ROUTE;

@@ -154,7 +154,7 @@ impl Reconciler {
             Happening::NodePortAddresses(addresses) => self.health.set_node_port_addresses(addresses),
             Happening::Assessed(assessment) => {
                 if self.assessment.as_ref().is_none_or(|last| last.reason_for_stack != assessment.reason_for_stack) {
-                    tracing::info!("{}", routing::describe(assessment.reason_for_stack));
+                    tracing::info!("{}", routing::describe(assessment.reason_for_stack, assessment.context.routing));
                 }
                 self.assessment = Some(assessment);
                 self.announce_hazards();

@@ -34,7 +34,8 @@ fn an_idle_flow_expires_at_its_timeout_also_when_the_clock_wraps() {
             }
             assert_eq!(node.live_entries(), 2);
             node.idle_for(timeout + 1);
-            assert_eq!((node.entries(), node.maps.flows.tickets.count().unwrap()), (0, 0));
+            let tickets = node.maps.flows.read_usage().unwrap().map(|usage| usage.queues.map(|ends| ends.length()));
+            assert_eq!((node.entries(), tickets), (0, [[0; 5]; 2]));
         });
     }
 }
@@ -73,6 +74,7 @@ fn new_flows_remove_the_expired_while_the_agent_is_down() {
             node.skip(35);
         }
         assert_eq!(node.usage(Proto::UDP).evicted, [0; 8]);
+        assert!(node.maps.flows.tickets.count().unwrap() <= 200 / 16 + 2);
     });
 }
 

@@ -2,6 +2,7 @@
 
 mod bystanders;
 mod collisions;
+mod direct;
 mod dsr_backend;
 mod dsr_entry;
 mod eviction;
@@ -11,8 +12,10 @@ mod harness;
 mod icmp;
 mod malformed;
 mod rejections;
+mod shortcuts;
 mod tcp;
 mod translation;
+mod xdp;
 
 use std::sync::{LazyLock, Mutex, PoisonError};
 

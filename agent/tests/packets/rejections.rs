@@ -4,7 +4,7 @@ use nix::{
     sched::{CpuSet, sched_getcpu, sched_setaffinity},
     unistd::Pid,
 };
-use shunt_common::report::Reason;
+use shunt_common::{report::Reason, time};
 use shunt_services::{Protocol, Service, TrafficPolicy};
 
 use crate::{harness::*, icmp::*, *};
@@ -32,7 +32,7 @@ fn an_empty_service_resets_tcp() {
                 let expected = Read { src: syn.dst, dst: syn.src, transport, payload: Vec::new() };
                 assert_eq!(outcome.rejection(Reason::NO_ENDPOINTS), expected);
                 let expected_macs = match way.there.hooks[0] {
-                    Hook::In(device) => [device.neighbour_mac(), device.mac()],
+                    Hook::In(device) | Hook::Driver(device) => [device.neighbour_mac(), device.mac()],
                     Hook::Out(device) => [device.mac(), device.neighbour_mac()],
                 };
                 assert_eq!(outcome.macs, expected_macs);
@@ -180,11 +180,10 @@ fn icmp_errors_are_limited_and_resume_after_a_second_at_any_uptime() {
         let mut one_cpu = CpuSet::new();
         one_cpu.set(sched_getcpu().unwrap()).unwrap();
         sched_setaffinity(Pid::from_raw(0), &one_cpu).unwrap();
-        for now in [0, 1 << 31, u32::MAX - 30, 3 << 30] {
-            let mut outcomes = (0..100_000).map(|_| {
-                node.set_clock(now);
-                node.run(Hook::In(UPLINK), &datagram)
-            });
+        for now in [0, 1 << 31, u32::MAX - 90, 3 << 30] {
+            node.set_clock(now - now % time::seconds(1) + time::seconds(1) / 2);
+            node.stop_clock();
+            let mut outcomes = (0..100_000).map(|_| node.run(Hook::In(UPLINK), &datagram));
             let unanswered = outcomes.find(|outcome| outcome.verdict == Verdict::Drop);
             unanswered.expect("every datagram was answered").assert_dropped(Reason::NO_ENDPOINTS);
             node.skip(2);

@@ -7,7 +7,7 @@ mod tests;
 
 use crate::{
     addr::Addr,
-    conntrack::{Entry, Settings, Ticket, TicketKey, Usage},
+    conntrack::{Entry, Settings, TicketKey, TicketPage, Usage},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
     node::{AddrPair, AddressFlags, Config, Device, Inherited},
@@ -97,7 +97,7 @@ maps! {
     "ipsec": RangeKey => Selectors, Agent, Fixed, New;
 
     "conntrack": Tuple => Entry, Programs, Resizable(256), Converted;
-    "tickets": TicketKey => Ticket, Programs, Resizable(256), Converted;
+    "tickets": TicketKey => TicketPage, Programs, Resizable(256), Converted;
     "flow_usage": u32 => Usage, Programs, Fixed, Converted;
     "flow_settings": u32 => Settings, Agent, Fixed, New;
     "server_filter": u32 => u32, Programs, Fixed, Converted;

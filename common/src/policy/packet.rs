@@ -116,6 +116,18 @@ impl Request<'_> {
         flags.contains(ConfigFlags::MASQUERADE_ALL) || flags.contains(detects) && !self.is_from_pod
     }
 
+    #[inline(always)]
+    fn is_from_overlay(&self) -> bool {
+        self.is_at(DeviceFlags::TUNNEL) && !self.is_at(DeviceFlags::L3)
+    }
+
+    /// As far as this node can tell, the client is no pod, and NetworkPolicy knows it only by its address.
+    #[inline(always)]
+    fn is_from_outside(&self) -> bool {
+        self.frontend.kind != FrontendKind::CLUSTER_IP
+            && !(self.is_from_pod || self.is_rerouted || self.is_at(DeviceFlags::POD_SIDE) || self.is_from_overlay())
+    }
+
     /// IPv4 datagrams and SCTP may count on a router to cut them up, which the stack does and a redirect does not.
     #[inline(always)]
     fn can_need_fragments(&self) -> bool {
@@ -167,9 +179,13 @@ impl Way {
             self.rule.to.side = Side::INGRESS;
             return self.masquerade(tuple.dst);
         }
+        let is_direct = is_local && !is_host && !is_hairpin && request.is_from_outside();
         if request.suits_dsr(tables) {
             if is_local {
                 self.rule.path = Path::DSR_BACKEND;
+                if is_direct {
+                    self.go_direct(tables, routes, request, false);
+                }
                 return;
             }
             self.rule.to.src = tables.node_address(backend.node, tuple.is_v6());
@@ -179,13 +195,16 @@ impl Way {
             }
             self.rule.to.src = tuple.src;
         }
+        if is_direct && self.go_direct(tables, routes, request, request.needs_masquerade(tables)) {
+            self.rule.path = Path::DIRECT;
+            return;
+        }
         if is_host || !(request.needs_masquerade(tables) || is_hairpin || request.is_rerouted) {
             return;
         }
         // A pod's traffic, in or out, goes through the stack so that NetworkPolicy sees it. So does an overlay's, whose
         // replies may need a route's `encap`.
-        let is_from_overlay = request.is_at(DeviceFlags::TUNNEL) && !request.is_at(DeviceFlags::L3);
-        if !(is_local || is_pod_side || is_from_overlay)
+        if !(is_local || is_pod_side || request.is_from_overlay())
             && let Exit::Watched(exit) = self.exit(tables, routes)
             && (!request.can_need_fragments() || exit.mtu == request.device.mtu)
             && self.masquerade_by_route(exit)
@@ -196,6 +215,38 @@ impl Way {
             // Between the two stages the tuple must not be one that a direct connection would have.
             self.moves_port = true;
         }
+    }
+
+    /// For a client whose packet another node has encapsulated. Follows [`Self::aim_at`].
+    #[inline(always)]
+    pub fn plan_decapsulation<'a>(&mut self, tables: &impl Tables, routes: &mut impl Routes<'a>, request: &Request) {
+        self.rule.path = Path::DSR_BACKEND;
+        if !tables.is_own_address(&self.rule.to.dst) && self.go_direct(tables, routes, request, false) {
+            // The request came from the entry node, which is not the way back.
+            self.reply_action = Action::ROUTE;
+        }
+    }
+
+    /// With `--routing direct`, takes the flow past the stack to a local pod. Returns whether it can.
+    #[inline(always)]
+    fn go_direct<'a>(
+        &mut self,
+        tables: &impl Tables,
+        routes: &mut impl Routes<'a>,
+        request: &Request,
+        masquerades: bool,
+    ) -> bool {
+        const UNSUITED: DeviceFlags = DeviceFlags::STACKED.union(DeviceFlags::IPVLAN_PARENT).union(DeviceFlags::TUNNEL);
+        if tables.routing().contains(RoutingFlags::DIRECT)
+            && let Exit::Watched(exit) = self.exit(tables, routes)
+            && !exit.flags.intersects(UNSUITED)
+            && (!request.can_need_fragments() || exit.mtu == request.device.mtu)
+            && (!masquerades || self.masquerade_by_route(exit))
+        {
+            (self.rule.action, self.rule.to.side) = (Action::ROUTE, Side::INGRESS);
+            self.rule.flags |= FlowFlags::DIRECT;
+        }
+        self.rule.has(FlowFlags::DIRECT)
     }
 
     /// For a client on the node, or behind a device with no programs, whose packet is about to leave.
@@ -264,5 +315,5 @@ impl Way {
 /// The node's marks, rules or IPsec policies could concern the flow.
 #[inline(always)]
 pub fn must_cross_stack(tables: &impl Tables, rule: &Rule) -> bool {
-    tables.routing().contains(RoutingFlags::STACK) && !rule.has(FlowFlags::STAYS_ON_NODE)
+    tables.routing().contains(RoutingFlags::STACK) && !rule.has(FlowFlags::STAYS_ON_NODE.union(FlowFlags::DIRECT))
 }

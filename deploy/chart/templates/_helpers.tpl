@@ -132,6 +132,7 @@ volumeMounts:
   "connected-udp" .Values.connectedUDP
   "external-path" .Values.externalPath
   "routing" .Values.routing
+  "xdp" .Values.xdp
   "external-ips" (join "," .Values.externalIPs)
   "mesh-namespaces" (join "," .Values.meshNamespaces)
   "pod-device-wait" .Values.podDeviceWait

@@ -1,29 +1,39 @@
 //! The server filter: says that a packet has no entry, without a lookup. It may only err towards "perhaps".
 
 use shunt_common::{
-    AddrPort,
-    conntrack::{filter_slot, servers},
-    flow::{Rule, Tuple},
+    Port,
+    conntrack::{filter_group, filter_slot, filter_slot_of},
+    flow::{Rule, Side, Tuple},
 };
 
 use crate::maps::{SERVER_FILTER, SETTINGS, Table};
 
 #[inline(always)]
-pub fn may_have(server: &AddrPort) -> bool {
-    let (Some(slot), Some(settings)) = (SERVER_FILTER.get(filter_slot(server)), SETTINGS.get(0)) else { return true };
+fn is_set(slot: u32) -> bool {
+    let (Some(slot), Some(settings)) = (SERVER_FILTER.get(slot), SETTINGS.get(0)) else { return true };
     *slot >= settings.oldest_generation
+}
+
+/// Whether some entry could have this key.
+#[inline(always)]
+pub fn may_have(key: &Tuple) -> bool {
+    is_set(filter_slot(filter_group(&key.dst, key.dst_port, key.proto), false, key.side))
+        || is_set(filter_slot(filter_group(&key.src, key.src_port, key.proto), true, key.side))
+}
+
+/// Whether some entry could take replies from this port of the packet's destination, at that side of a device.
+#[inline(always)]
+pub fn may_have_replies(request: &Tuple, port: Port, side: Side) -> bool {
+    is_set(filter_slot(filter_group(&request.dst, port, request.proto), true, side))
 }
 
 /// Comes before the entry is stored.
 #[inline(never)]
 pub fn add(key: &Tuple, rule: &Rule) {
-    let Some(settings) = SETTINGS.get(0) else { return };
-    for server in &servers(key, rule) {
-        // A write would take the cache line from every other CPU.
-        if let Some(slot) = SERVER_FILTER.find(&filter_slot(server))
-            && *slot != settings.generation
-        {
-            *slot = settings.generation;
-        }
+    // A write would take the cache line from every other CPU.
+    if let (Some(slot), Some(settings)) = (SERVER_FILTER.find(&filter_slot_of(key, rule)), SETTINGS.get(0))
+        && *slot != settings.generation
+    {
+        *slot = settings.generation;
     }
 }

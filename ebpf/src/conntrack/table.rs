@@ -3,7 +3,7 @@
 //! A flow's `state` word decides races: whoever changes it also changes the counts, and whoever clears it removes the flow.
 
 use shunt_common::{
-    conntrack::{Entry, Limits, Queue, State, Ticket, Usage, quota_of},
+    conntrack::{Entry, Limits, Queue, State, Usage, quota_of},
     flow::Tuple,
     tcp::Direction,
     time::Ticks,
@@ -59,9 +59,9 @@ pub fn insert_original(key: &Tuple, entry: &mut Entry, now: Ticks) -> bool {
     is_stored
 }
 
-#[inline(never)]
+#[inline(always)]
 fn push_ticket(key: &Tuple, queue: Queue, now: Ticks) -> bool {
-    QueueId::new(quota_of(key.proto), queue).push(&Ticket { key: *key, queued_at: now, _pad: 0 })
+    QueueId::new(quota_of(key.proto), queue).push(key, now)
 }
 
 /// Gives the entry at `key` a new ticket, which voids any other.

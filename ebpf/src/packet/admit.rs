@@ -42,35 +42,62 @@ pub struct Admission {
     pub choice: Choice,
     way: Way,
     /// A tuple to ask conntrack or the kernel about.
-    probe: Tuple,
+    pub probe: Tuple,
     route: Route,
     draft: Draft,
 }
 
-/// The cheap test that lets other people's packets go.
+/// The first test that lets other people's packets go. It needs no hash table.
 #[inline(always)]
 pub fn may_concern_us<const INGRESS: bool>(skb: Skb, packet: &Packet, config: &Config) -> bool {
     let tuple = &packet.tuple;
-    if !packet.has(Flags::OPENS) {
-        if !INGRESS {
-            // A rerouted flow gets its SNAT stage in mid-stream.
-            return maps::routing().flags.contains(RoutingFlags::STACK)
-                && !packet.has(Flags::RELATED)
-                && filter::may_have(&tuple.destination());
-        }
-        if !(config.flags.contains(ConfigFlags::ADOPTS_FLOWS) || packet.has(Flags::ENCAPSULATED)) {
-            return false;
-        }
-    } else if !INGRESS && tuple.proto == Proto::UDP {
-        // SNAT can look for the node's own sockets, but not for the flows that the kernel masquerades.
-        if skb.ingress_ifindex() != 0 || config.node_ports.contains(tuple.src_port) {
-            note_if_from_node(tuple);
-        }
+    may_be_for_frontend::<INGRESS>(packet, config)
+        || may_be_claimed::<INGRESS>(packet)
+        || !INGRESS && is_worth_noting(skb, tuple, config)
+}
+
+#[inline(always)]
+fn may_be_for_frontend<const INGRESS: bool>(packet: &Packet, config: &Config) -> bool {
+    (packet.has(Flags::OPENS) || INGRESS && config.flags.contains(ConfigFlags::ADOPTS_FLOWS))
+        && config.may_serve(packet.tuple.dst_port, packet.tuple.proto)
+}
+
+/// It may be in a flow's second stage, or its replies may be another flow's.
+#[inline(always)]
+fn may_be_claimed<const INGRESS: bool>(packet: &Packet) -> bool {
+    let (tuple, opens) = (&packet.tuple, packet.has(Flags::OPENS));
+    let has_replies = |port, side| filter::may_have_replies(tuple, port, side);
+    if INGRESS {
+        return opens && has_replies(tuple.dst_port, Side::EGRESS);
+    }
+    let routing = maps::routing().flags;
+    // A rerouted flow gets its SNAT stage in mid-stream.
+    (opens || routing.contains(RoutingFlags::STACK) && !packet.has(Flags::RELATED))
+        && (has_replies(tuple.dst_port, Side::EGRESS)
+            || opens && has_replies(tuple.dst_port, Side::INGRESS)
+            || routing.intersects(RoutingFlags::NETFILTER_DNAT | RoutingFlags::STACK)
+                && has_replies(tuple.dst_port.xor(FLIPPED_PORT_BIT), Side::EGRESS))
+}
+
+/// SNAT can look for the node's own sockets, but not for the UDP flows that the kernel masquerades.
+#[inline(always)]
+fn is_worth_noting(skb: Skb, tuple: &Tuple, config: &Config) -> bool {
+    tuple.proto == Proto::UDP && (skb.ingress_ifindex() != 0 || config.node_ports.contains(tuple.src_port))
+}
+
+/// The second test, for a packet that has no flow.
+#[inline(never)]
+pub fn concerns_us<const INGRESS: bool>(skb: Skb, packet: &Packet, config: &Config, probe: &mut Tuple) -> bool {
+    let tuple = &packet.tuple;
+    if !INGRESS && packet.has(Flags::OPENS) && is_worth_noting(skb, tuple, config) {
+        note_if_from_node(tuple);
     }
     packet.has(Flags::ENCAPSULATED)
-        || packet.has(Flags::OPENS) && filter::may_have(&tuple.destination())
-        || config.node_ports.contains(tuple.dst_port)
-        || config.may_serve(tuple.dst_port, tuple.proto) && is_frontend(tuple)
+        || may_be_for_frontend::<INGRESS>(packet, config)
+            && (config.node_ports.contains(tuple.dst_port) || is_frontend(tuple))
+        || may_be_claimed::<INGRESS>(packet)
+            && (first_stage(packet, probe).is_some()
+                || !INGRESS && claimant(packet, Side::INGRESS, tuple.dst_port, probe).is_some())
 }
 
 #[inline(never)]
@@ -91,18 +118,9 @@ fn note_if_from_node(tuple: &Tuple) {
     }
 }
 
-/// Leaves the new flow in `flow`, which has the previous one if that is rerouted. Returns whether to count it.
+/// Follows [`plan`], and leaves the new flow in `flow`. Returns whether to count it.
 #[inline(always)]
-pub fn new_flow<const INGRESS: bool>(
-    skb: Skb,
-    packet: &Packet,
-    hook: &Hook,
-    admission: &mut Admission,
-    flow: &mut Flow,
-) -> Staged<bool> {
-    // Read before the backend is, so that a change meanwhile is noticed by the next packet.
-    admission.draft.original.epoch = Maps::get().ok_or(Stop::PASS)?.0.epoch;
-    plan::<INGRESS>(skb, packet, hook, admission, flow)?;
+pub fn open(skb: Skb, packet: &Packet, hook: &Hook, admission: &mut Admission, flow: &mut Flow) -> Staged<bool> {
     let Admission { way, choice, draft, .. } = admission;
     way.suit_firewall(&Maps::get().ok_or(Stop::PASS)?, &packet.tuple, &hook.device);
     way.rule.flags.set(FlowFlags::ADOPTED, !packet.has(Flags::OPENS));
@@ -134,14 +152,22 @@ fn fill_draft(skb: Skb, packet: &Packet, now: Ticks, way: &Way, draft: &mut Draf
     reply.macs = link::reply_macs(skb, packet.link_len);
 }
 
-/// Works out `admission.way`.
-#[inline(never)]
-fn plan<const INGRESS: bool>(skb: Skb, packet: &Packet, hook: &Hook, admission: &mut Admission, old: &Flow) -> Staged {
+/// Works out `admission.way`. `old` is the previous flow, if that is rerouted.
+#[inline(always)]
+pub fn plan<const INGRESS: bool>(
+    skb: Skb,
+    packet: &Packet,
+    hook: &Hook,
+    admission: &mut Admission,
+    old: &Flow,
+) -> Staged {
+    // Read before the backend is, so that a change meanwhile is noticed by the next packet.
+    admission.draft.original.epoch = Maps::get().ok_or(Stop::PASS)?.0.epoch;
     admission.way = Way::new(&packet.tuple, skb.ifindex());
     admission.choice.begin(&packet.tuple);
     let is_rerouted = admission.previous == Outcome::Rerouted;
     if INGRESS && packet.has(Flags::ENCAPSULATED) {
-        return accept_encapsulated(packet, admission);
+        return accept_encapsulated(skb, packet, hook, admission);
     }
     if !INGRESS && !is_rerouted && is_second_stage(packet, hook, admission)? {
         return Ok(());
@@ -168,7 +194,8 @@ fn plan<const INGRESS: bool>(skb: Skb, packet: &Packet, hook: &Hook, admission: 
 
 /// Admits an encapsulated packet's flow, only to a backend that the same client could have reached from here.
 #[inline(never)]
-fn accept_encapsulated(packet: &Packet, Admission { choice, way, .. }: &mut Admission) -> Staged {
+fn accept_encapsulated(skb: Skb, packet: &Packet, hook: &Hook, admission: &mut Admission) -> Staged {
+    let Admission { choice, way, probe, route, .. } = admission;
     // Another node's NodePort may be at an address that its Node object does not list.
     let is_frontend = choice.find_frontend() || choice.find_node_port();
     if !is_frontend
@@ -178,7 +205,9 @@ fn accept_encapsulated(packet: &Packet, Admission { choice, way, .. }: &mut Admi
         return Err(Stop::ignore(Reason::DSR_NO_SUCH_BACKEND));
     }
     way.aim_at(&choice.frontend, &choice.backend);
-    way.rule.path = Path::DSR_BACKEND;
+    let (tuple, device, frontend) = (&packet.tuple, &hook.device, &choice.frontend);
+    let request = Request { tuple, device, frontend, is_from_pod: false, is_rerouted: false };
+    way.plan_decapsulation(&Maps::get().ok_or(Stop::PASS)?, &mut KernelRoutes { skb, packet, probe, route }, &request);
     if choice.admits_client() { Ok(()) } else { Err(Stop::drop(Reason::SOURCE_RANGE)) }
 }
 
@@ -289,22 +318,30 @@ fn find_way<const INGRESS: bool>(skb: Skb, packet: &Packet, hook: &Hook, admissi
 }
 
 /// The flags of the reply entry that would take this packet's replies, if they came from `port` and met `side`.
-#[inline(always)]
+#[inline(never)]
 fn claimant(packet: &Packet, side: Side, port: Port, probe: &mut Tuple) -> Option<FlowFlags> {
+    if !filter::may_have_replies(&packet.tuple, port, side) {
+        return None;
+    }
     *probe = packet.tuple.reversed();
     (probe.side, probe.src_port) = (side, port);
     table::find(probe).map(|entry| entry.rule.flags).filter(|flags| flags.contains(FlowFlags::REPLY))
 }
 
+/// The flags of the flow that could have made this packet as it arrived at the node.
+#[inline(always)]
+fn first_stage(packet: &Packet, probe: &mut Tuple) -> Option<FlowFlags> {
+    let port = packet.tuple.dst_port;
+    claimant(packet, Side::EGRESS, port, probe).or_else(|| {
+        let flags = claimant(packet, Side::EGRESS, port.xor(FLIPPED_PORT_BIT), probe)?;
+        flags.contains(FlowFlags::PORT_FLIPPED).then_some(flags)
+    })
+}
+
 /// Whether the packet was translated as it arrived, and is yet to be masqueraded. If so, plans that.
 #[inline(never)]
 fn is_second_stage(packet: &Packet, hook: &Hook, Admission { way, probe, .. }: &mut Admission) -> Staged<bool> {
-    let port = packet.tuple.dst_port;
-    let first_stage = claimant(packet, Side::EGRESS, port, probe).or_else(|| {
-        let flags = claimant(packet, Side::EGRESS, port.xor(FLIPPED_PORT_BIT), probe)?;
-        flags.contains(FlowFlags::PORT_FLIPPED).then_some(flags)
-    });
-    let Some(flags) = first_stage else { return Ok(false) };
+    let Some(flags) = first_stage(packet, probe) else { return Ok(false) };
     let (is_rerouted, source) = (flags.contains(FlowFlags::REROUTED), hook.device.source.of(packet.is_v6()));
     if !flags.contains(FlowFlags::MASQUERADE) || !(is_rerouted || packet.has(Flags::OPENS)) || source == Addr::ZERO {
         return Err(Stop::PASS);

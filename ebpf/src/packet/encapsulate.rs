@@ -1,32 +1,35 @@
 //! Direct server return, at the entry node: puts a client's packet in Geneve for the backend's node.
 
-use aya_ebpf::bindings::{
-    BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
-    bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
-};
 use shunt_common::{
     AddrPort, Port,
     flow::{FLIPPED_PORT_BIT, Rule, Tuple},
     hash,
+    node::Config,
     routing::{DNAT_PRIORITY, RoutingFlags},
-    wire::{DsrHeader, Proto, UDP_LEN, V6_MIN_MTU, ip_header_len},
+    wire::{DsrHeader, Proto, V6_MIN_MTU, ip_header_len},
 };
 
 use super::{
     frame::{Done, FrameMut, Refused},
-    headers::Packet,
-    nat,
+    headers::{IpHeader, Packet},
+    nat::{self, Header},
     skb::{Skb, Tag},
 };
 use crate::maps::{self, CONFIG};
 
 /// Its source port spreads flows over the network's paths and receive queues.
-#[inline(never)]
-pub fn outer_tuple(inner: &Tuple, rule: &Rule, outer: &mut Tuple) {
-    let Some(config) = CONFIG.get(0) else { return };
+#[inline(always)]
+pub fn outer_tuple(config: &Config, inner: &Tuple, v6: bool, rule: &Rule) -> Tuple {
     let entropy = Port::new(hash::endpoint(&inner.src, inner.src_port, 1) as u16 | 0xc000);
-    let from = AddrPort::new(config.node.of(inner.is_v6()), entropy);
-    *outer = Tuple::new(from, AddrPort::new(rule.to.src, config.dsr_port), Proto::UDP, inner.side);
+    let from = AddrPort::new(config.node.of(v6), entropy);
+    Tuple::new(from, AddrPort::new(rule.to.src, config.dsr_port), Proto::UDP, inner.side)
+}
+
+#[inline(never)]
+pub fn write_outer_tuple(inner: &Tuple, rule: &Rule, outer: &mut Tuple) {
+    if let Some(config) = CONFIG.get(0) {
+        *outer = outer_tuple(config, inner, inner.is_v6(), rule);
+    }
 }
 
 /// Readies the outer tuple for the stack, which takes no packet from outside that has the node's own source.
@@ -44,29 +47,28 @@ pub fn address_for_stack(skb: Skb, packet: &Packet, outer: &mut Tuple) {
 #[inline(never)]
 pub fn set_outer_source(skb: Skb, packet: &Packet) -> Done {
     let source = CONFIG.get(0).ok_or(Refused)?.node.of(packet.is_v6());
-    nat::write_addresses(skb, packet, [&source, &packet.ip.dst], 0, None).map(drop)
+    let change = nat::address_change(packet, &source, &packet.ip.dst);
+    Header::of(packet, 0).write_addresses(skb, [&source, &packet.ip.dst], change, None)
 }
 
-#[inline(never)]
-pub fn add_headers(skb: Skb, packet: &Packet, outer: &Tuple, rule: &Rule) -> Done {
-    let (ip, v6) = (&packet.ip, packet.is_v6());
-    // Only the TTL changes.
-    nat::write_addresses(skb, packet, [&ip.src, &ip.dst], 1, None)?;
-    let family = if v6 { BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 } else { BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 };
-    let flags = family | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_FIXED_GSO;
-    skb.adjust_room(DsrHeader::overhead(v6) as i32, BPF_ADJ_ROOM_MAC, flags)?;
+#[inline(always)]
+pub fn add_headers(frame: impl FrameMut, inner: Header, ip: &IpHeader, outer: &Tuple, rule: &Rule) -> Done {
+    let (l3, v6) = (inner.l3, inner.is_v6);
+    inner.write_ttl(frame)?;
+    frame.make_room_for_dsr(v6)?;
     let udp_len = ip.total_len() + DsrHeader::overhead(v6) - ip_header_len(v6);
     // The ECN bits stay inside: a mark on the outer header would be lost with it.
-    nat::write_ip_header(skb, ip.l3, outer, ip.tos & !3, udp_len)?;
-    let udp = ip.l3 + ip_header_len(packet.is_v6());
+    let tos = ip.tos & !3;
     // No UDP checksum: the inner packet has its own (RFC 6935).
-    skb.write_summed(udp, &[outer.ports(), (udp_len as u16).to_be().into()])?;
-    skb.write_summed(udp + UDP_LEN, &DsrHeader::new(packet.is_v6(), rule.to.dst_port))?;
-    let address = udp + UDP_LEN + size_of::<DsrHeader>() as u32;
-    if packet.is_v6() {
-        skb.write_summed(address, &rule.to.dst)
+    let (ports, length) = (outer.ports(), u32::from((udp_len as u16).to_be()));
+    let [a, b, c, d]: [u32; 4] = bytemuck::cast(DsrHeader::new(v6, rule.to.dst_port));
+    if v6 {
+        let [e, f, g, h] = rule.to.dst.words();
+        frame.write_summed(l3, &nat::v6_header(outer, tos, udp_len))?;
+        frame.write_summed(l3 + ip_header_len(true), &[ports, length, a, b, c, d, e, f, g, h])
     } else {
-        skb.write_summed(address, &rule.to.dst.last_word())
+        let [v, w, x, y, z] = nat::v4_header(outer, tos, udp_len);
+        frame.write_summed(l3, &[v, w, x, y, z, ports, length, a, b, c, d, rule.to.dst.last_word()])
     }
 }
 

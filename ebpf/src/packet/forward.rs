@@ -139,7 +139,7 @@ fn find_route<const INGRESS: bool>(skb: Skb, packet: &Packet, rule: &Rule, out: 
     let overhead = if encapsulates { DsrHeader::overhead(packet.is_v6()) } else { 0 };
     out.routed = rule.to;
     if encapsulates {
-        encapsulate::outer_tuple(&packet.tuple, rule, &mut out.routed);
+        encapsulate::write_outer_tuple(&packet.tuple, rule, &mut out.routed);
     } else if out.action == Action::ROUTE {
         // `ip rule` sees a packet before it is masqueraded.
         out.routed.src = packet.tuple.src;
@@ -173,8 +173,8 @@ fn find_route<const INGRESS: bool>(skb: Skb, packet: &Packet, rule: &Rule, out: 
 
 /// The length of the IP packet, or of the longest that an aggregate will be cut into.
 #[inline(always)]
-fn wire_length(skb: Skb, packet: &Packet) -> u32 {
-    match skb.gso_size() {
+pub fn wire_length(frame: impl Frame, packet: &Packet) -> u32 {
+    match frame.gso_size() {
         0 => packet.ip.total_len(),
         // Its sender cut it to the path's MTU, into pieces whose sizes do not show here.
         SCTP_AGGREGATE => packet.ip.header_len(),

@@ -52,24 +52,28 @@ fn key_of(packet: &Packet) -> DatagramKey {
 #[inline(never)]
 pub fn complete(skb: Skb, packet: &mut Packet) -> Staged {
     let (key, now) = (key_of(packet), maps::now());
-    let known = DATAGRAM_PORTS.find(&key).filter(|known| time::since(known.seen_at, now) < LIFETIME);
+    let known = DATAGRAM_PORTS.find(&key).filter(|known| known.is_current(now));
     if packet.has(Flags::FIRST_FRAGMENT) {
         if known.is_some_and(|known| known.proto == 0) {
             packet.set(Flags::OVERTAKEN);
         }
         packet.snat_id = next_id();
         let (ports, proto) = (packet.tuple.ports(), packet.tuple.proto.0.into());
-        DATAGRAM_PORTS.put(&key, &Datagram { ports, proto, snat_id: packet.snat_id, seen_at: now });
+        DATAGRAM_PORTS.put(
+            &key,
+            &Datagram { ports, proto, snat_id: packet.snat_id, seen_at: now, balance: packet.ip.fragment_share },
+        );
         return Ok(());
     }
     if let Some(first) = known.filter(|known| known.proto != 0) {
+        (first.balance, first.seen_at) = (first.balance.wrapping_add(packet.ip.fragment_share), now);
         packet.set_ports(first.ports);
         (packet.tuple.proto, packet.snat_id) = (Proto(first.proto as u8), first.snat_id);
         return Ok(());
     }
     // The node sends its own in order, and so does a router that has reassembled them.
     if packet.is_ingress() {
-        DATAGRAM_PORTS.put(&key, &Datagram { ports: 0, proto: 0, snat_id: 0, seen_at: now });
+        DATAGRAM_PORTS.put(&key, &Datagram { ports: 0, proto: 0, snat_id: 0, seen_at: now, balance: 0 });
         keep(skb, packet.link_len, &key, now);
     }
     Err(Stop::PASS)

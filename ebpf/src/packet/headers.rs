@@ -29,6 +29,9 @@ impl Flags {
     /// It came encapsulated for DSR. Everything else describes the inner packet.
     pub const ENCAPSULATED: Self = Self(1 << 8);
 
+    /// Whole TCP or UDP, straight after a bare IP header, with all headers in the frame's first piece.
+    pub const PLAIN: Self = Self(1 << 9);
+
     pub const FRAGMENT: Self = Self::FIRST_FRAGMENT.or(Self::LATER_FRAGMENT);
     /// Packets that belong to a flow but say nothing of its state.
     pub const RELATED: Self = Self::LATER_FRAGMENT.or(Self::ICMP_ERROR);
@@ -55,6 +58,8 @@ pub struct IpHeader {
     /// The offset after the IP packet's last byte.
     pub end: u32,
     pub fragment_id: u32,
+    /// The last fragment's offset, or else minus this one's length. A whole datagram's shares sum to zero.
+    pub fragment_share: i32,
     /// How far from `l3` an IPv6 fragment header has that id.
     pub fragment_id_at: u32,
     /// The header's word that has the TTL, as it stands in the packet.
@@ -99,6 +104,12 @@ pub struct Packet {
 }
 
 impl Packet {
+    #[inline(always)]
+    pub fn blank() -> Self {
+        // SAFETY: it holds only integers.
+        unsafe { core::mem::zeroed() }
+    }
+
     /// Any of `flags` is set.
     #[inline(always)]
     pub fn has(&self, flags: Flags) -> bool {
@@ -113,6 +124,11 @@ impl Packet {
     #[inline(always)]
     pub fn set_ports(&mut self, ports: u32) {
         (self.tuple.src_port, self.tuple.dst_port) = (Port(ports as u16), Port((ports >> 16) as u16));
+    }
+
+    #[inline(always)]
+    pub fn is_for(&self, udp_port: Port) -> bool {
+        self.tuple.dst_port == udp_port && self.tuple.proto == Proto::UDP
     }
 
     #[inline(always)]

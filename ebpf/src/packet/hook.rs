@@ -1,25 +1,31 @@
 //! Where and when a packet is seen.
 
 use shunt_common::{
-    node::{Device, DeviceFlags},
+    node::{Device, DeviceFlags, control},
     time::Ticks,
 };
 
 use super::skb::{PACKET_OTHERHOST, Skb};
-use crate::maps::{self, DEVICES};
+use crate::maps::{self, CONTROL, DEVICES};
 
 #[repr(C)]
 pub struct Hook {
     /// All zero if the agent has yet to describe it.
     pub device: Device,
     pub now: Ticks,
+    /// As it was before any route was looked up.
+    pub generation: u32,
+}
+
+#[inline(always)]
+pub fn generation() -> u32 {
+    CONTROL.get(control::GENERATION).copied().unwrap_or(0)
 }
 
 impl Hook {
     /// Returns whether the device is known.
     #[inline(always)]
-    pub fn read(&mut self, skb: Skb) -> bool {
-        self.now = maps::now();
+    pub fn read_device(&mut self, skb: Skb) -> bool {
         let device = maps::find(&DEVICES, &skb.ifindex());
         match &device {
             Some(device) => self.device = **device,

@@ -35,7 +35,7 @@ pub fn protects_here(skb: Skb, hook: &Hook, tuple: &Tuple) -> bool {
 #[inline(always)]
 pub fn forbids_dsr(skb: Skb, inner: &Tuple, rule: &Rule, probe: &mut Tuple) -> bool {
     has_policies() && {
-        encapsulate::outer_tuple(inner, rule, probe);
+        encapsulate::write_outer_tuple(inner, rule, probe);
         matches_a_policy(probe, skb.mark()) || {
             *probe = Tuple::new(probe.source(), rule.backend(), inner.proto, inner.side);
             matches_a_policy(probe, skb.mark())

@@ -1,6 +1,7 @@
 //! The packet path: TC programs that translate what the socket hooks cannot see.
 //!
-//! `pipeline` takes each packet through these stages. A stage imports only earlier ones, and what they share.
+//! `pipeline` and `slow_path` take each packet through these stages.
+//! A stage imports only earlier ones, and what they share.
 //!
 //! | Stage | Makes |
 //! |---|---|
@@ -9,7 +10,10 @@
 //! | `admit` | Otherwise a new `Flow` |
 //! | `forward` | The `Forwarding`: where this packet goes |
 //! | `rewrite`, `send` | The `Verdict` |
+//! | `shortcut` | A record of all that, by which the next packets go from `track` straight to their verdict |
 //! | `reject` | The answer to a packet that a stage has stopped |
+//!
+//! `xdp` runs the same `parse`, `track` and `shortcut` in the driver.
 
 mod admit;
 mod decapsulate;
@@ -34,11 +38,15 @@ mod rewrite;
 mod route;
 mod sctp;
 mod send;
+mod shortcut;
 mod skb;
+mod slow_path;
 mod stop;
 mod track;
 mod upkeep;
+mod values;
 mod verdict;
+mod xdp;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
 use shunt_common::wire::ETHERNET_LEN;

@@ -9,7 +9,7 @@ use shunt_common::{
 };
 
 use super::{
-    frame::{Done, FrameMut, Refused},
+    frame::{Done, FrameMut},
     headers::{Flags, Packet},
     sctp,
 };
@@ -27,53 +27,108 @@ pub fn translate(frame: impl FrameMut, packet: &Packet, rule: &Rule, hops: u32, 
         return translate_error(frame, packet, to, hops);
     }
     let is_routine = !packet.has(Flags::LATER_FRAGMENT.or(Flags::NO_CHECKSUM)) && to.proto != Proto::SCTP;
-    // Each write is a call into the kernel, so ports that follow the addresses go with them.
-    let joins_ports = is_routine && ip.l4 == ip.l3 + 20;
-    let addresses = write_addresses(frame, packet, [&to.src, &to.dst], hops, joins_ports.then_some(to.ports()))?;
+    let header = Header::of(packet, hops);
+    if is_routine {
+        let changes = [address_change(packet, &to.src, &to.dst), Sum::ZERO.change(old_ports, to.ports()).fold32()];
+        translate_whole(frame, header, ip.l4, to, changes)?;
+    } else {
+        header.write_addresses(frame, [&to.src, &to.dst], address_change(packet, &to.src, &to.dst), None)?;
+        translate_odd_ports(frame, packet, to, sctp)?;
+    }
     if packet.has(Flags::FRAGMENT) && !rule.is_reply() && to.src != ip.src {
-        replace_ip_id(frame, packet)?;
+        replace_ip_id(frame, packet)
+    } else {
+        Ok(())
     }
-    if !is_routine {
-        return translate_odd_ports(frame, packet, to, sctp);
-    }
-    let field = ip.l4 + checksum_offset(to.proto);
+}
+
+/// For a packet that has its ports, and an Internet checksum over them. `changes` are those of its addresses and ports.
+#[inline(always)]
+pub fn translate_whole(
+    frame: impl FrameMut,
+    header: Header,
+    l4: u32,
+    to: &Tuple,
+    [addresses, ports]: [u32; 2],
+) -> Done {
+    // Each write to an skb is a call into the kernel, so ports that follow the addresses go with them.
+    let joins_ports = l4 == header.l3 + 20;
+    header.write_addresses(frame, [&to.src, &to.dst], addresses, joins_ports.then_some(to.ports()))?;
+    let field = l4 + checksum_offset(to.proto);
     // A UDP checksum must not become zero, which means none.
     let flags = if to.proto == Proto::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
     frame.patch_l4_checksum(field, addresses, flags | BPF_F_PSEUDO_HDR)?;
-    if old_ports == to.ports() {
-        return Ok(());
-    }
     if !joins_ports {
-        frame.write(ip.l4, &to.ports())?;
+        frame.write(l4, &to.ports())?;
     }
-    frame.patch_l4_checksum(field, Sum::ZERO.change(old_ports, to.ports()).fold32(), flags)
+    frame.patch_l4_checksum(field, ports, flags)
 }
 
-/// Writes the IP header's addresses and TTL. Returns the change to the pseudo-header.
+/// What new addresses add to the pseudo-header.
 #[inline(always)]
-pub fn write_addresses(
-    frame: impl FrameMut,
-    packet: &Packet,
-    [src, dst]: [&Addr; 2],
-    hops: u32,
-    v4_ports: Option<u32>,
-) -> Result<u32, Refused> {
-    let (ip, old) = (&packet.ip, packet.ip.ttl_word);
+pub fn address_change(packet: &Packet, src: &Addr, dst: &Addr) -> u32 {
+    let ip = &packet.ip;
     if packet.is_v6() {
-        let ([a, b, c, d], [e, f, g, h]) = (src.words(), dst.words());
-        // IPv6 has no header checksum to make up for the change.
-        frame.write_summed(ip.l3 + 4, &[old.wrapping_sub(hops << 24), a, b, c, d, e, f, g, h])?;
-        return Ok(Sum::ZERO.change_addr(&ip.src, src).change_addr(&ip.dst, dst).fold32());
+        Sum::ZERO.change_addr(&ip.src, src).change_addr(&ip.dst, dst).fold32()
+    } else {
+        Sum::ZERO.change(ip.src.last_word(), src.last_word()).change(ip.dst.last_word(), dst.last_word()).fold32()
     }
-    let (src, dst) = (src.last_word(), dst.last_word());
-    let change = Sum::ZERO.change(ip.src.last_word(), src).change(ip.dst.last_word(), dst);
-    let ttl_and_proto = old.wrapping_sub(hops) & 0xffff;
-    let third = ttl_and_proto | u32::from(change.change(old & 0xffff, ttl_and_proto).patch((old >> 16) as u16)) << 16;
-    match v4_ports {
-        Some(ports) => frame.write(ip.l3 + 8, &[third, src, dst, ports])?,
-        None => frame.write(ip.l3 + 8, &[third, src, dst])?,
+}
+
+/// An IP header that is about to be rewritten.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub l3: u32,
+    pub is_v6: bool,
+    pub ttl_word: u32,
+    /// How much to lower its TTL by.
+    pub hops: u32,
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn of(packet: &Packet, hops: u32) -> Self {
+        Self { l3: packet.ip.l3, is_v6: packet.is_v6(), ttl_word: packet.ip.ttl_word, hops }
     }
-    Ok(change.fold32())
+
+    /// The word that has the TTL, and in IPv4 the checksum, after addresses with this `change`.
+    #[inline(always)]
+    fn new_ttl_word(self, change: u32) -> u32 {
+        let old = self.ttl_word;
+        if self.is_v6 {
+            return old.wrapping_sub(self.hops << 24);
+        }
+        let ttl_and_proto = old.wrapping_sub(self.hops) & 0xffff;
+        let checksum = Sum::ZERO.plus(change).change(old & 0xffff, ttl_and_proto).patch((old >> 16) as u16);
+        ttl_and_proto | u32::from(checksum) << 16
+    }
+
+    #[inline(always)]
+    pub fn write_ttl(self, frame: impl FrameMut) -> Done {
+        let word = self.new_ttl_word(0);
+        if self.is_v6 { frame.write_summed(self.l3 + 4, &word) } else { frame.write(self.l3 + 8, &word) }
+    }
+
+    /// Writes the TTL too.
+    #[inline(always)]
+    pub fn write_addresses(
+        self,
+        frame: impl FrameMut,
+        [src, dst]: [&Addr; 2],
+        change: u32,
+        v4_ports: Option<u32>,
+    ) -> Done {
+        let word = self.new_ttl_word(change);
+        if self.is_v6 {
+            let ([a, b, c, d], [e, f, g, h]) = (src.words(), dst.words());
+            // IPv6 has no header checksum to make up for the change.
+            return frame.write_summed(self.l3 + 4, &[word, a, b, c, d, e, f, g, h]);
+        }
+        match v4_ports {
+            Some(ports) => frame.write(self.l3 + 8, &[word, src.last_word(), dst.last_word(), ports]),
+            None => frame.write(self.l3 + 8, &[word, src.last_word(), dst.last_word()]),
+        }
+    }
 }
 
 /// Behind one source address, two clients' datagrams with one id would be reassembled as one.
@@ -122,7 +177,8 @@ fn translate_error(frame: impl FrameMut, packet: &Packet, to: &Tuple, hops: u32)
 
     // A router's address stays, unless the flow's source is hidden from the receiver too.
     let source = if from.src == to.src { &ip.src } else { &to.src };
-    let outer = write_addresses(frame, packet, [source, &to.dst], hops, None)?;
+    let outer = address_change(packet, source, &to.dst);
+    Header::of(packet, hops).write_addresses(frame, [source, &to.dst], outer, None)?;
     if packet.is_v6() { frame.patch_l4_checksum(ip.l4 + 2, outer, BPF_F_PSEUDO_HDR) } else { Ok(()) }
 }
 
@@ -144,17 +200,28 @@ fn patch_quoted_checksum(frame: impl FrameMut, packet: &Packet, change: u32) -> 
 /// Writes a new IP header at `l3`.
 #[inline(never)]
 pub fn write_ip_header(frame: impl FrameMut, l3: u32, tuple: &Tuple, tos: u8, payload_len: u32) -> Done {
-    const DONT_FRAGMENT: u32 = 0x4000;
-    const TTL: u32 = 64;
-    let (tos, proto) = (u32::from(tos), u32::from(tuple.proto.0));
     if tuple.is_v6() {
-        frame.write_summed(l3, &[6 << 28 | tos << 20, payload_len << 16 | proto << 8 | TTL].map(u32::to_be))?;
-        frame.write_summed(l3 + 8, &tuple.src)?;
-        return frame.write_summed(l3 + 24, &tuple.dst);
+        frame.write_summed(l3, &v6_header(tuple, tos, payload_len))
+    } else {
+        frame.write_summed(l3, &v4_header(tuple, tos, payload_len))
     }
-    let first = (0x45 << 24 | tos << 16 | (20 + payload_len) & 0xffff).to_be();
-    let (second, third) = (DONT_FRAGMENT.to_be(), (TTL << 24 | proto << 16).to_be());
+}
+
+const TTL: u32 = 64;
+
+#[inline(always)]
+pub fn v4_header(tuple: &Tuple, tos: u8, payload_len: u32) -> [u32; 5] {
+    const DONT_FRAGMENT: u32 = 0x4000;
+    let first = (0x45 << 24 | u32::from(tos) << 16 | (20 + payload_len) & 0xffff).to_be();
+    let (second, third) = (DONT_FRAGMENT.to_be(), (TTL << 24 | u32::from(tuple.proto.0) << 16).to_be());
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
     let checksum = Sum::ZERO.plus(first).plus(second).plus(third).plus(src).plus(dst).field();
-    frame.write_summed(l3, &[first, second, third | u32::from(checksum) << 16, src, dst])
+    [first, second, third | u32::from(checksum) << 16, src, dst]
+}
+
+#[inline(always)]
+pub fn v6_header(tuple: &Tuple, tos: u8, payload_len: u32) -> [u32; 10] {
+    let ([a, b, c, d], [e, f, g, h]) = (tuple.src.words(), tuple.dst.words());
+    let second = payload_len << 16 | u32::from(tuple.proto.0) << 8 | TTL;
+    [(6 << 28 | u32::from(tos) << 20).to_be(), second.to_be(), a, b, c, d, e, f, g, h]
 }

@@ -22,41 +22,49 @@ struct Malformed;
 /// A later fragment gets no ports here.
 #[inline(always)]
 pub fn packet(frame: impl Frame, side: Side, link_len: u32, packet: &mut Packet) -> Staged {
-    (packet.flags, packet.tuple.side, packet.link_len, packet.ip.l3) = (Flags::NONE, side, link_len, link_len);
-    match frame.ether_type() {
-        ETHER_TYPE_V4 => {
-            if let Some([ip @ .., a, b, c, d]) = &frame.peek::<9>(link_len)
-                && ip4(ip, &mut packet.ip).is_ok()
-                && is_plain(frame, packet, link_len + 20, [a, b, c, d])
-            {
-                return Ok(());
-            }
-        }
-        ETHER_TYPE_V6 => {
-            packet.set(Flags::V6);
-            if let Some([ip @ .., a, b, c, d]) = &frame.peek::<14>(link_len)
-                && ip6(ip, &mut packet.ip).is_ok()
-                && is_plain(frame, packet, link_len + 40, [a, b, c, d])
-            {
-                return Ok(());
-            }
-        }
+    let is_plain = match frame.ether_type() {
+        ETHER_TYPE_V4 => plain::<false>(frame, side, link_len, packet),
+        ETHER_TYPE_V6 => plain::<true>(frame, side, link_len, packet),
         _ => return Err(Stop::PASS),
-    }
-    headers(frame, packet)
+    };
+    if is_plain { Ok(()) } else { headers(frame, packet) }
 }
 
-/// Finishes reading whole TCP or UDP straight after a bare IP header, which is nearly every packet, with no helper.
+/// Reads a packet that is [`Flags::PLAIN`], as nearly all are, with no helper. Returns whether it is one.
 #[inline(always)]
-fn is_plain(frame: impl Frame, packet: &mut Packet, l4: u32, header: [&u32; 4]) -> bool {
+pub fn plain<const V6: bool>(frame: impl Frame, side: Side, link_len: u32, packet: &mut Packet) -> bool {
+    packet.flags = if V6 { Flags::V6 } else { Flags::NONE };
+    (packet.tuple.side, packet.link_len, packet.ip.l3) = (side, link_len, link_len);
+    if V6 {
+        let Some(words) = frame.peek::<12>(link_len) else { return false };
+        let [ip @ .., a, b] = &*words;
+        ip6(ip, &mut packet.ip).is_ok() && is_plain(frame, packet, link_len + 40, [a, b])
+    } else {
+        let Some(words) = frame.peek::<7>(link_len) else { return false };
+        let [ip @ .., a, b] = &*words;
+        ip4(ip, &mut packet.ip).is_ok() && is_plain(frame, packet, link_len + 20, [a, b])
+    }
+}
+
+#[inline(always)]
+fn is_plain(frame: impl Frame, packet: &mut Packet, l4: u32, [ports, second]: [&u32; 2]) -> bool {
     let (tuple, ip) = (&mut packet.tuple, &packet.ip);
     (tuple.src, tuple.dst, tuple.proto) = (ip.src, ip.dst, ip.proto);
-    matches!(ip.proto, Proto::TCP | Proto::UDP)
-        && ip.l4 == l4
+    let is_plain = ip.l4 == l4
         && ip.fragment == Flags::NONE
         && ip.end <= frame.len()
-        && ip.end > l4
-        && transport(packet, header).is_ok()
+        && match ip.proto {
+            Proto::UDP => transport(packet, [ports, second, &0, &0]).is_ok(),
+            Proto::TCP => frame.peek::<2>(l4 + 8).is_some_and(|rest| {
+                let [ack, control] = &*rest;
+                transport(packet, [ports, second, ack, control]).is_ok()
+            }),
+            _ => false,
+        };
+    if is_plain {
+        packet.set(Flags::PLAIN);
+    }
+    is_plain
 }
 
 /// Reads the packet that starts at `packet.ip.l3`.
@@ -185,8 +193,14 @@ fn ip4(&[first, fragment, third, src, dst]: &[u32; 5], ip: &mut IpHeader) -> Res
     if fragment & 0x3fff != 0 {
         ip.fragment = if fragment & 0x1fff == 0 { Flags::FIRST_FRAGMENT } else { Flags::LATER_FRAGMENT };
         ip.fragment_id = fragment >> 16;
+        ip.fragment_share = share((fragment & 0x1fff) * 8, ip.end.wrapping_sub(ip.l4), fragment & 0x2000 != 0);
     }
     Ok(())
+}
+
+#[inline(always)]
+fn share(offset: u32, len: u32, has_more: bool) -> i32 {
+    if has_more { len.wrapping_neg() } else { offset }.cast_signed()
 }
 
 #[inline(always)]
@@ -226,8 +240,10 @@ fn skip_extensions(frame: impl Frame, ip: &mut IpHeader) -> Result<(), Malformed
         }
         if kind == FRAGMENT {
             (ip.fragment_id, ip.fragment_id_at) = (id, start.wrapping_sub(ip.l3) + 4);
+            let place = u32::from_be(first);
+            ip.fragment_share = share(place & 0xfff8, ip.end.wrapping_sub(ip.l4), place & 1 != 0);
             ip.fragment = Flags::FIRST_FRAGMENT;
-            if u32::from_be(first) & 0xfff8 != 0 {
+            if place & 0xfff8 != 0 {
                 ip.fragment = Flags::LATER_FRAGMENT;
                 // The protocol may be hidden behind more headers in the first fragment, whose record has it.
                 if is_extension(ip.proto) {

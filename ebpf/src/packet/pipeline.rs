@@ -1,51 +1,32 @@
-//! Takes a packet through the stages, and hands each the values that the earlier ones made.
+//! Takes a packet through the stages. Most packets end here: they are other people's, or their flow has a shortcut.
 
-use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shunt_common::{
     conntrack::Entry,
     flow::Side,
     node::Config,
-    report::{Event, Reason},
-    wire::Proto,
+    report::Reason,
+    wire::{ETHER_TYPE_V4, ETHER_TYPE_V6},
 };
 
 use super::{
-    admit::{self, Admission},
-    decapsulate, encapsulate,
-    forward::{self, Forwarding},
-    fragments,
+    admit, encapsulate, fragments,
+    frame::Frame,
     headers::{Flags, Packet},
-    hook::Hook,
-    mss, observe, parse,
-    reject::{self, Answer},
-    review::{self, Outcome},
-    rewrite, send,
+    hook, observe, parse, send, shortcut,
     skb::{Skb, Tag},
-    stop::{Staged, Stop},
-    track::{self, Flow},
+    slow_path,
+    track::{self, Finding},
+    values::Values,
     verdict::Verdict,
 };
-use crate::maps::{CONFIG, Table};
-
-/// The stack is too small for these. A TC program is not preempted, so one set for each CPU will do.
-#[repr(C)]
-struct Values {
-    packet: Packet,
-    hook: Hook,
-    flow: Flow,
-    admission: Admission,
-    forwarding: Forwarding,
-    clamp: mss::Clamp,
-    answer: Answer,
-    event: Event,
-}
-
-#[btf_map(name = "values")]
-static VALUES: PerCpuArray<Values, 1> = PerCpuArray::new();
+use crate::{
+    conntrack::filter,
+    maps::{self, CONFIG},
+};
 
 #[inline(always)]
 pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
-    let (Some(values), Some(config)) = (VALUES.find(&0), CONFIG.get(0)) else { return Verdict::NEXT };
+    let Some(config) = CONFIG.get(0) else { return Verdict::NEXT };
     let tag = skb.take_tag(config.redirect_tag);
     match tag {
         Some(Tag::ENCAPSULATED) if !INGRESS => {}
@@ -59,100 +40,65 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
         None if skb.has_vlan() => return Verdict::NEXT,
         None => {}
     }
-    let packet = &mut values.packet;
-    if let Err(stop) = read::<INGRESS>(skb, link_len, config, packet) {
-        if stop != Stop::PASS {
-            observe::not_served(skb, packet, 0, stop.reason(), &mut values.event);
-        }
-        return if stop.is_drop() { Verdict::DROP } else { Verdict::NEXT };
+    let is_v6 = match skb.ether_type() {
+        ETHER_TYPE_V4 if !is_bystander::<INGRESS, false>(skb, link_len, config) => false,
+        ETHER_TYPE_V6 if !is_bystander::<INGRESS, true>(skb, link_len, config) => true,
+        _ => return Verdict::NEXT,
+    };
+    let Some(values) = Values::get() else { return Verdict::NEXT };
+    let (packet, side) = (&mut values.packet, side::<INGRESS>());
+    let is_plain = if is_v6 {
+        parse::plain::<true>(skb, side, link_len, packet)
+    } else {
+        parse::plain::<false>(skb, side, link_len, packet)
+    };
+    if (!is_plain || INGRESS && packet.is_for(config.dsr_port))
+        && let Err(verdict) = slow_path::read(skb)
+    {
+        return verdict;
     }
-    if !INGRESS && tag.is_some() && is_for_dsr_port(packet, config) && !packet.has(Flags::RELATED) {
+    if !INGRESS && tag.is_some() && packet.is_for(config.dsr_port) && !packet.has(Flags::RELATED) {
         return encapsulate::set_outer_source(skb, packet).map_or(Verdict::DROP, |()| Verdict::NEXT);
     }
-    let entry = track::find(skb, packet);
-    if entry.is_none() && !admit::may_concern_us::<INGRESS>(skb, packet, config) {
-        return Verdict::NEXT;
+    match filter::may_have(&packet.tuple).then(|| track::find::<INGRESS>(skb, packet)).flatten() {
+        Some(entry) => follow::<INGRESS>(skb, config, values, entry),
+        None if admit::concerns_us::<INGRESS>(skb, packet, config, &mut values.admission.probe) => {
+            (values.hook.now, values.hook.generation) = (maps::now_by(config), hook::generation());
+            slow_path::serve::<INGRESS>(skb, None, Finding::Absent)
+        }
+        None => Verdict::NEXT,
     }
-    serve::<INGRESS>(skb, values, entry)
-}
-
-/// Makes `packet` describe what conntrack goes by: the inner packet, with its datagram's ports.
-#[inline(always)]
-pub fn read<const INGRESS: bool>(skb: Skb, link_len: u32, config: &Config, packet: &mut Packet) -> Staged {
-    let side = if INGRESS { Side::INGRESS } else { Side::EGRESS };
-    parse::packet(skb, side, link_len, packet)?;
-    if INGRESS && is_for_dsr_port(packet, config) {
-        decapsulate::inspect(skb, packet)?;
-    }
-    if packet.has(Flags::FRAGMENT) {
-        fragments::complete(skb, packet)?;
-    }
-    // Set again, so that the compiler knows it.
-    packet.tuple.side = side;
-    Ok(())
 }
 
 #[inline(always)]
-fn is_for_dsr_port(packet: &Packet, config: &Config) -> bool {
-    packet.tuple.dst_port == config.dsr_port && packet.tuple.proto == Proto::UDP
+const fn side<const INGRESS: bool>() -> Side {
+    if INGRESS { Side::INGRESS } else { Side::EGRESS }
 }
 
-/// Everything that other people's packets do not need.
+/// Parses into registers, so that only the fields which these tests need are read, and nothing is written.
 #[inline(always)]
-fn serve<const INGRESS: bool>(skb: Skb, values: &mut Values, entry: Option<&mut Entry>) -> Verdict {
-    if !values.hook.read(skb) && entry.is_none() {
-        return Verdict::NEXT;
-    }
-    values.admission.choice.frontend.id = 0;
-    let outcome = find_or_open::<INGRESS>(skb, values, entry).and_then(|()| deliver::<INGRESS>(skb, values));
-    let (verdict, reason) = match outcome {
-        Ok(verdict) => (verdict, Reason(0)),
-        Err(stop) => (give_up(skb, values, stop), stop.reason()),
-    };
-    observe::trace(skb, &values.packet, verdict, reason);
-    verdict
-}
-
-/// Fills `values.flow`.
-#[inline(always)]
-fn find_or_open<const INGRESS: bool>(skb: Skb, values: &mut Values, entry: Option<&mut Entry>) -> Staged {
-    let Values { packet, hook, flow, admission, event, .. } = values;
-    admission.previous = Outcome::Absent;
-    if let Some(entry) = entry {
-        let finding = track::follow(skb, packet, hook.now, entry, flow)?;
-        admission.previous = review::flow(packet, flow, finding, &mut admission.choice, hook.now)?;
-    }
-    if admission.previous != Outcome::Kept && admit::new_flow::<INGRESS>(skb, packet, hook, admission, flow)? {
-        observe::new_flow(skb, packet, flow, event);
-    }
-    Ok(())
+fn is_bystander<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: &Config) -> bool {
+    let packet = &mut Packet::blank();
+    parse::plain::<V6>(skb, side::<INGRESS>(), link_len, packet)
+        && !filter::may_have(&packet.tuple)
+        && !packet.is_for(config.dsr_port)
+        && !admit::may_concern_us::<INGRESS>(skb, packet, config)
 }
 
 #[inline(always)]
-fn deliver<const INGRESS: bool>(skb: Skb, values: &mut Values) -> Staged<Verdict> {
-    let Values { packet, hook, flow, forwarding, clamp, .. } = values;
-    if INGRESS && packet.has(Flags::OVERTAKEN) {
-        fragments::replay(skb, packet);
+fn follow<const INGRESS: bool>(skb: Skb, config: &Config, values: &mut Values, entry: &mut Entry) -> Verdict {
+    let Values { packet, hook, flow, .. } = values;
+    (hook.now, hook.generation) = (maps::now_by(config), hook::generation());
+    flow.copy_from(entry);
+    let is_quiet = track::follow_quietly(skb.ifindex(), packet, config, hook.now, entry);
+    let finding = if is_quiet { Finding::Current } else { slow_path::follow(skb, entry) };
+    if finding == Finding::Current
+        && entry.shortcut.is_current(hook.generation, hook.now)
+        && shortcut::fits(skb, skb.ifindex(), packet, &entry.shortcut)
+    {
+        let verdict = shortcut::take(skb, packet, config, &flow.rule, &entry.shortcut);
+        observe::trace(skb, packet, verdict, Reason(0));
+        return verdict;
     }
-    if INGRESS && packet.has(Flags::ENCAPSULATED) {
-        decapsulate::strip(skb, packet)?;
-    }
-    forward::plan::<INGRESS>(skb, packet, hook, &flow.rule, forwarding)?;
-    rewrite::packet::<INGRESS>(skb, packet, &flow.rule, forwarding, clamp)?;
-    send::packet::<INGRESS>(skb, packet, hook, flow, forwarding)
-}
-
-#[inline(never)]
-fn give_up(skb: Skb, Values { packet, hook, admission, answer, event, .. }: &mut Values, stop: Stop) -> Verdict {
-    if stop != Stop::PASS {
-        observe::not_served(skb, packet, admission.choice.frontend.id, stop.reason(), event);
-    }
-    if !stop.is_reject() {
-        return if stop.is_drop() { Verdict::DROP } else { Verdict::NEXT };
-    }
-    let has_outer_headers = packet.ip.l3 != packet.link_len;
-    if has_outer_headers && decapsulate::strip(skb, packet).is_err() {
-        return Verdict::DROP;
-    }
-    reject::packet(skb, packet, hook, stop, answer)
+    slow_path::serve::<INGRESS>(skb, Some(entry), finding)
 }

@@ -54,8 +54,10 @@ pub fn flow(packet: &Packet, flow: &Flow, finding: Finding, choice: &mut Choice,
 #[inline(always)]
 fn judge(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Choice) -> Staged<Outcome> {
     let (rule, is_stalled) = (&flow.rule, finding == Finding::NeedsPresent);
-    if finding == Finding::Foreign {
-        return Err(Stop::PASS);
+    match finding {
+        Finding::Foreign => return Err(Stop::PASS),
+        Finding::Forged => return Err(Stop::drop(Reason::FORGED_SOURCE)),
+        _ => {}
     }
     if packet.has(Flags::ENCAPSULATED) {
         // An encapsulated packet is only ever a client's, and is never sent on to a third node.
@@ -63,7 +65,8 @@ fn judge(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Choice
             return Err(Stop::PASS);
         }
         let is_named = rule.backend() == packet.named_backend || packet.has(Flags::RELATED);
-        if rule.action != Action::PASS || !is_named && packet.has(Flags::OPENS) {
+        let ends_here = rule.action == Action::PASS || rule.has(FlowFlags::DIRECT);
+        if !ends_here || !is_named && packet.has(Flags::OPENS) {
             finding = Finding::Over;
         } else if !is_named && finding == Finding::Current {
             // In mid-stream, this node's memory beats the entry node's guess.

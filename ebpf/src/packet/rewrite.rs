@@ -1,7 +1,7 @@
 //! Changes a packet as its flow and its way out call for.
 
 use shunt_common::{
-    flow::{Action, Path, Rule},
+    flow::{Action, Path, Rule, Tuple},
     tcp::TcpFlags,
     wire::Proto,
 };
@@ -27,13 +27,18 @@ pub fn packet<const INGRESS: bool>(
         if forwarding.crosses_stack {
             encapsulate::address_for_stack(skb, packet, &mut forwarding.routed);
         }
-        return encapsulate::add_headers(skb, packet, &forwarding.routed, rule);
+        return encapsulate(skb, packet, &forwarding.routed, rule);
     }
     let is_syn = packet.tuple.proto == Proto::TCP && packet.segment.has(TcpFlags::SYN) && !packet.has(Flags::RELATED);
-    if !INGRESS && is_syn && rule.path == Path::DSR_BACKEND {
+    if is_syn && rule.is_reply() && rule.path == Path::DSR_BACKEND {
         clamp.apply(skb, packet, rule.ifindex)?;
     }
     // It skips the stack, so these programs do the router's part.
     let is_hop = INGRESS && matches!(forwarding.action, Action::ROUTE | Action::RETURN);
     nat::translate(skb, packet, rule, is_hop.into(), &mut forwarding.sctp)
+}
+
+#[inline(never)]
+fn encapsulate(skb: Skb, packet: &Packet, outer: &Tuple, rule: &Rule) -> Done {
+    encapsulate::add_headers(skb, nat::Header::of(packet, 1), &packet.ip, outer, rule)
 }

@@ -23,7 +23,7 @@ pub enum Lookup {
 #[inline(never)]
 pub fn look_up(skb: Skb, tuple: &Tuple, tos: u8, length: u32, route: &mut Route) -> Lookup {
     let &Tuple { src, dst, src_port, dst_port, proto, .. } = tuple;
-    *route = Route { proto, src_port, dst_port, length: length.min(0xffff) as u16, ..Route::default() };
+    *route = Route::new(proto, src_port, dst_port, length.min(0xffff) as u16);
     route.ifindex = skb.ifindex();
     if tuple.is_v6() {
         (route.family, route.src, route.dst) = (AF_INET6, src.words(), dst.words());

@@ -41,6 +41,9 @@ pub fn packet<const INGRESS: bool>(
             link::ensure_header(skb, packet.link_len)?;
             match action {
                 Action::REENTER => (skb.send_by(&forwarding.route), tag.with(Tag::REFLECT)),
+                Action::ROUTE if INGRESS && is_request_with(FlowFlags::DIRECT) => {
+                    return Ok(to_pod(skb, &forwarding.route));
+                }
                 Action::ROUTE | Action::ENCAPSULATE => return Ok(by_route(skb, &forwarding.route)),
                 _ => return Ok(to_client(skb, flow, action, INGRESS)),
             }
@@ -123,6 +126,14 @@ pub fn by_route(skb: Skb, route: &Route) -> Verdict {
         skb.send_routed(route.ifindex)
     } else {
         skb.send_by(route)
+    }
+}
+
+#[inline(never)]
+fn to_pod(skb: Skb, route: &Route) -> Verdict {
+    match route.macs().filter(|_| hook::device_has(route.ifindex, DeviceFlags::HAS_PEER)) {
+        Some(macs) => skb.write(0, &macs).map_or(Verdict::DROP, |()| skb.send_to_peer(route.ifindex)),
+        None => skb.send_by(route),
     }
 }
 

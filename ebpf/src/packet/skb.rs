@@ -2,16 +2,23 @@
 
 use core::{
     mem::MaybeUninit,
+    ops::Deref,
     ptr::{from_mut, from_ref, null_mut, read_volatile, write_volatile},
 };
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM},
+    bindings::{
+        __sk_buff, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L4_UDP,
+        BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+    },
     helpers::generated as helpers,
     programs::TcContext,
 };
 use bytemuck::Pod;
-use shunt_common::{Port, wire::Proto};
+use shunt_common::{
+    Port,
+    wire::{DsrHeader, Proto},
+};
 
 use super::{
     frame::{Done, Frame, FrameMut, Refused},
@@ -60,14 +67,31 @@ pub struct Route {
     pub proto: Proto,
     pub src_port: Port,
     pub dst_port: Port,
-    /// The packet's length going in; the MTU coming out, if it does not fit.
+    /// The packet's length going in; the MTU coming out.
     pub length: u16,
     pub ifindex: u32,
     pub tos: u32,
     pub src: [u32; 4],
     /// The destination going in, the next hop coming out.
     pub dst: [u32; 4],
-    pub link: [u32; 4],
+    _vlan: u32,
+    /// Zero unless the next hop's is known.
+    src_mac: [u16; 3],
+    dst_mac: [u16; 3],
+}
+
+impl Route {
+    #[inline(always)]
+    pub fn new(proto: Proto, src_port: Port, dst_port: Port, length: u16) -> Self {
+        Self { proto, src_port, dst_port, length, ..Self::default() }
+    }
+
+    /// The link header's addresses, if the kernel knows the next hop's.
+    #[inline(always)]
+    pub fn macs(&self) -> Option<[u16; 6]> {
+        let ([a, b, c], [d, e, f]) = (self.dst_mac, self.src_mac);
+        (a | b | c != 0).then_some([a, b, c, d, e, f])
+    }
 }
 
 #[inline(always)]
@@ -113,12 +137,12 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn peek<const COUNT: usize>(self, offset: u32) -> Option<[u32; COUNT]> {
+    fn peek<const COUNT: usize>(self, offset: u32) -> Option<impl Deref<Target = [u32; COUNT]>> {
         // SAFETY: the verifier allows the access only because of the comparison. BPF loads need no alignment.
         unsafe {
             let start = read_volatile(&raw const (*self.0).data) as usize + offset as usize;
             let end = read_volatile(&raw const (*self.0).data_end) as usize;
-            (start + 4 * COUNT <= end).then(|| *(start as *const [u32; COUNT]))
+            (start + 4 * COUNT <= end).then(|| &*(start as *const [u32; COUNT]))
         }
     }
 
@@ -151,6 +175,13 @@ impl FrameMut for Skb {
     }
 
     #[inline(always)]
+    fn make_room_for_dsr(self, v6: bool) -> Done {
+        let family = if v6 { BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 } else { BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 };
+        let flags = family | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_FIXED_GSO;
+        self.adjust_room(DsrHeader::overhead(v6) as i32, BPF_ADJ_ROOM_MAC, flags)
+    }
+
+    #[inline(always)]
     fn patch_ip_checksum(self, l3: u32, change: u32) -> Done {
         done(call!(bpf_l3_csum_replace(self.0, l3 + 10, 0, change.into(), 0)))
     }
@@ -168,6 +199,11 @@ impl Skb {
     #[inline(always)]
     pub fn new(ctx: TcContext) -> Self {
         Self(ctx.skb.skb)
+    }
+
+    #[inline(always)]
+    pub fn from_raw(context: *mut __sk_buff) -> Self {
+        Self(context)
     }
 
     #[inline(always)]
@@ -277,6 +313,16 @@ impl Skb {
     #[inline(always)]
     pub fn send_into(self, ifindex: u32) -> Verdict {
         self.redirected(call!(bpf_redirect(ifindex, BPF_F_INGRESS.into())))
+    }
+
+    /// Makes it arrive at the other end of a veth, past both of that one's queues. No hook here will see it again.
+    #[inline(always)]
+    pub fn send_to_peer(self, ifindex: u32) -> Verdict {
+        if call!(bpf_redirect_peer(ifindex, 0)) as i32 == Verdict::REDIRECT.0 {
+            Verdict::REDIRECT
+        } else {
+            Verdict::DROP
+        }
     }
 
     /// Has a copy arrive at this device, once the packet itself has gone on.

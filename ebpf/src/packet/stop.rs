@@ -49,6 +49,22 @@ impl Stop {
     }
 
     #[inline(always)]
+    pub fn into_word(self) -> u32 {
+        self.0.get()
+    }
+
+    /// Zero if the packet goes on.
+    #[inline(always)]
+    pub fn encode(outcome: Staged) -> u32 {
+        outcome.err().map_or(0, Self::into_word)
+    }
+
+    #[inline(always)]
+    pub fn decode(word: u32) -> Staged {
+        NonZeroU32::new(word).map_or(Ok(()), |word| Err(Self(word)))
+    }
+
+    #[inline(always)]
     pub fn is_drop(self) -> bool {
         self.0.get() & Self::DROP != 0
     }

@@ -3,8 +3,9 @@
 use shunt_common::{
     conntrack::{Entry, Queue},
     flow::{FlowFlags, Path, Rule},
-    report::Reason,
+    node::Config,
     service::PortId,
+    shortcut::Exit,
     tcp::{Direction, DirectionFlags, TcpFlags},
     time::Ticks,
     wire::Proto,
@@ -14,12 +15,8 @@ use super::{
     headers::{Flags, Packet},
     hook, link,
     skb::Skb,
-    stop::{Staged, Stop},
 };
-use crate::{
-    conntrack::{filter, table},
-    maps::CONFIG,
-};
+use crate::conntrack::table;
 
 /// What the later stages need of the packet's entry. They get a copy, since another CPU may remove the entry.
 #[repr(C)]
@@ -44,52 +41,81 @@ pub enum Finding {
     Contested,
     /// The packet is not the flow's after all.
     Foreign,
+    /// A pod sent it, with the addresses and ports of a flow from outside.
+    Forged,
+    /// It has no flow.
+    Absent,
 }
 
-#[inline(always)]
-pub fn find(skb: Skb, packet: &Packet) -> Option<&'static mut Entry> {
-    let tuple = &packet.tuple;
-    let may_exist = filter::may_have(&tuple.destination()) || filter::may_have(&tuple.source());
-    if !may_exist || packet.is_ingress() && hook::is_for_another_device(skb) {
-        return None;
+impl Finding {
+    /// The reverse of `as u32`.
+    #[inline(always)]
+    pub fn from_word(word: u32) -> Self {
+        // SAFETY: the variants are numbered from zero to the last.
+        unsafe { core::mem::transmute(word.min(Self::Absent as u32) as u8) }
     }
-    table::find(tuple)
+}
+
+impl Flow {
+    #[inline(always)]
+    pub fn copy_from(&mut self, entry: &Entry) {
+        (self.rule, self.service, self.macs) = (entry.rule, entry.service, entry.macs);
+    }
 }
 
 #[inline(always)]
-pub fn follow(skb: Skb, packet: &Packet, now: Ticks, entry: &mut Entry, flow: &mut Flow) -> Staged<Finding> {
-    (flow.rule, flow.service, flow.macs) = (entry.rule, entry.service, entry.macs);
+pub fn find<const INGRESS: bool>(skb: Skb, packet: &Packet) -> Option<&'static mut Entry> {
+    if INGRESS && hook::is_for_another_device(skb) { None } else { table::find(&packet.tuple) }
+}
+
+/// For a packet that [`follow_quietly`] has turned down.
+#[inline(always)]
+pub fn follow(skb: Skb, packet: &Packet, config: &Config, now: Ticks, entry: &mut Entry) -> Finding {
     if packet.has(Flags::RELATED) {
-        return Ok(Finding::Current);
+        return Finding::Current;
     }
-    if is_routine(skb, packet, entry, now) {
-        if packet.tuple.proto == Proto::TCP {
-            entry.direction.advance(&packet.segment, now);
-        }
-    } else {
-        let is_forged = has_moved(skb, entry)
+    if !is_routine(skb.ifindex(), packet, entry, now) {
+        let is_forged = has_moved(skb.ifindex(), entry)
             && packet.is_ingress()
             && hook::is_pod_side(skb.ifindex())
             && !hook::is_pod_side(entry.rule.ifindex);
-        if is_forged {
-            return Err(Stop::drop(Reason::FORGED_SOURCE));
-        }
-        let finding = record(skb, packet, entry, now);
+        let finding = if is_forged { Finding::Forged } else { record(skb, packet, entry, now) };
         if finding != Finding::Current {
-            return Ok(finding);
+            return finding;
         }
+        entry.direction.seen_at = now;
+    }
+    let finding = backend_check(packet, entry, config, now);
+    if finding == Finding::NeedsServing {
+        entry.epoch = config.epoch;
+    }
+    finding
+}
+
+/// Records a packet that neither changes its flow's state nor calls for a review. Returns whether it was one.
+#[inline(always)]
+pub fn follow_quietly(ifindex: u32, packet: &Packet, config: &Config, now: Ticks, entry: &mut Entry) -> bool {
+    !packet.has(Flags::RELATED) && is_routine(ifindex, packet, entry, now) && {
+        record_routine(packet, entry, now);
+        backend_check(packet, entry, config, now) == Finding::Current
+    }
+}
+
+#[inline(always)]
+fn record_routine(packet: &Packet, entry: &mut Entry, now: Ticks) {
+    if packet.tuple.proto == Proto::TCP {
+        entry.direction.advance(&packet.segment, now);
     }
     if entry.direction.seen_at != now {
         entry.direction.seen_at = now;
     }
-    Ok(backend_check(packet, entry, now))
 }
 
 /// It can change no state, so the other entry is not needed.
 #[inline(always)]
-fn is_routine(skb: Skb, packet: &Packet, entry: &Entry, now: Ticks) -> bool {
+fn is_routine(ifindex: u32, packet: &Packet, entry: &Entry, now: Ticks) -> bool {
     let is_open = entry.direction.flags == DirectionFlags::SEEN | DirectionFlags::CONFIRMED;
-    !has_moved(skb, entry)
+    !has_moved(ifindex, entry)
         && match packet.tuple.proto {
             Proto::TCP => is_open && packet.segment.is_plain(),
             // Only time confirms a UDP flow, so one look in each tick is enough.
@@ -100,8 +126,8 @@ fn is_routine(skb: Skb, packet: &Packet, entry: &Entry, now: Ticks) -> bool {
 
 /// The client's packets now come by another device, so replies must leave by that one.
 #[inline(always)]
-fn has_moved(skb: Skb, entry: &Entry) -> bool {
-    !entry.rule.is_reply() && entry.rule.ifindex != skb.ifindex()
+fn has_moved(ifindex: u32, entry: &Entry) -> bool {
+    !entry.rule.is_reply() && entry.rule.ifindex != ifindex
 }
 
 #[inline(never)]
@@ -128,9 +154,10 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks) -> Finding {
     if is_reply && is_tcp && answers_another_connection(packet, entry) {
         return give_back(packet, partner);
     }
-    if has_moved(skb, entry) {
+    if has_moved(skb.ifindex(), entry) {
         (entry.rule.ifindex, partner.rule.ifindex) = (skb.ifindex(), skb.ifindex());
         partner.macs = link::reply_macs(skb, packet.link_len);
+        partner.shortcut.exit = Exit::NONE;
     }
     let confirms = entry.is_confirmed_by(&partner.direction, segment, now);
     if !is_tcp {
@@ -197,23 +224,18 @@ fn answers_another_connection(packet: &Packet, reply: &Entry) -> bool {
 #[inline(always)]
 fn give_back(packet: &Packet, original: &mut Entry) -> Finding {
     original.rule.flags |= FlowFlags::CONTESTED;
+    original.shortcut.exit = Exit::NONE;
     table::delete(&packet.tuple);
     if packet.segment.payload == 0 { Finding::Current } else { Finding::Foreign }
 }
 
 #[inline(always)]
-fn backend_check(packet: &Packet, entry: &mut Entry, now: Ticks) -> Finding {
+fn backend_check(packet: &Packet, entry: &Entry, config: &Config, now: Ticks) -> Finding {
     if entry.rule.is_reply() || !entry.rule.path.is_to_frontend() {
         return Finding::Current;
     }
     if packet.tuple.proto == Proto::UDP {
-        match CONFIG.get(0) {
-            Some(config) if entry.epoch != config.epoch => {
-                entry.epoch = config.epoch;
-                Finding::NeedsServing
-            }
-            _ => Finding::Current,
-        }
+        if entry.epoch == config.epoch { Finding::Current } else { Finding::NeedsServing }
     } else if packet.has(Flags::OPENS) {
         Finding::NeedsSelected
     } else if matches!(entry.rule.path, Path::DSR_ENTRY | Path::DSR_BACKEND)

@@ -13,7 +13,7 @@ mod parse;
 #[path = "../../../ebpf/src/packet/stop.rs"]
 mod stop;
 
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::Deref};
 
 use bytemuck::Pod;
 use etherparse::{IpSlice, TcpHeaderSlice};
@@ -35,8 +35,7 @@ pub struct Bytes<'a> {
 
 impl Bytes<'_> {
     pub fn parse(self) -> Option<Packet> {
-        // SAFETY: it holds only integers.
-        let mut packet: Packet = unsafe { std::mem::zeroed() };
+        let mut packet = Packet::blank();
         parse::packet(self, Side::INGRESS, 0, &mut packet).ok().map(|()| packet)
     }
 }
@@ -54,9 +53,9 @@ impl Frame for Bytes<'_> {
         0
     }
 
-    fn peek<const COUNT: usize>(self, offset: u32) -> Option<[u32; COUNT]> {
+    fn peek<const COUNT: usize>(self, offset: u32) -> Option<impl Deref<Target = [u32; COUNT]>> {
         let bytes = self.bytes.get(offset as usize..)?.get(..4 * COUNT).filter(|_| self.is_linear)?;
-        Some(std::array::from_fn(|word| bytemuck::pod_read_unaligned(&bytes[4 * word..][..4])))
+        Some(Box::new(std::array::from_fn(|word| bytemuck::pod_read_unaligned(&bytes[4 * word..][..4]))))
     }
 
     fn read<T: Pod>(self, offset: u32) -> Option<T> {
@@ -72,7 +71,8 @@ impl Frame for Bytes<'_> {
 
 /// All that later stages act on, with offsets counted from the IP header.
 pub fn summary(packet: &Packet) -> (Tuple, [u32; 3], [bool; 4]) {
-    let flags = [Flags::OPENS, Flags::FIRST_FRAGMENT, Flags::LATER_FRAGMENT, Flags::ICMP_ERROR].map(|flag| packet.has(flag));
+    let flags =
+        [Flags::OPENS, Flags::FIRST_FRAGMENT, Flags::LATER_FRAGMENT, Flags::ICMP_ERROR].map(|flag| packet.has(flag));
     (packet.tuple, [packet.ip.header_len(), packet.ip.total_len(), packet.l4_len], flags)
 }
 
@@ -96,6 +96,9 @@ pub fn check(packet: &Packet, frame: &[u8]) {
     if packet.tuple.proto == Proto::TCP {
         let (tcp, segment) = (TcpHeaderSlice::from_slice(body).unwrap(), &packet.segment);
         let payload = (body.len() - tcp.slice().len()) as u32;
-        assert_eq!((segment.seq, segment.ack, segment.payload), (tcp.sequence_number(), tcp.acknowledgment_number(), payload));
+        assert_eq!(
+            (segment.seq, segment.ack, segment.payload),
+            (tcp.sequence_number(), tcp.acknowledgment_number(), payload)
+        );
     }
 }

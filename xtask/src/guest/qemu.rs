@@ -90,6 +90,11 @@ impl Guest {
     pub fn prints(&self, wanted: &str) -> Result<bool> {
         let mut qemu = shell::command("timeout");
         qemu.args(["--foreground", "2h"]).args(&self.command).args(["-smp", "2", "-m", "3G", "-no-reboot"]);
+        // Two NICs on a hub of their own, for the scenarios that need a real driver.
+        for nic in 0..2 {
+            qemu.args(["-netdev", &format!("hubport,id=nic{nic},hubid=0")]);
+            qemu.args(["-device", &format!("virtio-net-pci,netdev=nic{nic},romfile=")]);
+        }
         let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
         let mut seen = false;
         for line in BufReader::new(qemu.stdout.take().context("QEMU's output")?).split(b'\n') {

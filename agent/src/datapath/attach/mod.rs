@@ -6,3 +6,4 @@ mod ingress_qdisc;
 pub mod link;
 mod slots;
 pub mod tc;
+pub mod xdp;

@@ -57,6 +57,7 @@ programs! {
     Egress = "shunt_egress",
     IngressL3 = "shunt_in_l3",
     EgressL3 = "shunt_out_l3",
+    Xdp = "shunt_xdp",
     /// Removes expired flows when the agent runs it.
     Expire = "shunt_expire",
     /// These two do nothing but hold a place on a hook.
@@ -185,6 +186,16 @@ impl Programs {
         })
     }
 
+    /// In the driver's own mode. The kernel refuses if the device has another XDP program.
+    pub fn link_to_driver(&self, ifindex: u32) -> Result<FdLink> {
+        self.get(Program::Xdp)?;
+        let mut ebpf = self.ebpf();
+        let program: &mut kind::Xdp =
+            ebpf.program_mut(Program::Xdp.name()).context("the bytecode lacks it")?.try_into()?;
+        let id = program.attach_to_if_index(ifindex, kind::XdpMode::Driver)?;
+        Ok(program.take_link(id)?.try_into()?)
+    }
+
     /// A TCX link, ahead of all others.
     pub fn link_to_device(&self, program: Program, device: &str, side: Side) -> Result<FdLink> {
         self.get(program)?;
@@ -203,6 +214,7 @@ fn verify(code: &mut kind::Program) -> Result<(OwnedFd, u32)> {
         kind::Program::SchedClassifier(program) => program.load(),
         kind::Program::CgroupSockAddr(program) => program.load(),
         kind::Program::CgroupSock(program) => program.load(),
+        kind::Program::Xdp(program) => program.load(),
         _ => bail!("it is of an unknown kind"),
     }?;
     Ok((code.fd()?.as_fd().try_clone_to_owned()?, code.info()?.id()))

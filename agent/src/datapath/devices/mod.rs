@@ -28,7 +28,7 @@ use waiting::Waiting;
 
 use super::{
     Options, State, Stats,
-    attach::{link::Outcome, tc::Tc},
+    attach::{link::Outcome, tc::Tc, xdp::Xdp},
     bpf::{Program, Programs},
     host::Host,
     maps::DeviceMaps,
@@ -57,6 +57,7 @@ pub struct Devices(Arc<Mutex<Follower>>);
 struct Follower {
     netlink: Netlink,
     tc: Tc,
+    xdp: Xdp,
     maps: DeviceMaps,
     programs: Arc<Programs>,
     selection: Selection,
@@ -92,6 +93,7 @@ impl Devices {
         let mut follower = Follower {
             netlink: Netlink::open(NETLINK_ROUTE)?,
             tc: Tc::new(state)?,
+            xdp: Xdp::new(state.links_dir()),
             maps: DeviceMaps::open(&state.maps_dir())?,
             programs,
             selection: options.into(),
@@ -129,6 +131,7 @@ impl Devices {
     /// Repairs the attachments and both maps.
     pub fn check(&self) -> Result<()> {
         let mut follower = lock(&self.0);
+        follower.xdp.retry();
         let repaired = follower.reconcile()?;
         follower.stats.count_entries(repaired);
         Ok(())
@@ -191,6 +194,7 @@ impl Follower {
             node_ips: &node_ips,
             selection: &selection,
             waiting: BTreeSet::new(),
+            redirecting: self.xdp.redirecting.clone(),
         };
         // A device that is down may be about to move into a pod, and would take the programs with it.
         let is_wanted = |index: &u32| {
@@ -215,6 +219,10 @@ impl Follower {
         let is_ready = |index| wanted.contains(&index) && known.contains(&index) && !self.failing.contains_key(&index);
         changed += self.maps.devices.set_all(topology.devices(is_ready))?;
         let has_attached = self.attach(&wanted, &links, &hooks);
+        let uplinks =
+            self.attached.iter().map(|index| (*index, &links[index])).filter(|(_, link)| topology.wants_xdp(link));
+        self.xdp.attach(&uplinks.collect(), &self.programs)?;
+        topology.redirecting = self.xdp.redirecting.clone();
         changed += self.maps.devices.set_all(topology.devices(|index| self.attached.contains(&index)))?;
         for &unwanted in known.difference(&wanted) {
             self.tc.detach(unwanted)?;
@@ -231,7 +239,8 @@ impl Follower {
         if has_attached {
             hooks = tc::read(&self.netlink, &links)?;
         }
-        let errors = self.failing.iter().map(|(index, error)| (links[index].name.clone(), error.clone())).collect();
+        let by_name = |(index, error): (&u32, &String)| (links[index].name.clone(), error.clone());
+        let errors = [&self.failing, &self.xdp.refusals].map(|errors| errors.iter().map(by_name).collect());
         self.host.set_devices(&links, &hooks, errors);
         (self.links, self.hooks) = (links, hooks);
         Ok(changed)

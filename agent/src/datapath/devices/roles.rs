@@ -31,6 +31,7 @@ pub struct Selection {
     pub exclude: Vec<String>,
     pub detector: PodDetector,
     pub node_ports: NodePortAddresses,
+    pub xdp: bool,
 }
 
 impl From<&Options> for Selection {
@@ -40,6 +41,7 @@ impl From<&Options> for Selection {
             exclude: options.exclude_devices.clone(),
             detector: options.pod_detector.clone(),
             node_ports: options.node_port_addresses.clone(),
+            xdp: options.xdp,
         }
     }
 }
@@ -51,6 +53,8 @@ pub struct Topology<'a> {
     pub hooks: &'a AllHooks,
     /// Pods' devices that get their programs later.
     pub waiting: BTreeSet<u32>,
+    /// The devices between which XDP can pass frames.
+    pub redirecting: BTreeSet<u32>,
 }
 
 pub fn pair(ips: impl Iterator<Item = IpAddr> + Clone) -> AddrPair {
@@ -101,6 +105,10 @@ impl Topology<'_> {
         is_suitable && !is_served_above && (include.is_empty() || is_named(include)) && !is_named(exclude)
     }
 
+    pub fn wants_xdp(&self, link: &Link) -> bool {
+        self.selection.xdp && link.layer == LinkLayerType::Ether && !self.is_pod_side(link) && !link.is_overlay()
+    }
+
     /// Under kind, the uplink is a veth too, but one with an address of the node or of a subnet.
     pub fn is_pod_side(&self, link: &Link) -> bool {
         let holder = self.bridge(link).map_or(link, |(_, bridge)| bridge);
@@ -140,6 +148,9 @@ impl Topology<'_> {
             flags.set(DeviceFlags::STACKED, is_stacked(link));
             flags.set(DeviceFlags::IPVLAN_PARENT, ipvlan_parents.contains(&index));
             flags.set(DeviceFlags::FILTERED, self.hooks.get(&index).is_some_and(Hooks::has_foreign_programs));
+            let is_pods_veth = link.kind == Some(InfoKind::Veth) && link.leads_to_other_netns && self.is_pod_side(link);
+            flags.set(DeviceFlags::HAS_PEER, is_pods_veth);
+            flags.set(DeviceFlags::XDP_REDIRECT, self.redirecting.contains(&index));
             flags.set(DeviceFlags::WAITING, self.waiting.contains(&index));
             let source = pair(own_node_ips.chain(sources(routed)).chain(fallback.clone()));
             (index, Device { flags, mtu: link.mtu, routed_as, _pad: 0, source })
@@ -220,7 +231,7 @@ mod tests {
 
     fn everything() -> Selection {
         let node_ports = NodePortAddresses { primary: false, ranges: Vec::new(), localhost: true };
-        Selection { include: Vec::new(), exclude: Vec::new(), detector: PodDetector::NodeCidr, node_ports }
+        Selection { include: Vec::new(), exclude: Vec::new(), detector: PodDetector::NodeCidr, node_ports, xdp: false }
     }
 
     fn with<T>(selection: Selection, look: impl FnOnce(&Topology) -> T) -> T {
@@ -230,6 +241,7 @@ mod tests {
             selection: &selection,
             hooks: &AllHooks::new(),
             waiting: BTreeSet::new(),
+            redirecting: BTreeSet::new(),
         })
     }
 

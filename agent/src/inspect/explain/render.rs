@@ -120,6 +120,7 @@ fn detail(endpoint: &Endpoint, has_weights: bool, verdict: Verdict) -> String {
         Some("socket") => Some("direct"),
         Some("stack") if endpoint.source == Some(Source::Node) => Some("DNAT and SNAT"),
         Some("stack") => Some("DNAT"),
+        Some("direct") => Some("straight into the pod, past netfilter and NetworkPolicy"),
         Some("snat") => Some("DNAT and SNAT, past netfilter"),
         Some("node") => Some("DNAT and SNAT"),
         Some("dsr-entry") => Some("DSR: its node replies straight to the client"),

@@ -49,8 +49,14 @@ impl Node {
         self.configure(|config| config.clock_offset = now.wrapping_sub(maps::now()));
     }
 
+    /// Keeps the clock where it is for each run, to within a tick, so that no shortcut expires on a slow machine.
+    pub fn stop_clock(&self) {
+        self.stopped_at.set(Some(self.now()));
+    }
+
     /// Time passes while the agent is down.
     pub fn skip(&self, seconds: u32) {
+        self.stopped_at.set(None);
         self.set_clock(self.now().wrapping_add(time::seconds(seconds)));
     }
 

@@ -82,17 +82,33 @@ pub fn isolate() -> File {
     for switch in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
         fs::write(format!("/proc/sys/net/{switch}"), "1").unwrap();
     }
-    let mut ip = Command::new("ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn().expect("cannot run `ip`");
-    ip.stdin.take().unwrap().write_all(commands().join("\n").as_bytes()).unwrap();
-    assert!(ip.wait().unwrap().success(), "`ip` could not make the network");
+    run_ip(&commands());
     File::open("/proc/thread-self/ns/net").unwrap()
 }
 
+/// Runs `ip` commands in this thread's namespace.
+pub fn run_ip(commands: &[String]) {
+    let mut ip = Command::new("ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn().expect("cannot run `ip`");
+    ip.stdin.take().unwrap().write_all(commands.join("\n").as_bytes()).unwrap();
+    assert!(ip.wait().unwrap().success(), "`ip` failed on one of {commands:?}");
+}
+
+fn name(device: Device) -> String {
+    format!("dev{}", device.0)
+}
+
+fn text(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+pub fn neighbour(ip: IpAddr, device: Device, mac: [u8; 6]) -> String {
+    format!("neighbour replace {ip} dev {} lladdr {}", name(device), text(mac))
+}
+
 fn commands() -> Vec<String> {
-    let name = |device: Device| format!("dev{}", device.0);
     let mut commands = vec!["link set lo up".to_owned()];
     for device @ Device(index) in Device::ALL {
-        let (name, mac) = (name(device), device.mac().map(|byte| format!("{byte:02x}")).join(":"));
+        let (name, mac) = (name(device), text(device.mac()));
         let end = u32::from(index) + 100;
         commands.extend([
             format!("link add {name} index {index} address {mac} mtu {MTU} type veth peer name end{index} index {end}"),
@@ -110,6 +126,9 @@ fn commands() -> Vec<String> {
             format!("route add {} via {other_node} mtu lock {NARROW_MTU}", NARROW_POD.ip(family)),
             format!("route add unreachable {}", LOST_POD.ip(family)),
         ]);
+        let neighbours =
+            [(ROUTER, UPLINK), (OTHER_NODE, UPLINK), (LOCAL_POD, LOCAL_POD_VETH), (CLIENT_POD, CLIENT_POD_VETH)];
+        commands.extend(neighbours.map(|(host, device)| neighbour(host.ip(family), device, device.neighbour_mac())));
     }
     commands
 }

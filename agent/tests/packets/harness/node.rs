@@ -1,6 +1,6 @@
 //! Loads the programs, fills their maps with the real planner, and runs them.
 
-use std::{collections::BTreeSet, fs::File, net::SocketAddr, path::Path, thread};
+use std::{cell::Cell, collections::BTreeSet, fs::File, net::SocketAddr, path::Path, thread};
 
 use bytemuck::{Pod, Zeroable};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -15,8 +15,9 @@ use shunt_common::{
     Addr, Port,
     conntrack::Usage,
     fragment::{Datagram, DatagramKey},
-    node::{self as map, AddressFlags, Config, ConfigFlags, DeviceFlags, PortRange},
+    node::{self as map, AddressFlags, Config, ConfigFlags, DeviceFlags, PortRange, control},
     report::{Counters, Reason},
+    routing::{Routing, RoutingFlags},
     service::RangeKey,
     snat::{CURSORS, Cursor},
     time::Ticks,
@@ -34,11 +35,17 @@ pub const RESERVED_PORTS: PortRange = PortRange { first: 30_000, last: 60_999 };
 pub enum Hook {
     In(Device),
     Out(Device),
+    /// XDP.
+    Driver(Device),
 }
 
 impl Hook {
     pub fn program(self) -> Program {
-        if matches!(self, Self::In(_)) { Program::Ingress } else { Program::Egress }
+        match self {
+            Self::In(_) => Program::Ingress,
+            Self::Out(_) => Program::Egress,
+            Self::Driver(_) => Program::Xdp,
+        }
     }
 }
 
@@ -68,6 +75,7 @@ pub struct Node {
     pub checks_nic_sum: bool,
     /// Only this much of an IP packet is in its buffer's linear part, where the kernel can arrange that.
     pub head_len: Option<usize>,
+    pub(super) stopped_at: Cell<Option<Ticks>>,
     can_split: bool,
     planner: Planner,
     services: BTreeSet<ServiceName>,
@@ -97,6 +105,7 @@ impl Node {
             gso_size: 0,
             checks_nic_sum: can_run(Context::default(), CHECKSUM_COMPLETE),
             head_len: None,
+            stopped_at: Cell::new(None),
             can_split: can_run(Context { head_len: 54, ..Context::default() }, 0),
             planner: Planner::new(Sizes::for_machine(0, 1, &SizeOverrides::default())),
             services: BTreeSet::new(),
@@ -116,6 +125,7 @@ impl Node {
         unshare(CloneFlags::CLONE_FS).unwrap();
         setns(&self.mounts, CloneFlags::CLONE_NEWNS).unwrap();
         (self.family, self.gso_size, self.head_len) = (family, 0, None);
+        self.stopped_at.set(None);
         std::mem::take(&mut self.services).iter().for_each(|name| self.plan(name, None));
         let flows = &self.maps.flows;
         clear(&flows.conntrack);
@@ -131,7 +141,7 @@ impl Node {
         (settings.generation, settings.oldest_generation) = (settings.generation + 1, settings.generation + 1);
         flows.settings.put(&0, &settings).unwrap();
         self.size_tables(&SizeOverrides::default(), 0);
-        (0..map::control::LEN as u32).for_each(|index| self.maps.control.put(&index, &0).unwrap());
+        (0..control::LEN as u32).for_each(|index| self.maps.control.put(&index, &0).unwrap());
         self.configure(|config| {
             *config = Config {
                 flags: ConfigFlags::SERVE_OUTSIDE | ConfigFlags::DETECTS_V4_PODS | ConfigFlags::DETECTS_V6_PODS,
@@ -143,6 +153,7 @@ impl Node {
                 ..Config::zeroed()
             }
         });
+        self.set_routing(RoutingFlags::empty());
         self.drops = self.counters().drops;
     }
 
@@ -150,6 +161,20 @@ impl Node {
         let mut config = self.maps.read_config().unwrap();
         change(&mut config);
         self.maps.config.put(&0, &config).unwrap();
+    }
+
+    /// As the agent does after any change to the node's network.
+    pub fn next_generation(&self) {
+        self.maps
+            .control
+            .put(&control::GENERATION, &(self.maps.read_control(control::GENERATION).unwrap() + 1))
+            .unwrap();
+    }
+
+    pub fn set_routing(&self, flags: RoutingFlags) {
+        let map = Map::open(&self.maps.folder().join("routing")).unwrap();
+        map.put(&0_u32, &Routing { flags, ..Routing::default() }).unwrap();
+        self.next_generation();
     }
 
     /// Adds the Service, or replaces the one of its name.
@@ -196,7 +221,7 @@ impl Node {
     #[track_caller]
     pub fn run(&mut self, hook: Hook, packet: &[u8]) -> Outcome {
         let (device, macs) = match hook {
-            Hook::In(device) => (device, [device.mac(), device.neighbour_mac()]),
+            Hook::In(device) | Hook::Driver(device) => (device, [device.mac(), device.neighbour_mac()]),
             Hook::Out(device) => (device, [device.neighbour_mac(), device.mac()]),
         };
         let ether_type = if self.family == Family::V4 { [0x08, 0x00] } else { [0x86, 0xdd] };
@@ -207,7 +232,12 @@ impl Node {
 
     pub fn run_frame(&mut self, program: Program, device: Device, frame: &[u8]) -> std::io::Result<Outcome> {
         let head_len = self.head_len.filter(|_| self.can_split).map_or(0, |len| frame.len().min(14 + len) as u32);
-        let context = Context { ifindex: device.0.into(), gso_size: self.gso_size, head_len }.bytes();
+        let context = match program {
+            // `struct xdp_md`.
+            Program::Xdp => bytemuck::bytes_of(&[0, frame.len() as u32, 0, device.0.into(), 0, 0]).to_vec(),
+            _ => Context { ifindex: device.0.into(), gso_size: self.gso_size, head_len }.bytes(),
+        };
+        self.stopped_at.get().into_iter().for_each(|now| self.set_clock(now));
         let code = self.programs.get(program).unwrap();
         let run = |flags| sys::test_run(code, frame, &context, flags);
         let has_nic_sum = self.checks_nic_sum && program == Program::Ingress;
@@ -219,6 +249,9 @@ impl Node {
         }
         let sys::TestRun { verdict, packet, nanos } = result?;
         let verdict = match verdict {
+            1 if program == Program::Xdp => Verdict::Drop,
+            2 if program == Program::Xdp => Verdict::Pass,
+            3 | 4 if program == Program::Xdp => Verdict::Redirect,
             -1 | 0 => Verdict::Pass,
             2 => Verdict::Drop,
             7 => Verdict::Redirect,
@@ -266,7 +299,7 @@ fn clear<K: Pod, V: Pod>(map: &Map<K, V>) {
 fn describe_network(maps: &Maps) -> anyhow::Result<()> {
     for device in Device::ALL {
         let mut flags = DeviceFlags::WATCHED;
-        flags.set(DeviceFlags::POD_SIDE, device.is_pod_side());
+        flags.set(DeviceFlags::POD_SIDE | DeviceFlags::HAS_PEER, device.is_pod_side());
         let described = map::Device { flags, mtu: MTU as u32, routed_as: device.0.into(), _pad: 0, source: both(NODE) };
         maps.devices.devices.put(&device.0.into(), &described)?;
     }

@@ -95,6 +95,20 @@ pub const FROM_NODE: Way = Way {
     ..FROM_POD
 };
 
+/// With `--routing direct`.
+pub const DIRECT: Way = Way {
+    name: "from outside straight into a local pod",
+    there: Leg::redirected(&[In(UPLINK)], 1),
+    back: Leg::redirected(&[In(LOCAL_POD_VETH)], 1),
+    ..TO_LOCAL_POD
+};
+pub const DIRECT_MASQUERADED: Way = Way { policy: TrafficPolicy::Cluster, disguise: Some(NODE), ..DIRECT };
+/// For a flow that TC has opened as [`SNAT`].
+pub const BY_XDP: Way = Way {
+    there: Leg::redirected(&[Hook::Driver(UPLINK)], 1),
+    back: Leg::redirected(&[Hook::Driver(UPLINK)], 1),
+    ..SNAT
+};
 /// All that translate both directions on this node.
 pub const WAYS: [Way; 7] = [TO_LOCAL_POD, MASQUERADED, SNAT, BY_NODE_PORT, FROM_POD, HAIRPIN, FROM_NODE];
 

@@ -1,0 +1,30 @@
+//! What the stages hand on. The stack is too small for it, and the verifier does not follow a map's values.
+
+use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
+use shunt_common::report::Event;
+
+use super::{admit::Admission, forward::Forwarding, headers::Packet, hook::Hook, mss, reject::Answer, track::Flow};
+use crate::maps::Table;
+
+#[repr(C)]
+pub struct Values {
+    pub packet: Packet,
+    pub hook: Hook,
+    pub flow: Flow,
+    pub admission: Admission,
+    pub forwarding: Forwarding,
+    pub clamp: mss::Clamp,
+    pub answer: Answer,
+    pub event: Event,
+}
+
+/// A TC program is not preempted, so one set for each CPU will do.
+#[btf_map(name = "values")]
+static VALUES: PerCpuArray<Values, 1> = PerCpuArray::new();
+
+impl Values {
+    #[inline(always)]
+    pub fn get() -> Option<&'static mut Self> {
+        VALUES.find(&0)
+    }
+}
