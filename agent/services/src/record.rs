@@ -106,6 +106,8 @@ pub struct NodeRecord {
 pub enum Record {
     Service(Arc<ServiceRecord>),
     Slice(Arc<SliceRecord>),
+    /// The slices that an Endpoints object stands for. Only manifests have it, and they always give every object.
+    Endpoints(Arc<Vec<Arc<SliceRecord>>>),
     Node(Arc<NodeRecord>),
 }
 

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod choice;
+mod mirror;
 mod node;
 mod pool;
 mod service;

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Family, ServiceName,
-    record::{EndpointRecord, POD_END, SliceRecord, Standing},
+    record::{EndpointRecord, POD_END, Port, SliceRecord, Standing},
 };
 
 impl Decoder {
@@ -28,20 +28,33 @@ impl Decoder {
                 endpoints.iter().find_map(|one| parse_ip(first_address(one)?)).map_or(Family::V4, Family::of)
             }
         };
-        let mut endpoints: Vec<_> = endpoints.into_iter().filter_map(|one| self.endpoint(&key, family, one)).collect();
-        endpoints.sort_by_key(|(endpoint, _)| endpoint.address);
-        Some(SliceRecord {
-            key,
-            service: ServiceName::new(metadata.namespace(), service),
-            family,
-            weight: self.weight(&metadata),
-            ports: self.ports(object.ports),
-            pods: join_pods(endpoints.iter().map(|(_, pod)| pod.as_str())),
-            endpoints: exactly(endpoints.into_iter().map(|(endpoint, _)| endpoint)),
-        })
+        let (service, ports) = (ServiceName::new(metadata.namespace(), service), self.ports(object.ports));
+        Some(self.slice_of(key, service, family, self.weight(&metadata), ports, endpoints))
     }
 
-    fn weight(&self, metadata: &Metadata) -> Option<u16> {
+    pub(super) fn slice_of(
+        &mut self,
+        key: Arc<str>,
+        service: ServiceName,
+        family: Family,
+        weight: Option<u16>,
+        ports: Arc<[Port]>,
+        endpoints: Vec<Endpoint>,
+    ) -> SliceRecord {
+        let mut endpoints: Vec<_> = endpoints.into_iter().filter_map(|one| self.endpoint(&key, family, one)).collect();
+        endpoints.sort_by_key(|(endpoint, _)| endpoint.address);
+        SliceRecord {
+            key,
+            service,
+            family,
+            weight,
+            ports,
+            pods: join_pods(endpoints.iter().map(|(_, pod)| pod.as_str())),
+            endpoints: exactly(endpoints.into_iter().map(|(endpoint, _)| endpoint)),
+        }
+    }
+
+    pub(super) fn weight(&self, metadata: &Metadata) -> Option<u16> {
         match self.options.weight_annotation.as_deref().and_then(|key| metadata.annotation(key)) {
             Some(text) => text.trim().parse().ok(),
             None => Some(1),

@@ -19,6 +19,12 @@ pub fn unknown_words(object: &Object) -> Vec<UnknownWord> {
     for (index, port) in object.ports.iter().flatten().enumerate() {
         found.check(format_args!("ports[{index}].protocol"), &port.protocol, "the port is not used");
     }
+    for (outer, subset) in object.subsets.iter().flatten().enumerate() {
+        for (index, port) in subset.ports.iter().flatten().enumerate() {
+            let field = format_args!("subsets[{outer}].ports[{index}].protocol");
+            found.check(field, &port.protocol, "the port is not used");
+        }
+    }
     if let Some(spec) = &object.spec {
         found.check(format_args!("spec.type"), &spec.r#type, "the Service's addresses and ports are served");
         found.check(format_args!("spec.sessionAffinity"), &spec.session_affinity, "None applies");

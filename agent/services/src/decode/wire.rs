@@ -1,4 +1,4 @@
-//! The fields of Services, EndpointSlices and Nodes that matter, as JSON and YAML spell them.
+//! The fields of Services, EndpointSlices, Endpoints and Nodes that matter, as JSON and YAML spell them.
 //!
 //! k8s-openapi's types would build every other field too, managedFields among them, only to drop it.
 //! Lists are optional because the API server writes `null` for an empty one.
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Protocol, TrafficPolicy};
 
-/// Any of the three kinds, whose field names do not clash.
+/// Any of the kinds, whose field names do not clash.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Object {
@@ -27,6 +27,7 @@ pub struct Object {
     pub address_type: Choice<AddressType>,
     pub endpoints: Option<Vec<Endpoint>>,
     pub ports: Option<Vec<Port>>,
+    pub subsets: Option<Vec<Subset>>,
 }
 
 impl Object {
@@ -156,6 +157,22 @@ pub struct Endpoint {
     pub node_name: Option<String>,
     pub target_ref: Option<Reference>,
     pub hints: Option<Hints>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subset {
+    pub addresses: Option<Vec<SubsetAddress>>,
+    pub not_ready_addresses: Option<Vec<SubsetAddress>>,
+    pub ports: Option<Vec<Port>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SubsetAddress {
+    pub ip: Address,
+    pub node_name: Option<String>,
+    pub target_ref: Option<Reference>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -1,154 +1,113 @@
-//! Finding our three kinds in a document that may hold any, alone or in lists.
+//! Finding our kinds in a document that may hold any, alone or in lists.
 //!
 //! Items become records as the parser passes them, so a large list is never in memory as objects.
 
-use std::{fmt, path::Path};
+use std::{cell::RefCell, collections::BTreeSet, fmt, path::Path};
 
 use serde::{
-    Deserialize, Deserializer,
-    de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor},
+    Deserializer,
+    de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor},
 };
-use serde_json::Value;
 
+use super::{
+    check::checked,
+    kind::{Identity, Kind, Type},
+    limits::Budget,
+    tree::{Builder, Field, Position, Tree},
+};
 use crate::{
     decode::{
         Decoder, SERVICE_NAME,
         choice::ServiceType,
-        unknown::unknown_words,
-        wire::{Address, Metadata, Object, Spec},
+        wire::{Address, Object, Spec},
     },
     record::{Feed, Update},
 };
 
+/// Fields that show a Kubernetes object, even without a `kind`.
+const TELLING_FIELDS: [&str; 7] = ["metadata", "spec", "status", "addressType", "endpoints", "ports", "subsets"];
+
+/// Gathers the objects of one file.
 pub struct Collector<'a> {
-    pub path: &'a Path,
-    pub decoder: &'a mut Decoder,
-    pub updates: Vec<Update>,
+    path: &'a Path,
+    decoder: &'a mut Decoder,
+    budget: Budget,
+    updates: Vec<Update>,
+    skipped_fields: RefCell<BTreeSet<String>>,
+    /// The cause of the error, which the parser has left behind by the time that an object is checked.
+    pub fault: Option<Position>,
 }
 
 impl<'a> Collector<'a> {
-    pub fn document(&mut self) -> Item<'_, 'a> {
-        Item { collector: self, list: None }
+    pub fn new(path: &'a Path, text: &str, decoder: &'a mut Decoder) -> Self {
+        let budget = Budget::new(text);
+        Self { path, decoder, budget, updates: Vec::new(), skipped_fields: RefCell::default(), fault: None }
     }
 
-    fn finish<E: Error>(&mut self, mut partial: Partial) -> Result<(), E> {
-        let feed = match partial.r#type.identify() {
-            Identity::Ours(feed) => feed,
-            Identity::Unknown if partial.r#type.api_version.is_some() || !partial.undecided.is_empty() => {
-                return Err(E::custom("this object has no `kind`"));
-            }
-            _ => return partial.r#type.near_miss().map_or(Ok(()), |message| Err(E::custom(message))),
+    pub fn document(&mut self) -> Item<'_, 'a> {
+        Item { collector: self, list: None, depth: 0 }
+    }
+
+    pub fn into_updates(self) -> Vec<Update> {
+        let fields = self.skipped_fields.into_inner();
+        if !fields.is_empty() {
+            tracing::warn!(file = %self.path.display(), ?fields, "ignoring unknown fields of objects from a cluster");
+        }
+        self.updates
+    }
+
+    fn refuse<E: Error>(&mut self, position: Option<Position>, message: impl fmt::Display) -> E {
+        self.fault = position;
+        E::custom(message)
+    }
+
+    fn add<E: Error>(&mut self, Written { r#type, start, fields }: Written<'_>) -> Result<(), E> {
+        let looks_like_one =
+            r#type.api_version.is_some() || fields.iter().any(|(key, _)| TELLING_FIELDS.contains(&&**key));
+        let kind = match r#type.identify() {
+            Identity::Ours(kind) => kind,
+            Identity::Unknown if looks_like_one => return Err(self.refuse(start, "this object has no `kind`")),
+            _ => return r#type.near_miss().map_or(Ok(()), |message| Err(self.refuse(start, message))),
         };
-        let kind = feed.kind();
-        for (name, value) in partial.undecided {
-            let field = Field { name: &name, object: &mut partial.object };
-            field.deserialize(value).map_err(|error| E::custom(format!("in `{name}` of this {kind}: {error}")))?;
+        let object = checked(kind, &Tree::map(fields), &self.skipped_fields);
+        let object = object.map_err(|fault| self.refuse::<E>(fault.position.or(start), fault))?;
+        if let Some(omission) = omission(kind, &object) {
+            let name = format!("{}/{}", object.metadata.namespace(), object.metadata.name);
+            tracing::warn!(file = %self.path.display(), name, "skipping a {omission}");
         }
-        let object = partial.object;
-        check_names(kind, &object.metadata).map_err(E::custom)?;
-        if let Some(word) = unknown_words(&object).first() {
-            return Err(E::custom(format!("{}: {}", word.field, word.complaint)));
-        }
-        let omission = omission(feed, &object);
-        let update = self.decoder.decode(feed, object);
-        if let Some(omission) = omission {
-            tracing::warn!(file = %self.path.display(), name = &*update.key, "skipping a {omission}");
-        }
-        self.updates.push(update);
+        self.updates.push(match kind {
+            Kind::Service => self.decoder.decode(Feed::Services, object),
+            Kind::Slice => self.decoder.decode(Feed::Slices, object),
+            Kind::Endpoints => self.decoder.mirror(object),
+            Kind::Node => self.decoder.decode(Feed::Peers, object),
+        });
         Ok(())
     }
 }
 
-/// An API server would refuse these.
-fn check_names(kind: &str, metadata: &Metadata) -> Result<(), String> {
-    if metadata.name.is_empty() {
-        return Err(format!("this {kind} has no `metadata.name`"));
-    }
-    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-._".contains(letter);
-    match [&metadata.name, metadata.namespace()].into_iter().find(|name| !name.chars().all(is_allowed)) {
-        Some(name) => Err(format!("{name:?} is no valid name: use letters, digits, `-` and `.`")),
-        None => Ok(()),
-    }
-}
-
 /// What a cluster would have filled in, and without which the object does nothing.
-fn omission(feed: Feed, object: &Object) -> Option<&'static str> {
+fn omission(kind: Kind, object: &Object) -> Option<&'static str> {
     let is_complete = |spec: &Spec| {
         let mut addresses = spec.cluster_ip.iter().chain(spec.cluster_ips.iter().flatten());
         spec.r#type.known() == Some(ServiceType::ExternalName) || addresses.any(|&address| address != Address::Unset)
     };
-    match feed {
-        Feed::Services if !object.spec.as_ref().is_some_and(is_complete) => {
+    match kind {
+        Kind::Service if !object.spec.as_ref().is_some_and(is_complete) => {
             Some("Service with no clusterIP: only an API server assigns them")
         }
-        Feed::Slices if object.metadata.label(SERVICE_NAME).is_none() => {
+        Kind::Slice if object.metadata.label(SERVICE_NAME).is_none() => {
             Some("slice with no kubernetes.io/service-name label")
         }
         _ => None,
     }
 }
 
-#[derive(Clone, Default)]
-struct Type {
-    api_version: Option<String>,
-    kind: Option<String>,
-}
-
-enum Identity {
-    Ours(Feed),
-    List,
-    Other,
-    Unknown,
-}
-
-impl Type {
-    fn identify(&self) -> Identity {
-        // Knative, for one, has a Service of its own, in another group.
-        let group = self.api_version.as_deref().map(|version| version.split_once('/').map_or("", |(group, _)| group));
-        match (self.kind.as_deref(), group) {
-            (None, _) => Identity::Unknown,
-            (Some("Service"), None | Some("")) => Identity::Ours(Feed::Services),
-            (Some("Node"), None | Some("")) => Identity::Ours(Feed::Peers),
-            (Some("EndpointSlice"), None | Some("discovery.k8s.io")) => Identity::Ours(Feed::Slices),
-            (Some("List" | "ServiceList" | "NodeList" | "EndpointSliceList"), _) => Identity::List,
-            _ => Identity::Other,
-        }
-    }
-
-    /// What to write instead, if one of our kinds was meant. To ignore it as another kind would hide the mistake.
-    fn near_miss(&self) -> Option<String> {
-        let (version, kind) = (self.api_version.as_deref().unwrap_or("v1"), self.kind.as_deref()?);
-        let is_built_in = !version.contains('/') || version.starts_with("discovery.k8s.io/");
-        let meant = Feed::ALL.into_iter().find(|feed| is_built_in && feed.kind().eq_ignore_ascii_case(kind.trim()))?;
-        let version = if meant == Feed::Slices { "discovery.k8s.io/v1" } else { "v1" };
-        Some(format!("this object needs `apiVersion: {version}` and `kind: {}`", meant.kind()))
-    }
-
-    /// Whether the fields to come are ours; `None` if it is too early to say. kubectl sorts a slice's `endpoints`
-    /// ahead of its `kind`, but its group has no other kind.
-    fn is_ours(&self) -> Option<bool> {
-        match (self.identify(), self.api_version.as_deref()) {
-            (Identity::List | Identity::Other, _) => Some(false),
-            (Identity::Ours(_), _) => Some(true),
-            (Identity::Unknown, Some(version)) if version.starts_with("discovery.k8s.io/") => Some(true),
-            _ => None,
-        }
-    }
-
-    /// The API server leaves the type out of a list's items.
-    fn of_items(&self) -> Self {
-        let kind = self.kind.as_deref().and_then(|kind| kind.strip_suffix("List")).filter(|kind| !kind.is_empty());
-        kind.map_or_else(Self::default, |kind| Self { api_version: self.api_version.clone(), kind: Some(kind.into()) })
-    }
-}
-
-/// An object as far as it has been read.
-#[derive(Default)]
-pub struct Partial {
+/// An object of any kind.
+pub struct Written<'t> {
     r#type: Type,
-    object: Object,
-    /// Fields that came before the type was known. In another kind they may have any shape.
-    undecided: Vec<(String, Value)>,
+    start: Option<Position>,
+    /// All but its type and its items.
+    fields: Vec<Field<'t>>,
 }
 
 /// An object, a list or nothing.
@@ -156,19 +115,37 @@ pub struct Item<'c, 'a> {
     collector: &'c mut Collector<'a>,
     /// The type that the enclosing list gives its items, so far.
     list: Option<&'c Type>,
+    depth: usize,
 }
 
-impl<'de> DeserializeSeed<'de> for Item<'_, '_> {
-    /// The items that still wait for their list's `kind`.
-    type Value = Vec<Partial>;
+impl<'a> Item<'_, 'a> {
+    fn inner<'c>(&'c mut self, list: Option<&'c Type>) -> Item<'c, 'a> {
+        Item { collector: self.collector, list, depth: self.depth + 1 }
+    }
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
-        deserializer.deserialize_any(self)
+    fn tree(&mut self) -> Builder<'_> {
+        Builder { budget: &mut self.collector.budget, depth: self.depth + 1 }
     }
 }
 
-impl<'de> Visitor<'de> for Item<'_, '_> {
-    type Value = Vec<Partial>;
+impl<'t> DeserializeSeed<'t> for Item<'_, '_> {
+    /// The items that still wait for their list's `kind`.
+    type Value = Vec<Written<'t>>;
+
+    fn deserialize<D: Deserializer<'t>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        let Self { collector, list, depth } = self;
+        let held = collector.budget.values_held();
+        collector.budget.spend_value(depth).map_err(D::Error::custom)?;
+        let waiting = deserializer.deserialize_any(Item { collector, list, depth })?;
+        if waiting.is_empty() {
+            collector.budget.release_to(held);
+        }
+        Ok(waiting)
+    }
+}
+
+impl<'t> Visitor<'t> for Item<'_, '_> {
+    type Value = Vec<Written<'t>>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a Kubernetes object or a list of them")
@@ -182,63 +159,48 @@ impl<'de> Visitor<'de> for Item<'_, '_> {
         Ok(Vec::new())
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+    fn visit_seq<A: SeqAccess<'t>>(mut self, mut items: A) -> Result<Self::Value, A::Error> {
         let mut waiting = Vec::new();
-        while let Some(more) = items.next_element_seed(Item { collector: self.collector, list: self.list })? {
+        while let Some(more) = items.next_element_seed(self.inner(self.list))? {
             waiting.extend(more);
         }
         Ok(waiting)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
-        let mut partial = Partial { r#type: self.list.cloned().unwrap_or_default(), ..Partial::default() };
-        let mut waiting = Vec::new();
-        while let Some(name) = fields.next_key::<String>()? {
-            match (name.as_str(), partial.r#type.is_ours()) {
-                ("apiVersion", _) => partial.r#type.api_version = fields.next_value()?,
-                ("kind", _) => partial.r#type.kind = fields.next_value()?,
-                ("items", _) if matches!(partial.r#type.identify(), Identity::List | Identity::Unknown) => {
-                    let list = partial.r#type.of_items();
-                    waiting = fields.next_value_seed(Item { collector: self.collector, list: Some(&list) })?;
+    fn visit_map<A: MapAccess<'t>>(mut self, mut access: A) -> Result<Self::Value, A::Error> {
+        let mut object = Written { r#type: self.list.cloned().unwrap_or_default(), start: None, fields: Vec::new() };
+        let (mut waiting, mut has_own_kind) = (Vec::new(), false);
+        while let Some(key) = access.next_key_seed(self.tree())? {
+            let key = key.text().unwrap_or_default();
+            object.start = object.start.or(Position::of(&key));
+            match &*key {
+                "apiVersion" => object.r#type.api_version = word(&access.next_value_seed(self.tree())?),
+                // kubectl would keep the second object and silently lose the first.
+                "kind" if has_own_kind && object.r#type.kind.as_deref().and_then(Kind::named).is_some() => {
+                    let message = "duplicate `kind`: is a `---` missing between two objects?";
+                    return Err(self.collector.refuse(Position::of(&key), message));
                 }
-                (_, Some(true)) => fields.next_value_seed(Field { name: &name, object: &mut partial.object })?,
-                (_, None) if FIELDS.contains(&name.as_str()) => partial.undecided.push((name, fields.next_value()?)),
-                _ => _ = fields.next_value::<IgnoredAny>()?,
+                "kind" => (object.r#type.kind, has_own_kind) = (word(&access.next_value_seed(self.tree())?), true),
+                "items" if matches!(object.r#type.identify(), Identity::List | Identity::Unknown) => {
+                    waiting = access.next_value_seed(self.inner(Some(&object.r#type.of_items())))?;
+                }
+                _ => object.fields.push((key, access.next_value_seed(self.tree())?)),
             }
         }
-        if !matches!(partial.r#type.identify(), Identity::Other) {
+        if object.r#type.identify() != Identity::Other {
             for item in waiting {
-                self.collector.finish(Partial { r#type: partial.r#type.of_items(), ..item })?;
+                self.collector.add(Written { r#type: object.r#type.of_items(), ..item })?;
             }
         }
-        if self.list.is_some() && partial.r#type.kind.is_none() {
-            return Ok(vec![partial]);
+        if self.list.is_some() && object.r#type.kind.is_none() {
+            return Ok(vec![object]);
         }
-        self.collector.finish(partial).map(|()| Vec::new())
+        self.collector.add(object).map(|()| Vec::new())
     }
 }
 
-const FIELDS: [&str; 6] = ["metadata", "spec", "status", "addressType", "endpoints", "ports"];
-
-/// Reads one top-level field into an object.
-struct Field<'a> {
-    name: &'a str,
-    object: &'a mut Object,
-}
-
-impl<'de> DeserializeSeed<'de> for Field<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, value: D) -> Result<(), D::Error> {
-        match self.name {
-            "metadata" => self.object.metadata = Deserialize::deserialize(value)?,
-            "spec" => self.object.spec = Deserialize::deserialize(value)?,
-            "status" => self.object.status = Deserialize::deserialize(value)?,
-            "addressType" => self.object.address_type = Deserialize::deserialize(value)?,
-            "endpoints" => self.object.endpoints = Deserialize::deserialize(value)?,
-            "ports" => self.object.ports = Deserialize::deserialize(value)?,
-            _ => _ = IgnoredAny::deserialize(value)?,
-        }
-        Ok(())
-    }
+/// Clipped, because a list's type is copied into each of its items.
+fn word(tree: &Tree<'_>) -> Option<String> {
+    let text = tree.text().filter(|text| !text.is_empty())?;
+    Some(text[..text.floor_char_boundary(512)].to_owned())
 }

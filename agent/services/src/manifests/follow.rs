@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 
 use super::{
     files::{Stamp, scan, unreadable},
-    text::{decode_text, parse},
+    text::{parse, read_text},
 };
 use crate::{
     Error, Options,
@@ -179,5 +179,5 @@ impl File {
 }
 
 fn read(path: &Path, decoder: &mut Decoder) -> Result<Vec<Update>, Error> {
-    parse(path, &decode_text(fs::read(path).map_err(unreadable(path))?), decoder)
+    parse(path, &read_text(path).map_err(unreadable(path))?, decoder)
 }

@@ -1,109 +1,148 @@
 //! From a file's bytes to its documents, and from a parser's complaint to a line of the file.
 
-use std::path::Path;
+use std::{
+    borrow::Cow,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
-use serde::de::DeserializeSeed;
-use serde_saphyr::{MessageFormatter, UserMessageFormatter};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::{DeserializeSeed, IgnoredAny};
+use serde_saphyr::{
+    DuplicateKeyPolicy, MessageFormatter, NonFiniteFloatPolicy, UserMessageFormatter,
+    budget::BudgetBreach,
+    granit_parser::{self, ErrorKind, Event, Parser, ScanError},
+};
 
-use super::document::Collector;
+use super::{
+    document::Collector,
+    limits::{self, DEEPEST, LARGEST_FILE, MOST_ANCHORED_VALUES, MOST_VALUES},
+    tree::Position,
+};
 use crate::{Error, decode::Decoder, record::Update};
 
-const BOM: char = '\u{feff}';
-
-/// UTF-8, or the UTF-16 that Windows PowerShell's `>` writes. Stray bytes, as in a Latin-1 comment, do no harm.
-pub fn decode_text(bytes: Vec<u8>) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes.as_slice() {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into()),
-    };
-    let units = bytes.as_chunks().0.iter().copied().map(unit);
-    char::decode_utf16(units).map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+/// UTF-8, or what a byte-order mark names. Stray bytes, as in a Latin-1 comment, are replaced.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    let within_limit = |size| if size <= LARGEST_FILE { Ok(size) } else { Err(io::Error::other(limits::too_large())) };
+    let file = File::open(path)?;
+    let mut text = String::new();
+    text.try_reserve(within_limit(file.metadata()?.len())? as usize)?;
+    let reader = DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(file);
+    let outcome = reader.take(LARGEST_FILE + 1).read_to_string(&mut text);
+    within_limit(text.len() as u64).and(outcome).map(|_| text)
 }
 
-/// The Services, EndpointSlices and Nodes in `text`, in order. `path` is for messages.
-pub fn parse(path: &Path, text: &str, decoder: &mut Decoder) -> Result<Vec<Update>, Error> {
-    let mut collector = Collector { path, decoder, updates: Vec::new() };
-    for (lines_before, document) in documents(text) {
-        read(document.trim_start_matches(BOM), &mut collector).map_err(|(line, message)| Error::Manifest {
-            path: path.to_owned(),
-            line: lines_before + line.max(1),
-            message,
-        })?;
-    }
-    Ok(collector.updates)
-}
-
-/// Splits at `---` and `...`, which YAML allows at the start of a line for nothing else. Each document can then be
-/// JSON, which parses many times faster, or YAML. It comes with the number of lines before it.
-fn documents(text: &str) -> Vec<(usize, &str)> {
-    let mut documents = Vec::new();
-    let (mut start, mut lines_before, mut offset) = (0, 0, 0);
-    for (number, line) in text.split_inclusive('\n').enumerate() {
-        let end = offset + line.len();
-        let bare = line.trim_start_matches(BOM);
-        let after_marker = bare.strip_prefix("---").or_else(|| bare.strip_prefix("..."));
-        let rest = after_marker.filter(|rest| rest.chars().next().is_none_or(char::is_whitespace));
-        if let Some(rest) = rest.or_else(|| bare.starts_with("%YAML").then_some("")) {
-            documents.push((lines_before, &text[start..offset]));
-            (start, lines_before) = (end - rest.len(), if rest.is_empty() { number + 1 } else { number });
-        }
-        offset = end;
-    }
-    documents.push((lines_before, &text[start..]));
-    documents
-}
-
-/// A line of the document, and what is wrong there.
+/// A line of the text, and what is wrong there.
 type Complaint = (usize, String);
 
-fn read(document: &str, collector: &mut Collector<'_>) -> Result<(), Complaint> {
-    let is_blank = |line: &str| line.trim_start().chars().next().is_none_or(|first| first == '#');
-    if document.split(['\n', '\r']).all(is_blank) {
-        return Ok(());
-    }
-    let opened = document.trim_start().strip_prefix(['{', '[']);
-    if !opened.is_some_and(|rest| rest.trim_start_matches(|c: char| c == '{' || c.is_whitespace()).starts_with('"')) {
-        return read_yaml(document, collector);
-    }
-    let before = collector.updates.len();
-    let Err(error) = read_json(document, collector) else { return Ok(()) };
-    // JSON with comments or trailing commas is still YAML.
-    collector.updates.truncate(before);
-    if error.is_syntax() && read_yaml(document, collector).is_ok() {
-        return Ok(());
-    }
+/// The objects of our kinds in `text`, in order. `path` is for messages.
+pub fn parse(path: &Path, text: &str, decoder: &mut Decoder) -> Result<Vec<Update>, Error> {
+    let text = &*without_marks(text);
+    let mut collector = Collector::new(path, text, decoder);
+    let Err((line, message)) = read(text, &mut collector) else { return Ok(collector.into_updates()) };
+    let line = collector.fault.and_then(|position| position.line_in(text)).unwrap_or(line).max(1);
+    // A message may quote a value of any length.
+    Err(Error::Manifest { path: path.to_owned(), line, message: message[..message.floor_char_boundary(1000)].into() })
+}
+
+/// Files that were joined with `cat` each bring their byte-order mark, which neither parser takes.
+fn without_marks(text: &str) -> Cow<'_, str> {
+    let text = text.trim_start_matches('\u{feff}');
+    if text.contains("\n\u{feff}") { text.replace("\n\u{feff}", "\n").into() } else { text.into() }
+}
+
+/// The text is JSON if the JSON parser says so. YAML's is many times slower, and cannot take values one after
+/// another, as `jq` prints them.
+fn read(text: &str, collector: &mut Collector<'_>) -> Result<(), Complaint> {
+    let not_json = match count_json_values(text) {
+        Ok(count) => return read_json(text, count, collector).map_err(|error| json_complaint(&error)),
+        Err(error) => error,
+    };
+    // If it is neither, the parser that got further has understood it better.
+    let documents = yaml_documents(text).map_err(|not_yaml| {
+        let (json, yaml) = (json_complaint(&not_json), yaml_complaint(&not_yaml));
+        if json.0 > yaml.0 { json } else { yaml }
+    })?;
+    documents.into_iter().try_for_each(|document| {
+        read_yaml(document, collector).map_err(|error| {
+            let first_line = Position::at(document).line_in(text).unwrap_or(1);
+            let line = error.location().map_or(0, |location| location.line().saturating_sub(1) as usize);
+            (first_line + line, yaml_message(&error))
+        })
+    })
+}
+
+fn count_json_values(text: &str) -> serde_json::Result<usize> {
+    serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>().map(|value| value.map(|_| 1)).sum()
+}
+
+/// Takes a count, because asking the parser whether it has ended makes it count the lines from the start.
+fn read_json(text: &str, count: usize, collector: &mut Collector<'_>) -> serde_json::Result<()> {
+    let mut json = serde_json::Deserializer::from_str(text);
+    (0..count).try_for_each(|_| collector.document().deserialize(&mut json).map(drop))
+}
+
+fn json_complaint(error: &serde_json::Error) -> Complaint {
     let message = error.to_string();
     let position = format!(" at line {} column {}", error.line(), error.column());
-    Err((error.line(), message.strip_suffix(&position).unwrap_or(&message).to_owned()))
+    (error.line(), message.strip_suffix(&position).unwrap_or(&message).to_owned())
 }
 
-/// Takes values one after another, as `jq` prints them.
-fn read_json(document: &str, collector: &mut Collector<'_>) -> serde_json::Result<()> {
-    let mut json = serde_json::Deserializer::from_str(document);
-    while json.end().is_err() {
-        collector.document().deserialize(&mut json)?;
+/// serde-saphyr lends out its deserializer for one document only, so its parser finds them first.
+fn yaml_documents(text: &str) -> Result<Vec<&str>, ScanError> {
+    let (mut documents, mut start) = (Vec::new(), 0);
+    for event in Parser::new_from_str_with_options(text, granit_parser::options! { emit_comments: false }) {
+        if let (Event::DocumentEnd { .. }, span) = event? {
+            let end = span.end.byte_offset().unwrap_or(text.len());
+            documents.extend(text.get(start..end));
+            start = end;
+        }
     }
-    Ok(())
+    Ok(documents)
 }
 
-fn read_yaml(document: &str, collector: &mut Collector<'_>) -> Result<(), Complaint> {
-    // One list may hold a whole cluster. The limits on depth and on aliases stay.
+fn yaml_complaint(error: &ScanError) -> Complaint {
+    let is_too_deep = matches!(error.kind(), ErrorKind::RecursionLimitExceeded);
+    (error.marker().line(), if is_too_deep { limits::too_deep() } else { error.info() })
+}
+
+fn yaml_message(error: &serde_saphyr::Error) -> String {
+    match error.original_error() {
+        serde_saphyr::Error::AliasReplayLimitExceeded { .. } => limits::too_many_aliased_values(),
+        serde_saphyr::Error::Budget {
+            breach: BudgetBreach::Anchors { .. } | BudgetBreach::RecordedAnchorEvents { .. },
+            ..
+        } => limits::too_many_anchored_values(),
+        serde_saphyr::Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => limits::too_deep(),
+        _ => UserMessageFormatter.format_message(error).into_owned(),
+    }
+}
+
+fn read_yaml(document: &str, collector: &mut Collector<'_>) -> Result<(), serde_saphyr::Error> {
     let options = serde_saphyr::options! {
         with_snippet: false,
+        emit_comments: false,
+        duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        // So that `name: no`, `name: 007` and `commit: 12e345` stay text.
+        strict_booleans: true,
+        leading_zero_numbers_as_strings: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        // One list may hold a whole cluster. The collector has limits that allow for that, and names them.
         budget: serde_saphyr::budget! {
+            max_depth: 2 * DEEPEST,
             max_events: usize::MAX,
             max_nodes: usize::MAX,
+            max_aliases: usize::MAX,
+            max_merge_keys: usize::MAX,
+            max_anchors: MOST_ANCHORED_VALUES,
+            max_recorded_anchor_events: MOST_ANCHORED_VALUES,
             max_total_scalar_bytes: usize::MAX,
             enforce_alias_anchor_ratio: false,
         },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MOST_VALUES },
     };
     serde_saphyr::with_deserializer_from_str_with_options(document, options, |yaml| {
         collector.document().deserialize(yaml).map(drop)
-    })
-    .map_err(|error| {
-        let first_line = document.lines().position(|line| !line.trim().is_empty()).unwrap_or_default() + 1;
-        let line = error.location().map_or(first_line, |location| location.line() as usize);
-        (line, UserMessageFormatter.format_message(&error).into_owned())
     })
 }

@@ -32,6 +32,14 @@ pub struct Outline {
     pub groups: Vec<EndpointGroup>,
 }
 
+impl Outline {
+    /// The number of endpoints and source ranges that its [`Service`] would hold, over all ports, at most. It is quick.
+    pub fn expanded_size(&self) -> usize {
+        let sizes: Vec<_> = self.groups.iter().map(EndpointGroup::size).collect();
+        self.ports.iter().map(|port| sizes[port.group] + port.source_ranges.len()).fold(0, usize::saturating_add)
+    }
+}
+
 /// A [`ServicePort`] that only names its endpoints.
 ///
 /// Two ports with the same `group` have the same addresses, weights and standing. With the same `target_port` as well,

@@ -27,6 +27,12 @@ impl NodeView {
                     delta.trigger_times.extend(triggered.filter(|&at| at > self.started).map(|at| (family, at)));
                 }
             }
+            (_, Some(Record::Endpoints(slices))) => {
+                for slice in slices.iter() {
+                    let record = Some(Record::Slice(slice.clone()));
+                    self.apply(Update { feed, key: slice.key.clone(), record, triggered }, delta);
+                }
+            }
             (Feed::Slices, None) => _ = self.set_slice(key, None, delta),
             (Feed::OwnNode, Some(Record::Node(record))) => {
                 self.node_exists = true;

@@ -36,7 +36,9 @@ fn kind_then_age_then_name_decides_and_the_loser_regains_the_address() {
 
 #[test]
 fn other_ports_and_protocols_of_an_address_are_free() {
-    let sharing = |name, ip, port| service(name, json!({"clusterIP": ip, "externalIPs": [SHARED], "ports": [port]}));
+    let sharing = |name, ip, port| {
+        service(name, json!({"type": "NodePort", "clusterIP": ip, "externalIPs": [SHARED], "ports": [port]}))
+    };
     let view = view(&[
         sharing("a", "10.96.0.1", json!({"port": 80, "nodePort": 30080})),
         sharing("b", "10.96.0.2", json!({"port": 81, "nodePort": 30080})),

@@ -45,7 +45,8 @@ items: 7
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: web}
+metadata: {name: web, labels: {app: a, app: a}}
+odd: [!Ref tagged, !!binary aGk=, 12e345, .nan, 99999999999999999999999, {[a]: b, ~: c, 1: d}]
 data:
   nested.yaml: |
     ---
@@ -85,8 +86,18 @@ fn every_form_gives_the_same_view() {
             "  name: &name web\n  labels: {app: *name, version: 1.10, canary: no, empty: }\n",
         ),
         list_of(YAML),
+        YAML.replace("  - port: 80\n", &format!("{0}  -\n{0}    port: 80\n", "  # a note\n".repeat(500))),
         format!("{:#}", json!({"apiVersion": "v1", "kind": "List", "items": [web, backends]})),
         format!("{web}\n{backends}\n"),
+        format!("{web}\r\n{backends}").replace('{', "{\t"),
+        YAML.replace("  clusterIP", "  type: ''\n  sessionAffinity: ''\n  clusterIP")
+            .replace("80\n", "80\n@protocol: \"\"\n")
+            .replacen('@', "    ", 1)
+            .replace('@', "  ")
+            .replace("IPv4", "''"),
+        YAML.replace("  name: web\n", "  name: old\n  name: web\n  labels: {app: a, app: a}\n"),
+        format!("{web}\n{backends}").replace(r#""port":80}"#, r#""port":1,"port":80}"#),
+        YAML.replace("- port: 8080", "- <<: [{port: 8080}, {port: 1}]"),
         format!("{older}\n---\n{web}\n--- {backends}"),
         format!("[\n{web}, # a comment\n{backends},\n]"),
         format!(
@@ -112,17 +123,23 @@ fn a_broken_text_names_the_line_and_changes_nothing() {
         (YAML.replace("port: 80\n", "port: eighty\n"), 8, "number"),
         (YAML.replace("port: 8080", "port: 80800"), 23, "number"),
         (YAML.replace("10.96.0.1", "10.96.0.x"), 6, "\"10.96.0.x\" is not an IP address"),
-        (YAML.replace("targetPort: http", "protocol: tcp"), 1, "TCP"),
+        (
+            YAML.replace("targetPort: http", "protocol: tcp"),
+            9,
+            "spec.ports[0].protocol: \"tcp\" is none of TCP, UDP, SCTP",
+        ),
         (YAML.replace("  nodeName", "\tnodeName"), 15, "tab"),
         (YAML.replace("kind: Service\n", ""), 1, "no `kind`"),
         (YAML.replace("  name: web-1\n", ""), 11, "no `metadata.name`"),
-        (YAML.replace("  name: web\n", "  name: a/b\n"), 1, "\"a/b\" is no valid name"),
+        (YAML.replace("  name: web\n", "  name: a/b\n"), 4, "\"a/b\" is no valid name"),
         (YAML.replace("kind: Service", "kind: service"), 1, "needs `apiVersion: v1` and `kind: Service`"),
         (YAML.replace("discovery.k8s.io/v1", "v1"), 11, "needs `apiVersion: discovery.k8s.io/v1`"),
-        (YAML.replace("---\n", ""), 11, "duplicate"),
+        (YAML.replace("---\n", ""), 15, "is a `---` missing"),
+        (format!("{json}\n{}", json.replace("80", "80,")), 27, "key must be a string"),
         (list_of(&YAML.replace("port: 80\n", "port: eighty\n")), 10, "number"),
         (json.replace("80", "\"80\""), 11, "\"80\""),
-        (format!("# first\n---\n{}", &json[..json.find("\"spec").unwrap()]), 9, "EOF"),
+        (format!("# first\n---\n{}", &json[..json.find("\"spec").unwrap()]), 3, "unclosed bracket"),
+        (json[..json.find("\"spec").unwrap()].to_owned(), 7, "EOF"),
         ("just words".to_owned(), 1, "a Kubernetes object"),
     ];
     let mut view = view(&objects());

@@ -134,7 +134,7 @@ fn the_health_check_counts_local_ready_pods_once() {
     let check = |policy: &str| {
         let ports = json!([{"name": "a", "port": 80}, {"name": "b", "port": 81}]);
         let spec = json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "ports": ports,
-            "externalTrafficPolicy": policy, "healthCheckNodePort": 31000});
+            "externalTrafficPolicy": policy, "healthCheckNodePort": (policy == "Local").then_some(31000)});
         let backends = |name, prefix: &str| {
             let words = ["here", "here", "here draining", ""].iter().zip(1..);
             let endpoints: Value = words.map(|(words, last)| endpoint(&format!("{prefix}{last}"), words)).collect();

@@ -1,8 +1,11 @@
 //! kube-proxy's rules, from manifest text to the view.
 
 mod conflicts;
+mod endpoints;
 mod forms;
 mod frontends;
+mod limits;
+mod mistakes;
 mod node;
 mod order;
 mod outlines;
@@ -26,6 +29,11 @@ fn view(objects: &[Value]) -> NodeView {
 
 fn view_with(options: &Options, objects: &[Value]) -> NodeView {
     NodeView::from_manifests(&json!(objects).to_string(), options).unwrap()
+}
+
+/// Why a text is refused.
+fn refusal(text: &str) -> String {
+    NodeView::from_manifests(text, &options()).unwrap_err().to_string()
 }
 
 fn replace(view: &mut NodeView, objects: &[Value]) -> Delta {

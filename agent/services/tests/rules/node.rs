@@ -61,7 +61,10 @@ fn a_change_touches_only_the_services_that_depend_on_it() {
         [
             node(ip, zone),
             service("plain", json!({})),
-            service("guarded", json!({"clusterIP": "10.96.0.2", "loadBalancerSourceRanges": ["192.0.2.0/24"]})),
+            service(
+                "guarded",
+                json!({"clusterIP": "10.96.0.2", "type": "LoadBalancer", "loadBalancerSourceRanges": ["192.0.2.0/24"]}),
+            ),
             service("hinted", json!({"clusterIP": "10.96.0.3"})),
             slice("hinted-1", "hinted", json!([endpoint("10.0.0.1", "zone=a")])),
         ]

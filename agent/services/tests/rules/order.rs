@@ -22,7 +22,9 @@ const BACKENDS: &[&str] = &["10.0.0.1", "10.0.0.2", "10.0.0.3"];
 const STATES: &[&str] = &["", "here", "unready", "here draining", "zone=a", "zone=b", "node=here zone=b"];
 
 fn any_service() -> impl Strategy<Value = Value> {
-    let addresses = (vec(select(FRONTENDS), 0..3), vec(select(FRONTENDS), 0..2), select(FRONTENDS));
+    let cluster_ips = (option::of(select(&FRONTENDS[..3])), option::of(select(&FRONTENDS[3..])));
+    let cluster_ips = cluster_ips.prop_map(|(v4, v6)| Vec::from_iter(v4.into_iter().chain(v6))).prop_shuffle();
+    let addresses = (cluster_ips, vec(select(FRONTENDS), 0..2), select(FRONTENDS));
     let rest = (80..82, 2020..2022, option::weighted(0.2, Just("other")), vec(Just("192.0.2.0/24"), 0..2));
     (select(SERVICES), addresses, rest).prop_map(|(name, (cluster, external, vip), (port, year, proxy, ranges))| {
         let ports = json!([{"port": port, "nodePort": 30000 + port}]);

@@ -73,6 +73,7 @@ fn thousands_of_ports_hold_their_endpoints_and_ranges_once() {
     assert_eq!((web.ports.len(), web.groups.len(), web.groups[0].endpoints().len()), (2000, 1, 2000));
     assert!(web.ports.iter().all(|port| Arc::ptr_eq(&port.source_ranges, &web.ports[0].source_ranges)));
     assert_eq!((web.ports[0].source_ranges.len(), web.health_check.unwrap().local_endpoints), (2000, 2000));
+    assert_eq!(web.expanded_size(), 2000 * (2000 + 2000));
 }
 
 #[test]

@@ -84,11 +84,30 @@ async fn encodings_that_windows_saves() {
     let little: Vec<u8> = units().flat_map(u16::to_le_bytes).collect();
     let big = units().flat_map(u16::to_be_bytes).collect();
     let latin = manifest.chars().map(|letter| letter as u8).collect();
-    for bytes in [little[2..].to_vec(), little, big, latin] {
+    for bytes in [format!("\u{feff}{manifest}").into_bytes(), little, big, latin] {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, bytes).unwrap();
         assert_eq!(changes(&mut start(file.path()).await.unwrap()).await, ["a:80"]);
     }
+}
+
+#[tokio::test]
+async fn utf_16_without_its_mark_is_an_error_and_never_an_empty_file() {
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, Vec::from_iter("# web\nkind: Service\n".encode_utf16().flat_map(unit))).unwrap();
+        let error = outcome(&mut start(file.path()).await.unwrap()).await.unwrap_err();
+        assert!(matches!(error, Error::Manifest { line: 1, .. }), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_file_over_the_limit_is_refused_unread() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(2 << 30).unwrap();
+    let error = outcome(&mut start(file.path()).await.unwrap()).await.unwrap_err().to_string();
+    assert!(error.starts_with(&format!("cannot read {}: ", file.path().display())), "{error}");
+    assert!(error.contains("larger than the limit of 512 MiB"), "{error}");
 }
 
 #[tokio::test]
