@@ -9,6 +9,7 @@ use std::{
     ffi::OsString,
     fs,
     io::{self, Write},
+    os::unix::ffi::{OsStrExt, OsStringExt},
     path::Path,
     process::ExitCode,
 };
@@ -118,6 +119,7 @@ struct KubeProxyCli {
 impl Cli {
     /// Reads a command line as the program that its first word names would.
     fn from_words(words: Vec<OsString>) -> Result<Self, clap::Error> {
+        let words = with_dashes(words);
         if words.first().and_then(|program| Path::new(program).file_name()).is_none_or(|name| name != "kube-proxy") {
             return Self::try_parse_from(words);
         }
@@ -128,6 +130,19 @@ impl Cli {
         run.as_kube_proxy = true;
         Ok(Self { command: Command::Run(run), places, log })
     }
+}
+
+/// Kubernetes' programs read `--proxy_mode` as `--proxy-mode`.
+fn with_dashes(mut words: Vec<OsString>) -> Vec<OsString> {
+    for word in words.iter_mut().skip(1).take_while(|word| *word != "--") {
+        if word.as_bytes().starts_with(b"--") {
+            let mut bytes = word.as_bytes().to_vec();
+            let name = bytes.iter_mut().take_while(|byte| **byte != b'=');
+            name.filter(|byte| **byte == b'_').for_each(|byte| *byte = b'-');
+            *word = OsString::from_vec(bytes);
+        }
+    }
+    words
 }
 
 pub fn main() -> ExitCode {

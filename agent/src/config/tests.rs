@@ -154,6 +154,38 @@ fn flags_are_go_style() {
 }
 
 #[test]
+fn underscores_in_a_flags_name_are_dashes() {
+    for program in ["kube-proxy", "shunt run"] {
+        let given = "--proxy_mode=ipvs --ipvs_scheduler sh --hostname_override=a_b --log_dir /x --masquerade_all";
+        let (settings, notes, _) = command(&format!("{program} {given}")).unwrap();
+        assert_eq!((settings.datapath.algorithm, settings.datapath.masquerade_all), (Algorithm::SourceHash, true));
+        assert_eq!((settings.view.node_name.as_str(), notes.unused), ("a_b", vec!["--log-dir".to_owned()]));
+    }
+}
+
+#[test]
+fn a_repeated_cluster_cidr_replaces_the_range_of_its_family() {
+    for (first, second, expected) in [
+        ("10.1.0.0/16", "10.1.0.0/16", &["10.1.0.0/16"][..]),
+        ("10.1.0.0/16", "10.2.0.0/16", &["10.2.0.0/16"]),
+        ("10.1.0.0/16,fd00::/48", "10.1.0.0/16,fd00::/48", &["10.1.0.0/16", "fd00::/48"]),
+        ("10.1.0.0/16", "fd00::/48", &["10.1.0.0/16", "fd00::/48"]),
+        ("10.1.0.0/16", "", &[]),
+    ] {
+        let settings = flags(&format!("--cluster-cidr={first} --cluster-cidr={second}"));
+        assert_eq!(settings.datapath.pod_detector, PodDetector::ClusterCidr(ranges(expected)), "{first} {second}");
+    }
+}
+
+#[test]
+fn any_flag_may_come_twice() {
+    let given = "--proxy-mode=ipvs --masquerade-all --cluster-cidr=10.1.0.0/16 --conntrack-min=7 --v=2 \
+                 --metrics-bind-address=127.0.0.2 --feature-gates=A=true --profiling --algorithm=maglev";
+    let once = flags(given).health.kube_proxy_config;
+    assert_eq!(flags(&format!("{given} {given}")).health.kube_proxy_config, once);
+}
+
+#[test]
 fn node_port_addresses_follow_the_mode_and_keywords() {
     for (given, primary, cidrs, localhost) in [
         ("--iptables-localhost-nodeports=false", false, &[][..], false),
@@ -222,6 +254,48 @@ fn a_file_reads_the_same_however_it_was_saved() {
     assert_eq!(read(format!("# header\n---\n{KUBEADM}---\n").as_bytes()), plain);
     // What /configz shows is a configuration too, here as JSON with tabs.
     assert_eq!(read(format!("{plain:#}").replace("  ", "\t").as_bytes()), plain);
+}
+
+#[test]
+fn of_a_key_written_twice_the_later_counts() {
+    let yaml = format!("{HEADER}hostnameOverride: a\nhostnameOverride: b\n");
+    let saved = format!(
+        "kind: ConfigMap\nmetadata: {{labels: {{app: a, app: a}}}}\ndata:\n  config.conf: |\n    {}",
+        yaml.replace('\n', "\n    ")
+    );
+    for text in [yaml, saved] {
+        assert_eq!(file(text, "").unwrap().0.view.node_name, "b");
+    }
+}
+
+#[test]
+fn comments_may_be_as_long_as_people_like() {
+    let comments = "# a note\n".repeat(500);
+    let settings = fields(&format!("nodePortAddresses:\n{comments}-\n{comments}  10.0.0.0/8"), "").unwrap().0;
+    assert_eq!(settings.datapath.node_port_addresses.ranges, ranges(&["10.0.0.0/8"]));
+}
+
+#[test]
+fn a_file_beyond_a_limit_is_refused_with_its_name() {
+    let listed = |count, each: &dyn Fn(usize) -> String| Vec::from_iter((0..count).map(each)).join(", ");
+    let nested = |open: &str, inner: &str, depth| format!("x: {}{inner}{}", open.repeat(depth), "}".repeat(depth));
+    let under_long_keys = |count| {
+        nested(&format!("{{{}: ", "k".repeat(900)), &format!("{{{}}}", listed(count, &|n| format!("k{n}: 1"))), 40)
+    };
+    let aliased = |count| format!("long: &t {}\nx: [{}]\n", "x".repeat(500_000), listed(count, &|_| "*t".into()));
+    let doubling = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+    for (yaml, limit) in [
+        (under_long_keys(40_000), "longer than the limit of 200 characters"),
+        (under_long_keys(60_000), "limit of 100000 keys and values"),
+        (format!("a0: &a0 x\n{}", String::from_iter(doubling)), "limit of 100000 keys and values"),
+        (aliased(5000), "limit of 4 MiB, with its aliases expanded"),
+        (format!("{0}---\n{0}", aliased(5)), "limit of 4 MiB, with its aliases expanded"),
+        (nested("{a: ", "1", 65), "limit of 64 levels"),
+        (nested("{a: ", "1", 100_000), "limit of 64 levels"),
+    ] {
+        assert_refused(fields(&yaml, ""), limit);
+    }
+    assert_refused(command("shunt run --config /dev/zero"), "larger than the limit of 4 MiB");
 }
 
 #[test]

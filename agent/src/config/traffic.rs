@@ -1,9 +1,11 @@
 //! kube-proxy's settings that decide where traffic goes, some of which depend on its mode.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, slice, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use ipnet::IpNet;
+use shunt_services::Family;
 
 use super::{GoSwitch, Notes, file::File, parse};
 use crate::datapath::{Algorithm, NodePortAddresses, PodDetector};
@@ -110,12 +112,23 @@ impl TrafficArgs {
         self.iptables_sync_period.filter(|period| !period.is_zero()).unwrap_or(DEFAULT_SYNC_PERIOD)
     }
 
-    pub(super) fn pod_detector(&self) -> Result<PodDetector> {
-        let ranges = parse::items(&self.cluster_cidr).map(parse::cidr).collect::<Result<Vec<_>>>();
-        let ranges = ranges.context("invalid --cluster-cidr (clusterCIDR)")?;
-        let ipv4 = ranges.iter().filter(|range| range.addr().is_ipv4()).count();
-        ensure!(ipv4 <= 1 && ranges.len() - ipv4 <= 1, "--cluster-cidr (clusterCIDR) takes one range for each family");
+    /// As in kube-proxy, a repeated flag replaces the earlier one; but only in its own families, so that each family
+    /// can have a flag of its own.
+    fn cluster_ranges(&self) -> Result<Vec<IpNet>> {
+        let family = |range: &IpNet| Family::of(range.addr());
+        let mut ranges = Vec::new();
+        for list in &self.cluster_cidr {
+            let newer = parse::items(slice::from_ref(list)).map(parse::cidr).collect::<Result<Vec<_>>>()?;
+            let families: BTreeSet<_> = newer.iter().map(family).collect();
+            ensure!(families.len() == newer.len(), "it takes one range for each family");
+            ranges.retain(|range| !newer.is_empty() && !families.contains(&family(range)));
+            ranges.extend(newer);
+        }
+        Ok(ranges)
+    }
 
+    pub(super) fn pod_detector(&self) -> Result<PodDetector> {
+        let ranges = self.cluster_ranges().context("invalid --cluster-cidr (clusterCIDR)")?;
         let mode = self.detect_local_mode.as_deref().unwrap_or_default();
         let required = |value: &Option<String>, flag: &str| {
             let value = value.clone().filter(|value| !value.is_empty());
