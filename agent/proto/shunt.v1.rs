@@ -11,7 +11,7 @@ pub struct WatchRequest {
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct WatchResponse {
     /// Ignore a response in which none that you know is set.
-    #[prost(oneof = "watch_response::Change", tags = "1, 2, 3, 4")]
+    #[prost(oneof = "watch_response::Change", tags = "1, 2, 3, 4, 5")]
     pub change: ::core::option::Option<watch_response::Change>,
 }
 /// Nested message and enum types in `WatchResponse`.
@@ -31,6 +31,10 @@ pub mod watch_response {
         /// A round is complete. After the first, any Service that was not sent does not exist.
         #[prost(message, tag = "4")]
         Synced(super::Synced),
+        /// In place of a Service with over 500,000 endpoints and source ranges in all its ports together.
+        /// If it was sent earlier, `removed` comes first.
+        #[prost(message, tag = "5")]
+        TooLarge(super::ServiceName),
     }
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

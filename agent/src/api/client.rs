@@ -39,6 +39,10 @@ pub async fn fetch(socket: &Path, only: Option<&ServiceName>) -> Result<Snapshot
             Some(Change::Node(node)) => snapshot.node = node.try_into()?,
             Some(Change::Service(service)) => snapshot.services.push(service.try_into()?),
             Some(Change::Synced(_)) => return Ok(snapshot),
+            Some(Change::TooLarge(name)) => {
+                let service = ServiceName::from(&name);
+                tracing::warn!(%service, "left out: its ports times its endpoints are beyond the local API's limit");
+            }
             Some(Change::Removed(_)) | None => {}
         }
     }

@@ -9,10 +9,13 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
-use shunt_services::{Delta, NodeView, ServiceName, SharedView};
+use shunt_services::{Delta, NodeView, Service, ServiceName, SharedView};
 use tokio::{sync::Notify, task::coop::consume_budget};
 
 use super::proto::{Synced, watch_response::Change};
+
+/// A message repeats the endpoints and source ranges for each port, so a few small objects could make a huge one.
+const LARGEST_SERVICE: usize = 500_000;
 
 pub struct Hub {
     view: SharedView,
@@ -163,12 +166,18 @@ impl Backlog {
             return Some(Change::Node(view.node().into()));
         }
         while let Some(name) = round.services.pop_first() {
-            if let Some(service) = view.service(&name) {
-                self.known.insert(name);
-                return Some(Change::Service(service.into()));
-            }
-            if self.known.remove(&name) {
-                return Some(Change::Removed((&name).into()));
+            match view.outline(&name) {
+                Some(outline) if outline.expanded_size() <= LARGEST_SERVICE => {
+                    self.known.insert(name);
+                    return Some(Change::Service(Service::from(outline).into()));
+                }
+                _ if self.known.remove(&name) => {
+                    // If it has only grown too large, its next turn says so.
+                    round.services.insert(name.clone());
+                    return Some(Change::Removed((&name).into()));
+                }
+                Some(_) => return Some(Change::TooLarge((&name).into())),
+                None => {}
             }
         }
         self.round = None;

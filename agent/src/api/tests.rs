@@ -129,6 +129,7 @@ fn describe(changes: Vec<Change>) -> Vec<String> {
         Change::Node(node) => format!("node {}", node.name),
         Change::Service(service) => format!("{}:{}", service.name.unwrap().name, service.ports[0].frontends[0].port),
         Change::Removed(name) => format!("{} removed", name.name),
+        Change::TooLarge(name) => format!("{} too large", name.name),
         Change::Synced(_) => "synced".to_owned(),
     };
     changes.into_iter().map(describe).collect()
@@ -159,6 +160,30 @@ async fn a_snapshot_is_followed_by_what_changed() {
 
     drop(agent);
     assert_eq!(all.message().await.unwrap_err().code(), Code::Unavailable);
+}
+
+#[tokio::test]
+async fn a_service_over_the_limit_is_only_named_until_it_shrinks() {
+    let listed = |count, each: fn(usize) -> String| Vec::from_iter((1..=count).map(each)).join(", ");
+    let with_ports = |count| {
+        let ports = listed(count, |port| format!("{{name: p{port}, port: {port}}}"));
+        let endpoints = listed(1000, |n| format!("{{addresses: [10.0.{}.{}]}}", n / 256, n % 256));
+        format!(
+            "{}kind: Service\nmetadata: {{name: big}}\nspec: {{clusterIP: 10.96.0.1, ports: [{ports}]}}\n---\n\
+             kind: EndpointSlice\nmetadata: {{name: big, labels: {{kubernetes.io/service-name: big}}}}\n\
+             ports: [{ports}]\nendpoints: [{endpoints}]",
+            service(1, 80)
+        )
+    };
+    let mut agent = Agent::start(&with_ports(501)).await;
+    let mut stream = agent.watch(&[]).await;
+    assert_eq!(describe(round(&mut stream).await), ["node here", "big too large", "s1:80"]);
+    assert_eq!(fetch(&agent.socket(), None).await.unwrap().services.len(), 1);
+
+    agent.change_to(&with_ports(2)).await;
+    assert_eq!(describe(round(&mut stream).await), ["big:1"]);
+    agent.change_to(&with_ports(501)).await;
+    assert_eq!(describe(round(&mut stream).await), ["big removed", "big too large"]);
 }
 
 #[tokio::test]
