@@ -39,6 +39,13 @@ fn assert_linear(size: usize, text_of: impl Fn(usize) -> String) {
     assert!(large.time < 25 * small.time && large.peak_bytes < 20 * small.peak_bytes, "{small:?} became {large:?}");
 }
 
+#[track_caller]
+fn assert_refused_cheaply(text: &str) {
+    let mut error = String::new();
+    let spent = cost(|| error = NodeView::from_manifests(text, &Options::new("here")).unwrap_err().to_string());
+    assert!(error.contains("the limit of") && spent.peak_bytes < 32 << 20, "{error}, after {spent:?}");
+}
+
 fn address(second: u8, number: usize) -> String {
     format!("10.{}.{}.{}", usize::from(second) + (number >> 16), (number >> 8) & 255, number & 255)
 }
@@ -125,8 +132,14 @@ fn aliases_beyond_the_limit_are_never_expanded() {
     let long = format!("kind: Widget\nlong: &t \"\\t{}\"\nspec: [{}]", "x".repeat(500_000), "*t, ".repeat(5000));
     let doubling = (1..40).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1));
     for text in [long, format!("kind: Widget\na0: &a0 x\n{}", String::from_iter(doubling))] {
-        let refuse = || NodeView::from_manifests(&text, &Options::new("here")).unwrap_err().to_string();
-        let spent = cost(|| assert!(refuse().contains("the limit of")));
-        assert!(spent.peak_bytes < 32 << 20, "{spent:?}");
+        assert_refused_cheaply(&text);
+    }
+}
+
+#[test]
+fn a_merge_or_a_key_beyond_the_limit_is_never_held() {
+    let list = format!("[{}]", "0,".repeat(1_000_001));
+    for text in [format!("kind: Widget\n<<: {{a: {list}}}"), format!("kind: Widget\nspec:\n  ? {list}\n  : 1")] {
+        assert_refused_cheaply(&text);
     }
 }

@@ -27,6 +27,9 @@ use crate::{
 /// Fields that show a Kubernetes object, even without a `kind`.
 const TELLING_FIELDS: [&str; 7] = ["metadata", "spec", "status", "addressType", "endpoints", "ports", "subsets"];
 
+/// A line of a text, and what is wrong there.
+pub type Complaint = (usize, String);
+
 /// Gathers the objects of one file.
 pub struct Collector<'a> {
     path: &'a Path,
@@ -67,6 +70,11 @@ impl<'a> Collector<'a> {
         let kind = match r#type.identify() {
             Identity::Ours(kind) => kind,
             Identity::Unknown if looks_like_one => return Err(self.refuse(start, "this object has no `kind`")),
+            Identity::List => {
+                let Some((key, _)) = fields.iter().find(|(key, _)| key != "metadata") else { return Ok(()) };
+                let message = format!("{}: unknown field; a list has `items`", key.escape_debug());
+                return Err(self.refuse(Position::of(key).or(start), message));
+            }
             _ => return r#type.near_miss().map_or(Ok(()), |message| Err(self.refuse(start, message))),
         };
         let object = checked(kind, &Tree::map(fields), &self.skipped_fields);

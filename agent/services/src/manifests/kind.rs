@@ -1,5 +1,7 @@
 //! What an object's `apiVersion` and `kind` say that it is.
 
+use strsim::osa_distance;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Service,
@@ -60,8 +62,10 @@ impl Type {
     pub fn near_miss(&self) -> Option<String> {
         let (group, name) = (group(self.api_version.as_deref().unwrap_or_default()), self.kind.as_deref()?);
         let singular = |name: &str| name.trim().to_lowercase().trim_end_matches('s').to_owned();
-        let is_built_in = matches!(group, "" | "discovery.k8s.io");
-        let meant = Kind::ALL.into_iter().find(|kind| is_built_in && singular(kind.name()) == singular(name))?;
+        // A custom resource's group has a dot.
+        let is_built_in = !group.contains('.') || osa_distance(group, "discovery.k8s.io") <= 3;
+        let is_near = |kind: &Kind| osa_distance(&singular(kind.name()), &singular(name)) <= 1;
+        let meant = Kind::ALL.into_iter().find(|kind| is_built_in && is_near(kind))?;
         Some(format!("this object needs `apiVersion: {}` and `kind: {}`", meant.api_version(), meant.name()))
     }
 

@@ -16,6 +16,10 @@ pub fn too_deep() -> String {
     format!("values are nested deeper than the limit of {DEEPEST} levels")
 }
 
+pub fn too_many_values() -> String {
+    format!("this object has more values than the limit of {MOST_VALUES}")
+}
+
 pub fn too_many_aliased_values() -> String {
     format!("aliases add more values to this document than the limit of {MOST_VALUES}")
 }
@@ -40,7 +44,7 @@ impl Budget {
     pub fn spend_value(&mut self, depth: usize) -> Result<(), String> {
         self.values += 1;
         if self.values > MOST_VALUES {
-            return Err(format!("this object has more values than the limit of {MOST_VALUES}"));
+            return Err(too_many_values());
         }
         if depth > DEEPEST {
             return Err(too_deep());

@@ -9,6 +9,7 @@ mod limits;
 mod reader;
 mod text;
 mod tree;
+mod yaml;
 
 pub use follow::follow;
 pub use text::parse;

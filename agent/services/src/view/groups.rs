@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{EndpointGroup, select::Share};
+use super::{outline::EndpointGroup, select::Share};
 use crate::{
     Family, Protocol,
     record::{Port, SliceRecord},

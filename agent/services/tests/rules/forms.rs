@@ -52,6 +52,12 @@ data:
     ---
     kind: Service
 ---
+apiVersion: v1
+kind: Pod
+---
+apiVersion: v1
+kind: ServiceAccount
+---
 replicaCount: 3
 ---
 ";
@@ -99,6 +105,8 @@ fn every_form_gives_the_same_view() {
         format!("{web}\n{backends}").replace(r#""port":80}"#, r#""port":1,"port":80}"#),
         YAML.replace("- port: 8080", "- <<: [{port: 8080}, {port: 1}]"),
         format!("{older}\n---\n{web}\n--- {backends}"),
+        format!("{older}\n{web}\n---\n{}", YAML.split_once("---\n").unwrap().1),
+        YAML.replace("apiVersion", "\"apiVersion\""),
         format!("[\n{web}, # a comment\n{backends},\n]"),
         format!(
             r#"{{"kind":"ServiceList","items":[{bare_web}]}} {{"items":[{bare_backends}],"kind":"EndpointSliceList"}}"#
@@ -133,6 +141,11 @@ fn a_broken_text_names_the_line_and_changes_nothing() {
         (YAML.replace("  name: web-1\n", ""), 11, "no `metadata.name`"),
         (YAML.replace("  name: web\n", "  name: a/b\n"), 4, "\"a/b\" is no valid name"),
         (YAML.replace("kind: Service", "kind: service"), 1, "needs `apiVersion: v1` and `kind: Service`"),
+        (YAML.replace("kind: Service", "kind: Servcie"), 1, "needs `apiVersion: v1` and `kind: Service`"),
+        (YAML.replace("apiVersion: v1", "apiVersion: core/v1"), 1, "needs `apiVersion: v1`"),
+        (YAML.replace("k8s.io/v1", "k8s.com/v1"), 11, "needs `apiVersion: discovery.k8s.io/v1`"),
+        (list_of(YAML).replace("items:", "item:"), 2, "item: unknown field; a list has `items`"),
+        (format!("{json}\n---\n{}", YAML.replace("  nodeName", "\tnodeName")), 31, "tab"),
         (YAML.replace("discovery.k8s.io/v1", "v1"), 11, "needs `apiVersion: discovery.k8s.io/v1`"),
         (YAML.replace("---\n", ""), 15, "is a `---` missing"),
         (format!("{json}\n{}", json.replace("80", "80,")), 27, "key must be a string"),
