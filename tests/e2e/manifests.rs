@@ -7,9 +7,13 @@ use shunt_lab::*;
 use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    [scenario!(edits_are_followed_and_a_broken_file_changes_nothing), scenario!(a_mounted_config_map_is_followed)]
-        .map(|scenario| scenario.once().bare())
-        .into()
+    [
+        scenario!(edits_are_followed_and_a_broken_file_changes_nothing),
+        scenario!(a_mounted_config_map_is_followed),
+        scenario!(a_dump_of_a_real_cluster_is_served),
+    ]
+    .map(|scenario| scenario.once().bare())
+    .into()
 }
 
 const FRONTEND: ([u8; 4], u16) = ([10, 97, 0, 1], 80);
@@ -91,4 +95,21 @@ fn a_mounted_config_map_is_followed(lab: &Lab) {
     assert_eq!(lab.client.dial(FRONTEND.into()).outcome(), "a2");
     publish(&lab.a3);
     lab.client.dial(FRONTEND.into()).becomes("a3");
+}
+
+fn a_dump_of_a_real_cluster_is_served(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).load_balancer(&lab.n1).external_local().affinity(60).submit();
+    let folder = lab.n1.dir().join("dump");
+    fs::create_dir(&folder).unwrap();
+    let core = ["services", "endpoints", "nodes"].map(|kind| format!("/api/v1/{kind}"));
+    for (index, path) in core.iter().chain([&"/apis/discovery.k8s.io/v1/endpointslices".to_owned()]).enumerate() {
+        let mut list = lab.api().get(path);
+        for item in list["items"].as_array_mut().unwrap() {
+            item["metadata"]["fromANewerRelease"] = true.into();
+        }
+        fs::write(folder.join(format!("{index}.json")), format!("{list:#}")).unwrap();
+    }
+    let agent = lab.start(&lab.n1, &ProxySpec::shunt().flags(&format!("--manifests {}", folder.display())));
+    assert_eq!(lab.client.dial(web.cluster_ip(V4)).outcome(), "a2");
+    assert!(agent.log().contains("fromANewerRelease"), "{}", agent.log());
 }
