@@ -1,109 +1,82 @@
 //! From a file's bytes to its documents, and from a parser's complaint to a line of the file.
 
-use std::path::Path;
+use std::{
+    borrow::Cow,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
-use serde::de::DeserializeSeed;
-use serde_saphyr::{MessageFormatter, UserMessageFormatter};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::{DeserializeSeed, IgnoredAny};
 
-use super::document::Collector;
+use super::{
+    document::{Collector, Complaint},
+    limits::{self, LARGEST_FILE},
+    tree::Position,
+    yaml,
+};
 use crate::{Error, decode::Decoder, record::Update};
 
-const BOM: char = '\u{feff}';
-
-/// UTF-8, or the UTF-16 that Windows PowerShell's `>` writes. Stray bytes, as in a Latin-1 comment, do no harm.
-pub fn decode_text(bytes: Vec<u8>) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes.as_slice() {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into()),
-    };
-    let units = bytes.as_chunks().0.iter().copied().map(unit);
-    char::decode_utf16(units).map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+/// UTF-8, or what a byte-order mark names. Stray bytes, as in a Latin-1 comment, are replaced.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    let within_limit = |size| if size <= LARGEST_FILE { Ok(size) } else { Err(io::Error::other(limits::too_large())) };
+    let file = File::open(path)?;
+    let mut text = String::new();
+    text.try_reserve(within_limit(file.metadata()?.len())? as usize)?;
+    let reader = DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(file);
+    let outcome = reader.take(LARGEST_FILE + 1).read_to_string(&mut text);
+    within_limit(text.len() as u64).and(outcome).map(|_| text)
 }
 
-/// The Services, EndpointSlices and Nodes in `text`, in order. `path` is for messages.
+/// The objects of our kinds in `text`, in order. `path` is for messages.
 pub fn parse(path: &Path, text: &str, decoder: &mut Decoder) -> Result<Vec<Update>, Error> {
-    let mut collector = Collector { path, decoder, updates: Vec::new() };
-    for (lines_before, document) in documents(text) {
-        read(document.trim_start_matches(BOM), &mut collector).map_err(|(line, message)| Error::Manifest {
-            path: path.to_owned(),
-            line: lines_before + line.max(1),
-            message,
-        })?;
-    }
-    Ok(collector.updates)
+    let text = &*without_marks(text);
+    let mut collector = Collector::new(path, text, decoder);
+    let Err((line, message)) = read(text, &mut collector) else { return Ok(collector.into_updates()) };
+    let line = collector.fault.and_then(|position| position.line_in(text)).unwrap_or(line).max(1);
+    // A message may quote a value of any length.
+    Err(Error::Manifest { path: path.to_owned(), line, message: message[..message.floor_char_boundary(1000)].into() })
 }
 
-/// Splits at `---` and `...`, which YAML allows at the start of a line for nothing else. Each document can then be
-/// JSON, which parses many times faster, or YAML. It comes with the number of lines before it.
-fn documents(text: &str) -> Vec<(usize, &str)> {
-    let mut documents = Vec::new();
-    let (mut start, mut lines_before, mut offset) = (0, 0, 0);
-    for (number, line) in text.split_inclusive('\n').enumerate() {
-        let end = offset + line.len();
-        let bare = line.trim_start_matches(BOM);
-        let after_marker = bare.strip_prefix("---").or_else(|| bare.strip_prefix("..."));
-        let rest = after_marker.filter(|rest| rest.chars().next().is_none_or(char::is_whitespace));
-        if let Some(rest) = rest.or_else(|| bare.starts_with("%YAML").then_some("")) {
-            documents.push((lines_before, &text[start..offset]));
-            (start, lines_before) = (end - rest.len(), if rest.is_empty() { number + 1 } else { number });
-        }
-        offset = end;
-    }
-    documents.push((lines_before, &text[start..]));
+/// Files that were joined with `cat` each bring their byte-order mark, which neither parser takes.
+fn without_marks(text: &str) -> Cow<'_, str> {
+    let text = text.trim_start_matches('\u{feff}');
+    if text.contains("\n\u{feff}") { text.replace("\n\u{feff}", "\n").into() } else { text.into() }
+}
+
+/// As in kubectl, the text is JSON for as long as it parses, and YAML from there. YAML's parser is many times slower,
+/// and cannot take values one after another, as `jq` prints them.
+fn read(text: &str, collector: &mut Collector<'_>) -> Result<(), Complaint> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    let mut count = 0;
+    let not_json = values.find_map(|value| value.inspect(|_| count += 1).err());
+    let rest = text.get(values.byte_offset()..).unwrap_or_default();
+    // Only a new document can follow JSON. Otherwise it was the start of YAML, as in `"key": value`.
+    let (count, rest) = if not_json.is_none() || rest.starts_with("---") { (count, rest) } else { (0, text) };
+    read_json(text, count, collector).map_err(|error| json_complaint(&error))?;
+
+    let in_text = |part, (line, message): Complaint| {
+        (Position::at(part).line_in(text).unwrap_or(1) + line.saturating_sub(1), message)
+    };
+    let documents = yaml::documents(rest).map_err(|not_yaml| {
+        let yaml = in_text(rest, not_yaml);
+        // If it is neither, the parser that got further has understood it better.
+        not_json.as_ref().map(json_complaint).filter(|json| json.0 > yaml.0).unwrap_or(yaml)
+    })?;
     documents
+        .into_iter()
+        .try_for_each(|document| yaml::read(document, collector).map_err(|complaint| in_text(document, complaint)))
 }
 
-/// A line of the document, and what is wrong there.
-type Complaint = (usize, String);
+/// Takes a count, because asking the parser whether it has ended makes it count the lines from the start.
+fn read_json(text: &str, count: usize, collector: &mut Collector<'_>) -> serde_json::Result<()> {
+    let mut json = serde_json::Deserializer::from_str(text);
+    (0..count).try_for_each(|_| collector.document().deserialize(&mut json).map(drop))
+}
 
-fn read(document: &str, collector: &mut Collector<'_>) -> Result<(), Complaint> {
-    let is_blank = |line: &str| line.trim_start().chars().next().is_none_or(|first| first == '#');
-    if document.split(['\n', '\r']).all(is_blank) {
-        return Ok(());
-    }
-    let opened = document.trim_start().strip_prefix(['{', '[']);
-    if !opened.is_some_and(|rest| rest.trim_start_matches(|c: char| c == '{' || c.is_whitespace()).starts_with('"')) {
-        return read_yaml(document, collector);
-    }
-    let before = collector.updates.len();
-    let Err(error) = read_json(document, collector) else { return Ok(()) };
-    // JSON with comments or trailing commas is still YAML.
-    collector.updates.truncate(before);
-    if error.is_syntax() && read_yaml(document, collector).is_ok() {
-        return Ok(());
-    }
+fn json_complaint(error: &serde_json::Error) -> Complaint {
     let message = error.to_string();
     let position = format!(" at line {} column {}", error.line(), error.column());
-    Err((error.line(), message.strip_suffix(&position).unwrap_or(&message).to_owned()))
-}
-
-/// Takes values one after another, as `jq` prints them.
-fn read_json(document: &str, collector: &mut Collector<'_>) -> serde_json::Result<()> {
-    let mut json = serde_json::Deserializer::from_str(document);
-    while json.end().is_err() {
-        collector.document().deserialize(&mut json)?;
-    }
-    Ok(())
-}
-
-fn read_yaml(document: &str, collector: &mut Collector<'_>) -> Result<(), Complaint> {
-    // One list may hold a whole cluster. The limits on depth and on aliases stay.
-    let options = serde_saphyr::options! {
-        with_snippet: false,
-        budget: serde_saphyr::budget! {
-            max_events: usize::MAX,
-            max_nodes: usize::MAX,
-            max_total_scalar_bytes: usize::MAX,
-            enforce_alias_anchor_ratio: false,
-        },
-    };
-    serde_saphyr::with_deserializer_from_str_with_options(document, options, |yaml| {
-        collector.document().deserialize(yaml).map(drop)
-    })
-    .map_err(|error| {
-        let first_line = document.lines().position(|line| !line.trim().is_empty()).unwrap_or_default() + 1;
-        let line = error.location().map_or(first_line, |location| location.line() as usize);
-        (line, UserMessageFormatter.format_message(&error).into_owned())
-    })
+    (error.line(), message.strip_suffix(&position).unwrap_or(&message).to_owned())
 }
