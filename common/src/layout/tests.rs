@@ -3,13 +3,14 @@ use core::{fmt::Write, mem::offset_of};
 use super::*;
 use crate::{
     addr::AddrPort,
-    conntrack::{Ends, Limits, Queue, State},
+    conntrack::{Ends, Limits, Queue, State, Ticket},
     flow::{Action, FlowFlags, Path, Rule, Side},
     layout1::{Flow, TimedFlow},
     node::{ConfigFlags, DeviceFlags, PortRange},
     report::{Event, Reason},
     routing::{RoutingFlags, Selector},
     service::{Algorithm, BackendFlags, FrontendFlags, FrontendKind, Pool},
+    shortcut::Shortcut,
     tcp::{Direction, DirectionFlags},
 };
 
@@ -34,16 +35,17 @@ fn the_pinned_bytes_are_as_released() {
         Tuple { src dst src_port dst_port proto side }
         Rule { to ifindex action path flags }
         Direction { seen_at flags next_seq acked advanced_at }
-        Entry { rule direction macs service state opened_at epoch queue queued_at }
+        Entry { rule direction macs service state opened_at epoch queue queued_at shortcut }
+        Shortcut { generation made_at ifindex exit_ifindex address_change port_change macs mtu dscp exit }
         TicketKey { queue position }
-        Ticket { key queued_at }
+        Ticket { key queued_at is_present }
         Ends { head tail }
         Usage { flows queues caught_up_at evicted }
         Limits { flows new_flows }
         Settings { limits secret stride generation oldest_generation }
         Cursor { position lap_began_at }
         DatagramKey { src dst id proto }
-        Datagram { ports proto snat_id seen_at }
+        Datagram { ports proto snat_id seen_at balance }
         Flow { rule direction macs epoch }
         TimedFlow { flow }
         FrontendKey { addr port proto }
@@ -66,7 +68,7 @@ fn the_pinned_bytes_are_as_released() {
         Inherited { backend backend_port expires_at }
         Routing { flags mark_mask marked_mtu }
         Selector { src src_mask ports ports_mask mark mark_mask proto protects }
-        Counters { new_flows drops table_full }
+        Counters { new_flows xdp_packets drops table_full }
         Event { tuple backend id ifindex path reason }
     }
     let range = RangeKey::new(0x1122_3344_5566_7788, &Addr::v4(u32::from_ne_bytes([10, 1, 0, 0])), 16);

@@ -30,11 +30,8 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     let tag = skb.take_tag(config.redirect_tag);
     match tag {
         Some(Tag::ENCAPSULATED) if !INGRESS => {}
-        Some(Tag::REPLAY) if INGRESS => {
-            if fragments::restore(skb, link_len).is_err() {
-                return Verdict::DROP;
-            }
-        }
+        Some(Tag::REPLAY) if INGRESS && fragments::restore(skb, link_len).is_ok() => {}
+        Some(Tag::REPLAY) => return Verdict::DROP,
         Some(tag) => return send::tagged(skb, tag, link_len, INGRESS),
         // A VLAN's packets are seen again, untagged, on its own device.
         None if skb.has_vlan() => return Verdict::NEXT,

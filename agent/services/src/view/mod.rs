@@ -19,7 +19,7 @@ use std::{
 use self::claims::Claims;
 pub use self::outline::{EndpointGroup, Outline, PortOutline};
 use crate::{
-    Delta, Error, Node, Options, Peer, Service, ServiceName,
+    Delta, Error, Family, Node, Options, Peer, Service, ServiceName,
     decode::Decoder,
     manifests,
     record::{Feed, NodeRecord, ServiceRecord, SliceRecord},
@@ -63,7 +63,7 @@ impl Entry {
 impl NodeView {
     pub(crate) fn new(options: Arc<Options>) -> Self {
         Self {
-            node: update::own_node(&options, &NodeRecord::default()),
+            node: own_node(&options, &NodeRecord::default()),
             options,
             started: SystemTime::now(),
             services: BTreeMap::new(),
@@ -189,5 +189,17 @@ impl SharedView {
 impl From<NodeView> for SharedView {
     fn from(view: NodeView) -> Self {
         Self(Arc::new(RwLock::new(view)))
+    }
+}
+
+fn own_node(options: &Options, record: &NodeRecord) -> Node {
+    let chosen = options.node_ip.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_unspecified());
+    let others = record.peer.ips.iter().copied().filter(|&ip| Some(Family::of(ip)) != chosen.map(Family::of));
+    Node {
+        name: options.node_name.clone(),
+        ips: chosen.into_iter().chain(others).collect(),
+        pod_cidrs: record.peer.pod_cidrs.clone(),
+        zone: record.zone.clone(),
+        eligible: record.eligible,
     }
 }

@@ -6,9 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use super::{Entry, NodeView};
+use super::{Entry, NodeView, own_node};
 use crate::{
-    Delta, Family, Node, Options, ServiceName,
+    Delta, Node, ServiceName,
     record::{Feed, NodeRecord, Record, ServiceRecord, SliceRecord, Update},
 };
 
@@ -195,17 +195,5 @@ impl NodeView {
                 delta.services.insert(name.clone());
             }
         }
-    }
-}
-
-pub(super) fn own_node(options: &Options, record: &NodeRecord) -> Node {
-    let chosen = options.node_ip.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_unspecified());
-    let others = record.peer.ips.iter().copied().filter(|&ip| Some(Family::of(ip)) != chosen.map(Family::of));
-    Node {
-        name: options.node_name.clone(),
-        ips: chosen.into_iter().chain(others).collect(),
-        pod_cidrs: record.peer.pod_cidrs.clone(),
-        zone: record.zone.clone(),
-        eligible: record.eligible,
     }
 }
