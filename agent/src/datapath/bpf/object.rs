@@ -1,21 +1,34 @@
 //! The embedded bytecode, and where its maps are pinned.
 
-use std::path::{Path, PathBuf};
+use std::{
+    cell::LazyCell,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use anyhow::{Context, Result, bail};
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel,
+    maps::{Map, MapData},
+};
+use aya_obj::Object;
 use bytemuck::bytes_of;
 use shunt_common::{
     layout::{self, Size},
     offsets::KernelOffsets,
 };
 
-use super::table::outer_pin;
+use super::{
+    sys,
+    table::{outer_pin, repair_slot},
+};
 
 pub static BYTECODE: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/shunt.bpf.o"));
 
 /// aya-log's ring buffer.
 const LOG_MAP: &str = "AYA_LOGS";
+/// It is never pinned, so it has this bytecode's types.
+const PRIVATE_MAP: &str = "values";
 
 /// The maps of the upgrade from layout 1: each one's name in the bytecode, and its pin among that layout's maps.
 pub const OLD_ESTABLISHED: (&str, &str) = ("old_flows", "flows_slots");
@@ -50,5 +63,22 @@ pub fn load(folder: &Path, layout1: Option<&Path>, Constants { trace, offsets }:
     {
         loader.map_pin_path(name, old.join(pin));
     }
-    loader.load(BYTECODE).context("the kernel refused the programs' maps (shunt needs root, or CAP_BPF)")
+    let ebpf = loader.load(BYTECODE).context("the kernel refused the programs' maps (shunt needs root, or CAP_BPF)")?;
+    fill_slots(&ebpf, folder)?;
+    Ok(ebpf)
+}
+
+/// aya leaves an outer map empty. Its first map is made as its template was, with the same types.
+fn fill_slots(ebpf: &Ebpf, folder: &Path) -> Result<()> {
+    let object = LazyCell::new(|| Object::parse(BYTECODE).ok());
+    let Some(Map::PerCpuArray(own)) = ebpf.map(PRIVATE_MAP) else { bail!("the bytecode lacks {PRIVATE_MAP}") };
+    layout::MAPS.iter().try_for_each(|spec| {
+        let create = |capacity| {
+            let template = object.as_ref().and_then(|object| object.maps.get(spec.name)?.inner());
+            let mut shape = template.context("the bytecode lacks it")?;
+            shape.set_max_entries(capacity);
+            Ok(MapData::create(shape, spec.name, Some(sys::btf_of(own.fd().as_fd())?.as_fd()))?)
+        };
+        repair_slot(folder, spec, create).with_context(|| format!("cannot prepare the map {}", spec.name))
+    })
 }

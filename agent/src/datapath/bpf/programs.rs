@@ -16,12 +16,12 @@ use aya::{
         self as kind, CgroupAttachMode, LinkOrder, ProgramInfo, TcAttachType, links::FdLink, tc::TcAttachOptions,
     },
 };
-use shunt_common::{flow::Side, layout};
+use shunt_common::flow::Side;
 
 use super::{
     action,
     object::{self, Constants},
-    sys, table,
+    sys,
 };
 
 macro_rules! programs {
@@ -113,7 +113,6 @@ impl Programs {
     pub fn load(folder: &Path, layout1: Option<&Path>, constants: Constants) -> Result<Self> {
         std::fs::create_dir_all(folder)?;
         let ebpf = Mutex::new(object::load(folder, layout1, constants)?);
-        layout::MAPS.iter().try_for_each(|spec| table::repair_slot(folder, spec))?;
         let keys = Program::ALL.iter().flat_map(|&program| [(program, Role::Classifier), (program, Role::Action)]);
         Ok(Self { ebpf, verified: keys.map(|key| (key, OnceLock::new())).collect() })
     }

@@ -1,11 +1,11 @@
-//! The system calls that aya 0.14 does not make: batches, the handling of a pinned link, TC actions, test runs with
-//! flags, and one socket option.
+//! The system calls that aya 0.14 does not make: batches, a map like another, the handling of a pinned link, TC
+//! actions, test runs with flags, and one socket option.
 
 use std::{
     ffi::{CStr, CString},
     io, mem,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::{ffi::OsStrExt, net::UnixDatagram},
     },
     path::Path,
@@ -13,7 +13,7 @@ use std::{
 
 use aya_obj::{
     Function,
-    generated::{bpf_attr, bpf_cmd, bpf_link_info, bpf_prog_info, bpf_prog_type},
+    generated::{bpf_attr, bpf_cmd, bpf_link_info, bpf_map_info, bpf_prog_info, bpf_prog_type},
 };
 use bytemuck::Pod;
 
@@ -137,6 +137,35 @@ pub fn program_id(program: BorrowedFd) -> io::Result<u32> {
     unsafe { info::<bpf_prog_info>(program) }.map(|info| info.id)
 }
 
+fn open_btf(id: u32) -> io::Result<OwnedFd> {
+    let mut attr = blank();
+    attr.__bindgen_anon_6.__bindgen_anon_1.btf_id = id;
+    // SAFETY: there are no pointers.
+    unsafe { bpf_fd(bpf_cmd::BPF_BTF_GET_FD_BY_ID, &mut attr) }
+}
+
+/// The types that a map was made with.
+pub fn btf_of(map: BorrowedFd) -> io::Result<OwnedFd> {
+    // SAFETY: it is an info struct.
+    open_btf(unsafe { info::<bpf_map_info>(map) }?.btf_id)
+}
+
+/// An empty map that differs from `map` only in its capacity. It has types if `map` has: Linux 6.1 lets a map into a
+/// slot only if it agrees with the outer map's template in that too.
+pub fn create_like(map: BorrowedFd, capacity: u32) -> io::Result<OwnedFd> {
+    // SAFETY: it is an info struct.
+    let (old, mut attr) = (unsafe { info::<bpf_map_info>(map) }?, blank());
+    let btf = (old.btf_id != 0).then(|| open_btf(old.btf_id)).transpose()?;
+    // SAFETY: it holds only integers.
+    let new = unsafe { &mut attr.__bindgen_anon_1 };
+    (new.map_type, new.map_flags, new.map_name) = (old.type_, old.map_flags, old.name);
+    (new.key_size, new.value_size, new.max_entries) = (old.key_size, old.value_size, capacity);
+    (new.btf_key_type_id, new.btf_value_type_id) = (old.btf_key_type_id, old.btf_value_type_id);
+    new.btf_fd = btf.as_ref().map_or(0, |btf| raw(btf.as_fd()));
+    // SAFETY: there are no pointers.
+    unsafe { bpf_fd(bpf_cmd::BPF_MAP_CREATE, &mut attr) }
+}
+
 /// aya can only search all of the machine's programs for it.
 pub fn open_program(id: u32) -> io::Result<OwnedFd> {
     let mut attr = blank();
@@ -173,11 +202,7 @@ pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
 
 /// Loads relocated code as a TC action, with the types that are already in the kernel under `btf_id`.
 pub fn load_action(name: &str, license: &CStr, function: &Function, btf_id: u32) -> io::Result<OwnedFd> {
-    let mut attr = blank();
-    attr.__bindgen_anon_6.__bindgen_anon_1.btf_id = btf_id;
-    // SAFETY: there are no pointers.
-    let btf = unsafe { bpf_fd(bpf_cmd::BPF_BTF_GET_FD_BY_ID, &mut attr) }?;
-
+    let btf = open_btf(btf_id)?;
     let (functions, mut attr) = (function.func_info.func_info_bytes(), blank());
     // SAFETY: it holds only integers.
     let load = unsafe { &mut attr.__bindgen_anon_3 };

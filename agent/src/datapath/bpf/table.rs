@@ -14,11 +14,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::MapData;
-use aya_obj::generated::{BPF_F_NO_PREALLOC, bpf_map_type};
 use bytemuck::{Pod, bytes_of};
-use shunt_common::layout::{self, MapSpec, Size};
+use shunt_common::layout::{MapSpec, Size};
 
-use super::{map::Map, sys::raw};
+use super::{
+    map::Map,
+    sys::{self, raw},
+};
 
 const PRESENT: u32 = 0;
 /// While a map that the programs write is being replaced, they look here too.
@@ -27,7 +29,6 @@ const PREVIOUS: u32 = 1;
 #[derive(Debug)]
 pub struct Table<K, V> {
     map: Map<K, V>,
-    spec: &'static MapSpec,
     pin: PathBuf,
     outer: Map<u32, u32>,
 }
@@ -45,15 +46,6 @@ pub fn outer_pin(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}_slots"))
 }
 
-fn create(spec: &MapSpec, capacity: u32) -> Result<MapData> {
-    let (kind, flags) = match spec.size {
-        Size::ResizableLru(_) => (bpf_map_type::BPF_MAP_TYPE_LRU_HASH, 0),
-        _ => (bpf_map_type::BPF_MAP_TYPE_HASH, BPF_F_NO_PREALLOC),
-    };
-    let shape = aya_obj::Map::new_from_params(kind as u32, spec.key_size, spec.value_size, capacity, flags);
-    MapData::create(shape, spec.name, None).with_context(|| format!("cannot make room for {capacity} entries"))
-}
-
 /// Replaces whatever is at `pin`, with no moment at which nothing is.
 fn repin(map: &MapData, pin: &Path) -> Result<()> {
     let mut next = pin.to_owned().into_os_string();
@@ -64,13 +56,13 @@ fn repin(map: &MapData, pin: &Path) -> Result<()> {
 }
 
 /// Makes sure that the outer map's slot has a map, and that this is the one that is pinned.
-pub fn repair_slot(folder: &Path, spec: &MapSpec) -> Result<()> {
+pub fn repair_slot(folder: &Path, spec: &MapSpec, create: impl FnOnce(u32) -> Result<MapData>) -> Result<()> {
     let (Size::Resizable(capacity) | Size::ResizableLru(capacity)) = spec.size else { return Ok(()) };
     let (outer, pin) = (Map::<u32, u32>::open(&outer_pin(folder, spec.name))?, folder.join(spec.name));
     let map = match outer.get(&PRESENT)? {
         Some(id) => MapData::from_id(id)?,
         None => {
-            let map = if pin.exists() { MapData::from_pin(&pin)? } else { create(spec, capacity)? };
+            let map = if pin.exists() { MapData::from_pin(&pin)? } else { create(capacity)? };
             outer.put(&PRESENT, &raw(map.fd().as_fd()))?;
             map
         }
@@ -81,9 +73,8 @@ pub fn repair_slot(folder: &Path, spec: &MapSpec) -> Result<()> {
 
 impl<K: Pod, V: Pod> Table<K, V> {
     pub fn open(folder: &Path, name: &str) -> Result<Self> {
-        let spec = layout::MAPS.iter().find(|spec| spec.name == name).context("the layout has no such map")?;
         let pin = folder.join(name);
-        Ok(Self { map: Map::open(&pin)?, spec, pin, outer: Map::open(&outer_pin(folder, name))? })
+        Ok(Self { map: Map::open(&pin)?, pin, outer: Map::open(&outer_pin(folder, name))? })
     }
 
     pub fn capacity(&self) -> u32 {
@@ -91,7 +82,8 @@ impl<K: Pod, V: Pod> Table<K, V> {
     }
 
     fn sibling(&self, capacity: u32) -> Result<Map<K, V>> {
-        create(self.spec, capacity).and_then(Map::new).with_context(|| format!("cannot resize {}", self.pin.display()))
+        let create = || Map::new(MapData::from_fd(sys::create_like(self.as_fd(), capacity)?)?);
+        create().with_context(|| format!("cannot make room for {capacity} entries in {}", self.pin.display()))
     }
 
     /// Gives the programs `next`, and returns the old map once they have all left it.
