@@ -85,6 +85,16 @@ pub struct Service {
     /// One for each port and family.
     #[prost(message, repeated, tag = "7")]
     pub ports: ::prost::alloc::vec::Vec<ServicePort>,
+    /// Set only if one of `ports` has no endpoints although an EndpointSlice has some.
+    #[prost(message, optional, tag = "8")]
+    pub slice_ports: ::core::option::Option<SlicePorts>,
+}
+/// The ports that a Service's EndpointSlices have.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct SlicePorts {
+    /// Each as `name/PROTOCOL`.
+    #[prost(string, repeated, tag = "1")]
+    pub ports: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// What a load balancer's health check of this node should hear.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

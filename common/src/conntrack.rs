@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     addr::{Addr, Port},
     flow::{FlowFlags, Rule, Side, Tuple},
+    health::{Watch, WatchFlags},
     macros::codes,
     service::PortId,
     shortcut::Shortcut,
@@ -44,7 +45,7 @@ codes! {
     }
 }
 
-/// One direction of a flow. With its key it fills a 256-byte allocation, so the spare words cost nothing.
+/// One direction of a flow. With its key it fills a 256-byte allocation, so the spare word costs nothing.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Entry {
@@ -63,8 +64,10 @@ pub struct Entry {
     pub queue: u32,
     pub queued_at: Ticks,
     pub shortcut: Shortcut,
+    /// In the original entry only.
+    pub watch: Watch,
     /// Zero. A later release may cache here whatever it can also find without.
-    pub spare: [u32; 3],
+    pub spare: u32,
 }
 
 /// In these methods `other` is the opposite direction; for a one-way flow, the entry's own again.
@@ -92,8 +95,9 @@ impl Entry {
         } else if both.contains(DirectionFlags::FIN) && !self.rule.is_one_way() {
             CLOSED_TIMEOUT
         } else if !is_confirmed {
-            // The backend's node remembers an unanswered SYN this long, and would misjudge another from its port.
-            seconds(120)
+            // The backend's node remembers an unanswered SYN for 120 s, and would misjudge another from a reused port.
+            // A DSR flow has no port of this node's, and its refusal is never seen here.
+            if self.rule.is_one_way() { seconds(30) } else { seconds(120) }
         } else if self.rule.to.proto.0 == Proto::SCTP.0 || is_cheap_to_lose {
             seconds(600)
         } else if either.contains(DirectionFlags::FIN) {
@@ -150,6 +154,19 @@ impl Entry {
         } else {
             State::OPENING
         }
+    }
+
+    /// Whether an original entry's flow counts among its backend's active connections.
+    #[inline(always)]
+    pub const fn is_active(&self) -> bool {
+        self.watch.flags.contains(WatchFlags::WATCHED)
+            && !matches!(self.state(), State::NONE | State::CLOSED)
+            && (self.is_confirmed() || !self.watch.flags.contains(WatchFlags::FAILED) && !self.is_dsr_tcp())
+    }
+
+    #[inline(always)]
+    pub const fn is_dsr_tcp(&self) -> bool {
+        self.rule.is_one_way() && self.rule.to.proto.0 == Proto::TCP.0
     }
 
     /// An original entry's flow has done its work, as far as the node can tell.

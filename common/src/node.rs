@@ -132,7 +132,7 @@ pub mod control {
     pub const DRAINING: u32 = 0;
     /// The tick until which the agent is asked to let kube-proxy have its ports.
     pub const YIELD_PORTS: u32 = 1;
-    /// Events are reported until this tick.
+    /// Some monitor wants events until this tick. The programs clear it afterwards.
     pub const MONITOR_UNTIL: u32 = 2;
     /// The tick at which another node last sent a DSR packet.
     pub const DSR_HEARD_AT: u32 = 3;
@@ -142,6 +142,8 @@ pub mod control {
     pub const DSR_STARTING_UNTIL: u32 = 5;
     /// Changes with any route, neighbour, device or routing rule, which voids every flow's shortcut.
     pub const GENERATION: u32 = 6;
+    /// Changes whenever a backend is ejected.
+    pub const EJECTIONS: u32 = 7;
     pub const LEN: usize = 16;
     /// No deadline is set further ahead.
     pub const LONGEST_LEASE: crate::time::Ticks = crate::time::seconds(600);

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     addr::AddrPort,
     flow::{Path, Tuple},
+    health::Handshake,
     macros::codes,
     service::PortId,
 };
@@ -67,6 +68,21 @@ pub struct Counters {
     pub table_full: [u64; 2],
 }
 
+/// How many monitors can watch at once. Each has a ring, and two words of the `monitors` map.
+pub const MONITORS: u32 = 8;
+
+/// The word that has the tick until which this monitor wants events.
+#[inline(always)]
+pub const fn monitor_lease(monitor: u32) -> u32 {
+    monitor
+}
+
+/// The word that counts the events for which its ring had no room.
+#[inline(always)]
+pub const fn monitor_losses(monitor: u32) -> u32 {
+    MONITORS + monitor
+}
+
 /// A new flow or a drop, reported while someone is monitoring.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -77,10 +93,15 @@ pub struct Event {
     pub backend: AddrPort,
     /// Zero where no frontend was looked up.
     pub id: PortId,
+    /// The cookies of a socket and of its network namespace. Zero for a packet's flow.
+    pub socket: u64,
+    pub netns: u64,
     /// Zero for a socket.
     pub ifindex: u32,
     pub path: Path,
     /// Zero for a new flow.
     pub reason: Reason,
-    pub _pad: u16,
+    /// Non-zero: it only adds the client's address, and `handshake`, to the event that had this socket or tuple.
+    pub is_sequel: u8,
+    pub handshake: Handshake,
 }

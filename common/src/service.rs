@@ -61,6 +61,7 @@ codes! {
         MAGLEV = 1, "maglev";
         ROUND_ROBIN = 2, "round-robin";
         SOURCE_HASH = 3, "source-hash";
+        LEAST_CONNECTIONS = 4, "least-connections";
     }
 }
 
@@ -73,6 +74,8 @@ flags! {
         /// The traffic policy that governs this frontend is Local.
         const LOCAL_POLICY = 1 << 2;
         const DSR = 1 << 3;
+        /// New flows avoid the backends that are ejected.
+        const FAILOVER = 1 << 4;
     }
 }
 
@@ -108,6 +111,12 @@ impl Frontend {
     #[inline(always)]
     pub const fn has(&self, flags: FrontendFlags) -> bool {
         self.flags.intersects(flags)
+    }
+
+    /// A client keeps its backend from one flow to the next.
+    #[inline(always)]
+    pub fn is_sticky(&self) -> bool {
+        self.affinity != 0 || self.algorithm == Algorithm::SOURCE_HASH
     }
 
     /// Any node can find the backend of a flow that it has never seen.
@@ -151,6 +160,21 @@ impl Backend {
     #[inline(always)]
     pub const fn address(&self) -> AddrPort {
         AddrPort::new(self.addr, self.port)
+    }
+}
+
+/// A least-connections slot has its weight, less one, in these bits of its flags.
+impl BackendFlags {
+    pub const WEIGHT: Self = Self::from_bits_retain(0x7ff0);
+    pub const HEAVIEST: u32 = 2048;
+
+    pub const fn of_weight(weight: u32) -> Self {
+        Self::from_bits_retain((weight.saturating_sub(1) << 4) as u16).intersection(Self::WEIGHT)
+    }
+
+    #[inline(always)]
+    pub const fn weight(self) -> u32 {
+        (self.intersection(Self::WEIGHT).bits() >> 4) as u32 + 1
     }
 }
 

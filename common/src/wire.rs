@@ -20,12 +20,15 @@ pub const UDP_LEN: u32 = 8;
 pub const TCP_LEN: u32 = 20;
 pub const ICMP_LEN: u32 = 8;
 pub const ETHER_TYPE_V4: u16 = 0x0800_u16.to_be();
+pub const ETHER_TYPE_ARP: u16 = 0x0806_u16.to_be();
 pub const ETHER_TYPE_V6: u16 = 0x86dd_u16.to_be();
 pub const V6_MIN_MTU: u32 = 1280;
 
 /// The types of ICMP and ICMPv6 errors.
 pub mod icmp {
     pub const UNREACHABLE: u8 = 3;
+    /// The code of an [`UNREACHABLE`] that only asks for smaller packets.
+    pub const FRAGMENTATION_NEEDED: u8 = 4;
     pub const REDIRECT: u8 = 5;
     pub const TIME_EXCEEDED: u8 = 11;
     pub const PARAMETER_PROBLEM: u8 = 12;

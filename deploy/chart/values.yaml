@@ -24,6 +24,10 @@ externalPath: ""
 routing: ""
 # Forward established outside flows from the NIC's driver, where it has native XDP.
 xdp: false
+# Steer new TCP connections away from backends that refuse them or do not answer. See docs/failover.md.
+failover: true
+# Export metrics for each Service, and for up to 1,000 backends.
+serviceMetrics: false
 logFormat: ""
 logLevel: ""
 # Which externalIPs of Services are served: [all], [none], or ranges such as [203.0.113.0/24]. Empty means all, unless
@@ -37,6 +41,11 @@ meshNamespaces: []
 podDeviceWait: ""
 # Any other flags of `shunt run`, such as --exclude-devices=docker0.
 extraArgs: []
+
+loadBalancer:
+  # Give LoadBalancer Services addresses from these ranges, such as [192.168.1.240-192.168.1.250], and announce them on
+  # the local network. [nodes] gives them the nodes' own addresses. Empty means off. See docs/load-balancer.md.
+  pool: []
 
 # Fields of a KubeProxyConfiguration. Replace mode sets the conntrack sysctls as kube-proxy does, to its defaults unless
 # `conntrack` here says otherwise. For example, `conntrack: {maxPerCore: 0}` leaves nf_conntrack_max alone.

@@ -58,3 +58,12 @@ groups:
         annotations:
           summary: Something on {{ $labels.node }} keeps changing shunt's maps or attachments
           description: The agent repairs them, but traffic suffers in between. Its log names the devices.
+      - alert: ShuntBackendEjected
+        expr: shunt_ejected_backends{job="shunt"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Backends keep failing connections from {{ $labels.node }}
+          description: >-
+            Kubernetes lists them as ready, but they refuse connections or do not answer, so shunt uses the others.
+            `kubectl get events -A --field-selector reason=BackendEjected` names their Services.

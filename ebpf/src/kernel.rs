@@ -32,20 +32,25 @@ pub const STOP: u64 = 1;
 /// Adds one to a counter that all CPUs share.
 #[inline(always)]
 pub fn increment_shared(counter: &mut u64) {
+    increase_shared(counter, 1);
+}
+
+#[inline(always)]
+pub fn increase_shared(counter: &mut u64, amount: u64) {
     // SAFETY: the reference is valid and aligned, and the instruction touches nothing else.
-    unsafe { asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) counter, in(reg) 1_u64, options(nostack)) };
+    unsafe { asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) counter, in(reg) amount, options(nostack)) };
 }
 
 #[inline(always)]
 pub fn add_shared(counter: &mut i32, change: i32) {
-    // SAFETY: as in `increment_shared`.
+    // SAFETY: as in `increase_shared`.
     unsafe { asm!("lock *(u32 *)({0} + 0) += {1}", in(reg) counter, in(wreg) change, options(nostack)) };
 }
 
 /// Atomic, and a full memory barrier. Returns the old value.
 #[inline(always)]
 pub fn fetch_add(word: &mut u32, mut value: u32) -> u32 {
-    // SAFETY: as in `increment_shared`.
+    // SAFETY: as in `increase_shared`.
     unsafe { asm!("{1} = atomic_fetch_add((u32 *)({0} + 0), {1})", in(reg) word, inout(wreg) value, options(nostack)) };
     value
 }
@@ -53,7 +58,7 @@ pub fn fetch_add(word: &mut u32, mut value: u32) -> u32 {
 /// Atomic, and a full memory barrier. Returns the old value.
 #[inline(always)]
 pub fn exchange(word: &mut u32, mut value: u32) -> u32 {
-    // SAFETY: as in `increment_shared`.
+    // SAFETY: as in `increase_shared`.
     unsafe { asm!("{1} = xchg32_32({0} + 0, {1})", in(reg) word, inout(wreg) value, options(nostack)) };
     value
 }
@@ -62,7 +67,7 @@ pub fn exchange(word: &mut u32, mut value: u32) -> u32 {
 #[inline(always)]
 pub fn compare_exchange(word: &mut u32, old: u32, new: u32) -> bool {
     let mut found = old;
-    // SAFETY: as in `increment_shared`.
+    // SAFETY: as in `increase_shared`.
     unsafe {
         asm!("w0 = cmpxchg32_32({0} + 0, w0, {1})", in(reg) word, in(wreg) new, inout("w0") found, options(nostack));
     }

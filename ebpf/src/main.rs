@@ -7,6 +7,7 @@
 #![feature(asm_experimental_arch)]
 
 mod conntrack;
+mod health;
 mod kernel;
 mod maps;
 mod packet;

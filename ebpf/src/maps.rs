@@ -17,9 +17,11 @@ use shunt_common::{
     conntrack::{Entry, FILTER_SLOTS, Settings, TicketKey, TicketPage, Usage},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
+    health::{Connection, Health, MOST_RECORDS},
+    neighbour::{Announced, MOST_ANNOUNCED},
     node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
     policy::Tables,
-    report::{Counters, Event},
+    report::{self, Counters, Event},
     routing::{Routing, RoutingFlags, Selectors},
     service::{
         Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, OverflowKey, Page, PortId, PortInfo,
@@ -34,6 +36,7 @@ use crate::kernel;
 pub type Sparse<K, V, const SIZE: usize = 1> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
 pub type Lru<K, V, const SIZE: usize = 1> = LruHashMap<K, V, SIZE>;
 pub type Slots<M, const COUNT: usize = 1> = ArrayOfMaps<M, COUNT>;
+pub type Events = RingBuf<Event, { 1 << 17 }>;
 
 macro_rules! maps {
     ($($name:literal $item:ident: $kind:ty;)*) => {
@@ -69,14 +72,26 @@ maps! {
     "datagram_ports" DATAGRAM_PORTS: Lru<DatagramKey, Datagram, 4096>;
     "datagram_count" DATAGRAM_COUNT: Array<u32, 1>;
 
+    "health" HEALTH: Sparse<MemberKey, Health, { MOST_RECORDS as usize }>;
+    "announced" ANNOUNCED: Sparse<Addr, Announced, { MOST_ANNOUNCED as usize }>;
     "affinity" AFFINITY: Slots<Lru<AffinityKey, Affinity>>;
     "connected" CONNECTED: SkStorage<Translation>;
+    "connections" CONNECTIONS: SkStorage<Connection>;
     "udp_sockets" UDP_SOCKETS: Sparse<u64, Translation, { 1 << 15 }>;
     "datagrams" DATAGRAMS: SkStorage<Translations>;
     "udp_overflow" UDP_OVERFLOW: Lru<OverflowKey, Translation, 4096>;
 
     "counters" COUNTERS: PerCpuArray<Counters, 1>;
-    "events" EVENTS: RingBuf<Event, { 1 << 17 }>;
+    "monitors" MONITORS: Array<u32, { 2 * report::MONITORS as usize }>;
+    "unbound" UNBOUND: Lru<u64, u32, 512>;
+    "events0" EVENTS_0: Events;
+    "events1" EVENTS_1: Events;
+    "events2" EVENTS_2: Events;
+    "events3" EVENTS_3: Events;
+    "events4" EVENTS_4: Events;
+    "events5" EVENTS_5: Events;
+    "events6" EVENTS_6: Events;
+    "events7" EVENTS_7: Events;
     "wakeups" WAKEUPS: RingBuf<u64, { 1 << 12 }>;
 }
 

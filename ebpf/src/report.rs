@@ -2,13 +2,13 @@
 
 use shunt_common::{
     node::{ConfigFlags, control},
-    report::{Counters, Event},
-    time,
+    report::{Counters, Event, monitor_lease, monitor_losses},
+    time::{self, Ticks},
 };
 
 use crate::{
     kernel,
-    maps::{self, CONFIG, CONTROL, COUNTERS, EVENTS, PORTS, Table},
+    maps::{self, CONFIG, CONTROL, COUNTERS, Events, MONITORS, PORTS, Table},
 };
 
 #[inline(always)]
@@ -37,11 +37,48 @@ pub fn event(event: &Event) {
             kernel::increment_shared(&mut port.new_flows);
         }
     }
-    if let Some(&until) = CONTROL.get(control::MONITOR_UNTIL)
-        && until != 0
-        && time::is_pending(until, maps::now(), control::LONGEST_LEASE)
+    if is_monitored() {
+        publish(event);
+    }
+}
+
+/// The cheapest test. It may stay true for a while after a monitor was killed.
+#[inline(always)]
+pub fn may_be_monitored() -> bool {
+    CONTROL.get(control::MONITOR_UNTIL).is_some_and(|until| *until != 0)
+}
+
+#[inline(always)]
+pub fn is_monitored() -> bool {
+    let Some(until) = CONTROL.find(&control::MONITOR_UNTIL).filter(|until| **until != 0) else { return false };
+    let seen = *until;
+    time::is_pending(seen, maps::now(), control::LONGEST_LEASE) || {
+        kernel::compare_exchange(until, seen, 0);
+        false
+    }
+}
+
+/// Gives the event to each monitor.
+#[inline(never)]
+pub fn publish(event: &Event) {
+    let now = maps::now();
+    offer(event, 0, &maps::EVENTS_0, now);
+    offer(event, 1, &maps::EVENTS_1, now);
+    offer(event, 2, &maps::EVENTS_2, now);
+    offer(event, 3, &maps::EVENTS_3, now);
+    offer(event, 4, &maps::EVENTS_4, now);
+    offer(event, 5, &maps::EVENTS_5, now);
+    offer(event, 6, &maps::EVENTS_6, now);
+    offer(event, 7, &maps::EVENTS_7, now);
+}
+
+/// A full ring loses the event, never the packet.
+#[inline(always)]
+fn offer(event: &Event, monitor: u32, ring: &Events, now: Ticks) {
+    if MONITORS.get(monitor_lease(monitor)).is_some_and(|&until| time::is_pending(until, now, control::LONGEST_LEASE))
+        && ring.output(event, 0).is_err()
+        && let Some(losses) = MONITORS.find(&monitor_losses(monitor))
     {
-        // A full ring loses the event, never the packet.
-        let _ = EVENTS.output(event, 0);
+        kernel::fetch_add(losses, 1);
     }
 }

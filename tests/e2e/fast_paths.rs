@@ -156,7 +156,8 @@ fn xdp_forwards_on_virtio_net(lab: &Lab) {
     let (nics, node) = (env::var("LAB_NICS").expect("the guest's NICs"), lab.n1.addresses);
     let _switch = lab.router.temporarily(
         &format!(
-            "nsenter --net={nics} sh -c 'ip link set nic0 netns router; ip link set nic1 netns n1'
+            "outside() {{ nsenter --net={nics} \"$(which ip)\" \"$@\"; }}
+             outside link set nic0 netns router; outside link set nic1 netns n1
              ip link set nic0 master fabric up; ip link set to-n1 nomaster; ip neigh flush dev fabric"
         ),
         &format!("ip link set nic0 netns {nics}; ip link set to-n1 master fabric; ip neigh flush dev fabric"),

@@ -14,6 +14,7 @@ mod view;
 mod warnings;
 mod watcher;
 
+pub use api::ApiAccess;
 pub use decode::address::{parse_cidr, parse_ip};
 pub use error::Error;
 pub use feeder::{Feeder, Kind};

@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     Delta, Error, NodeView, Options, ServiceName, SharedView, Source,
-    api::{self, Client},
+    api::{self, ApiAccess, Client},
     manifests,
     record::{Feed, Message},
     warnings::Warnings,
@@ -125,6 +125,11 @@ impl Watcher {
     /// A handle to the view, which is incomplete until the first delta.
     pub fn view(&self) -> SharedView {
         self.view.clone()
+    }
+
+    /// `None` with manifests.
+    pub fn api(&self) -> Option<ApiAccess> {
+        self.api.as_ref().map(|api| ApiAccess(api.client.clone()))
     }
 
     /// Starts or stops watching every Node, which is costly in a large cluster and so off by default.

@@ -1,6 +1,6 @@
 //! Asking a running agent for its view.
 
-use std::{path::Path, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use shunt_services::{Node, Service, ServiceName};
@@ -18,6 +18,8 @@ pub struct Snapshot {
     pub node: Node,
     /// In order of name.
     pub services: Vec<Service>,
+    /// The ports that the EndpointSlices have, for each Service with a port that matches none of them.
+    pub slice_ports: BTreeMap<ServiceName, Vec<String>>,
 }
 
 pub async fn connect(socket: &Path) -> Result<NodeViewClient<Channel>> {
@@ -33,11 +35,15 @@ pub async fn fetch(socket: &Path, only: Option<&ServiceName>) -> Result<Snapshot
     let mut client = timeout(PATIENCE, connect(socket)).await.context("the agent does not answer")??;
     let request = WatchRequest { services: only.into_iter().map(Into::into).collect(), no_wait: true };
     let mut changes = answer(client.watch(request)).await?.into_inner();
-    let mut snapshot = Snapshot { node: Node::default(), services: Vec::new() };
+    let mut snapshot = Snapshot { node: Node::default(), services: Vec::new(), slice_ports: BTreeMap::new() };
     while let Some(response) = answer(changes.message()).await? {
         match response.change {
             Some(Change::Node(node)) => snapshot.node = node.try_into()?,
-            Some(Change::Service(service)) => snapshot.services.push(service.try_into()?),
+            Some(Change::Service(mut message)) => {
+                let (ports, service) = (message.slice_ports.take(), Service::try_from(message)?);
+                snapshot.slice_ports.extend(ports.map(|slices| (service.name.clone(), slices.ports)));
+                snapshot.services.push(service);
+            }
             Some(Change::Synced(_)) => return Ok(snapshot),
             Some(Change::TooLarge(name)) => {
                 let service = ServiceName::from(&name);

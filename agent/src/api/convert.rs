@@ -107,6 +107,7 @@ impl From<Service> for proto::Service {
             health_check: service.health_check.map(check),
             annotations: service.annotations,
             ports: service.ports.iter().map(Into::into).collect(),
+            slice_ports: None,
         }
     }
 }

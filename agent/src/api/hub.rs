@@ -12,7 +12,7 @@ use std::{
 use shunt_services::{Delta, NodeView, Service, ServiceName, SharedView};
 use tokio::{sync::Notify, task::coop::consume_budget};
 
-use super::proto::{Synced, watch_response::Change};
+use super::proto::{self, Synced, watch_response::Change};
 
 /// A message repeats the endpoints and source ranges for each port, so a few small objects could make a huge one.
 const LARGEST_SERVICE: usize = 500_000;
@@ -168,8 +168,9 @@ impl Backlog {
         while let Some(name) = round.services.pop_first() {
             match view.outline(&name) {
                 Some(outline) if outline.expanded_size() <= LARGEST_SERVICE => {
+                    let service = message(view, outline.into());
                     self.known.insert(name);
-                    return Some(Change::Service(Service::from(outline).into()));
+                    return Some(Change::Service(service));
                 }
                 _ if self.known.remove(&name) => {
                     // If it has only grown too large, its next turn says so.
@@ -183,6 +184,14 @@ impl Backlog {
         self.round = None;
         Some(Change::Synced(Synced {}))
     }
+}
+
+fn message(view: &NodeView, service: Service) -> proto::Service {
+    let has_bare_port = service.ports.iter().any(|port| port.endpoints.is_empty());
+    let ports = has_bare_port.then(|| view.slice_ports(&service.name)).flatten();
+    let word = |(name, protocol)| format!("{name}/{}", format!("{protocol:?}").to_uppercase());
+    let slice_ports = ports.map(|ports| proto::SlicePorts { ports: ports.into_iter().map(word).collect() });
+    proto::Service { slice_ports, ..service.into() }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

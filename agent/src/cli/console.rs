@@ -1,9 +1,12 @@
 //! What the commands that wait have in common.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    thread,
+};
 
 use anyhow::Result;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, raise};
 
 /// Prints progress, which is a courtesy: a closed pipe must not end a wait.
 pub fn say(line: &str) {
@@ -17,4 +20,12 @@ pub fn wait_for_termination() -> Result<()> {
     tracing::info!("the node is clean; waiting to be stopped");
     signals.wait()?;
     Ok(())
+}
+
+/// Ends the process, as a hang-up would, once its standard input closes.
+pub fn exit_with_stdin() {
+    thread::spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        let _ = raise(Signal::SIGHUP);
+    });
 }

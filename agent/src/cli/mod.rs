@@ -24,6 +24,7 @@ use crate::{
     datapath::{Places, cleanup::cleanup},
     doctor,
     inspect::{explain, flows, monitor, services, status},
+    kubectl,
     logging::{Format, LogArgs},
     text,
 };
@@ -51,6 +52,9 @@ All of kube-proxy's other flags are accepted. Those that have no meaning here ar
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// For `kubectl shunt`: a container runtime leaves a command running when its client has gone
+    #[arg(long, hide = true)]
+    exit_with_stdin: bool,
     #[command(flatten)]
     places: Places,
     #[command(flatten)]
@@ -121,7 +125,7 @@ impl Cli {
     /// Reads a command line as the program that its first word names would.
     fn from_words(words: Vec<OsString>) -> Result<Self, clap::Error> {
         let words = with_dashes(words);
-        if words.first().and_then(|program| Path::new(program).file_name()).is_none_or(|name| name != "kube-proxy") {
+        if !is_named(&words, "kube-proxy") {
             return Self::try_parse_from(words);
         }
         let KubeProxyCli { version, mut run, places, log } = KubeProxyCli::try_parse_from(words)?;
@@ -129,8 +133,12 @@ impl Cli {
             return Self::try_parse_from(["shunt", "--version"]);
         }
         run.as_kube_proxy = true;
-        Ok(Self { command: Command::Run(run), places, log })
+        Ok(Self { command: Command::Run(run), exit_with_stdin: false, places, log })
     }
+}
+
+fn is_named(words: &[OsString], name: &str) -> bool {
+    words.first().and_then(|program| Path::new(program).file_name()).is_some_and(|program| program == name)
 }
 
 /// Kubernetes' programs read `--proxy_mode` as `--proxy-mode`.
@@ -147,8 +155,14 @@ fn with_dashes(mut words: Vec<OsString>) -> Vec<OsString> {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, places, mut log } =
-        Cli::from_words(env::args_os().collect()).unwrap_or_else(|error| error.exit());
+    let words: Vec<_> = env::args_os().collect();
+    if is_named(&words, "kubectl-shunt") {
+        return kubectl::Cli::parse_from(words).run().unwrap_or_else(|error| report(&error, &LogArgs::default()));
+    }
+    let Cli { command, places, mut log, exit_with_stdin } = Cli::from_words(words).unwrap_or_else(|error| error.exit());
+    if exit_with_stdin {
+        console::exit_with_stdin();
+    }
     execute(command, places, &mut log).unwrap_or_else(|error| report(&error, &log))
 }
 
@@ -238,7 +252,7 @@ fn chain(error: &anyhow::Error) -> String {
 /// What `words` would run the agent with.
 #[cfg(test)]
 pub(crate) fn resolve(words: &[&str]) -> Result<(crate::config::Settings, crate::config::Notes, LogArgs)> {
-    let Cli { command, places, mut log } = Cli::from_words(words.iter().map(OsString::from).collect())?;
+    let Cli { command, places, mut log, .. } = Cli::from_words(words.iter().map(OsString::from).collect())?;
     let Command::Run(args) = command else { anyhow::bail!("not a command that runs the agent") };
     let (settings, notes) = args.resolve(places, &mut log)?;
     Ok((settings, notes, log))
@@ -249,9 +263,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_command_lines_are_well_formed() {
+    fn the_command_lines_are_well_formed() {
         Cli::command().debug_assert();
         KubeProxyCli::command().debug_assert();
+        kubectl::Cli::command().debug_assert();
     }
 
     #[test]

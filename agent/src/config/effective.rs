@@ -5,7 +5,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use serde_json::{Value, json};
 
 use super::{file, settings::Settings, source::EXTERNAL_IPS_GATE, source::SourceArgs};
-use crate::datapath::{self, PodDetector};
+use crate::{
+    datapath::{self, PodDetector},
+    pool,
+};
 
 /// A KubeProxyConfiguration that asks for these settings. `mode` names the kube-proxy mode whose defaults apply.
 pub(super) fn kube_proxy_config(settings: &Settings, source: &SourceArgs, mode: &str) -> Value {
@@ -66,7 +69,11 @@ pub(super) fn kube_proxy_config(settings: &Settings, source: &SourceArgs, mode: 
 }
 
 /// The settings that kube-proxy has no field for.
-pub(super) fn shunt_config(datapath: &datapath::Options, view: &shunt_services::Options) -> Value {
+pub(super) fn shunt_config(
+    datapath: &datapath::Options,
+    view: &shunt_services::Options,
+    pool: Option<&pool::Options>,
+) -> Value {
     let external_ips = match view.external_ips.as_deref() {
         None => strings(&["all"]),
         Some([]) => strings(&["none"]),
@@ -81,7 +88,9 @@ pub(super) fn shunt_config(datapath: &datapath::Options, view: &shunt_services::
         "excludeDevices": datapath.exclude_devices,
         "externalIPs": external_ips,
         "externalPath": datapath.external_path,
+        "failover": datapath.failover,
         "forwarding": datapath.forwarding,
+        "loadBalancerPool": pool.map(|options| options.pool.to_string()),
         "meshNamespaces": view.mesh_namespaces,
         "mode": datapath.mode,
         "routing": datapath.routing,

@@ -5,6 +5,7 @@ mod file;
 pub mod host;
 mod notes;
 pub mod parse;
+mod pool;
 mod ports;
 mod settings;
 mod source;
@@ -20,7 +21,10 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
-use self::{file::File, host::HostArgs, ports::PortArgs, switch::GoSwitch, traffic::TrafficArgs, unused::UnusedFlags};
+use self::{
+    file::File, host::HostArgs, pool::PoolArgs, ports::PortArgs, switch::GoSwitch, traffic::TrafficArgs,
+    unused::UnusedFlags,
+};
 pub use self::{notes::Notes, settings::Settings, source::SourceArgs};
 use crate::{
     datapath::{
@@ -45,6 +49,8 @@ pub struct RunArgs {
     traffic: TrafficArgs,
     #[command(flatten)]
     datapath: DatapathArgs,
+    #[command(flatten)]
+    pool: PoolArgs,
     #[command(flatten)]
     sizes: SizeOverrides,
     #[command(flatten)]
@@ -98,6 +104,10 @@ struct DatapathArgs {
     /// How a backend is chosen, unless shunt.dev/algorithm says otherwise [default: random]
     #[arg(long, value_name = "NAME", value_enum)]
     algorithm: Option<Algorithm>,
+    /// Steer new TCP connections away from backends that refuse them or do not answer, unless shunt.dev/failover says
+    /// otherwise [default: true]
+    #[arg(long, go_switch())]
+    failover: Option<bool>,
     /// The UDP port of DSR traffic between nodes; the same on all of them
     #[arg(long, value_name = "PORT", default_value_t = datapath::DEFAULT_DSR_PORT)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
@@ -114,7 +124,7 @@ struct DatapathArgs {
     /// How often maps and attachments are checked and repaired [default: kube-proxy's sync period, 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse::period)]
     check_interval: Option<Duration>,
-    /// Count new flows for each Service
+    /// Export metrics for each Service, and for up to 1,000 backends
     #[arg(long, go_switch())]
     service_metrics: Option<bool>,
     /// Log each packet's way through the datapath, which is slow
@@ -134,6 +144,7 @@ impl RunArgs {
         self.traffic.check_mode(&mut notes)?;
         let datapath = self.datapath_options(places, &mut notes)?;
 
+        let pool = self.pool.resolve(&self.traffic.cluster_ranges()?, self.source.manifests.is_none())?;
         let mut view = self.source.view_options()?;
         let health = health::Options {
             ports: self.ports.resolve(self.source.bind_address),
@@ -142,7 +153,7 @@ impl RunArgs {
             sync_period: self.traffic.sync_period(),
             api_requests: health::ApiRequests::default(),
             kube_proxy_config: Value::Null,
-            shunt_config: effective::shunt_config(&datapath, &view),
+            shunt_config: effective::shunt_config(&datapath, &view, pool.as_ref()),
         };
 
         view.needs_pod_cidrs = datapath.pod_detector == PodDetector::NodeCidr;
@@ -153,7 +164,7 @@ impl RunArgs {
             Mode::Replace => self.host.resolve(self.as_kube_proxy || config.is_some()),
             Mode::Coexist => self.host.unchanged(),
         };
-        let mut settings = Settings { source: self.source.source(), view, datapath, health, host };
+        let mut settings = Settings { source: self.source.source(), view, datapath, health, host, pool };
         settings.health.kube_proxy_config =
             effective::kube_proxy_config(&settings, &self.source, self.traffic.mode_name());
         Ok((settings, notes))
@@ -192,6 +203,7 @@ impl RunArgs {
             pod_device_wait: args.pod_device_wait,
             forwarding: args.forwarding,
             algorithm: traffic.algorithm(args.algorithm, notes),
+            failover: args.failover.unwrap_or(true),
             dsr_port: args.dsr_port,
             pod_detector: traffic.pod_detector()?,
             masquerade_all: traffic.masquerade_all(),

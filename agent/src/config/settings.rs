@@ -1,7 +1,7 @@
 //! Everything that the agent runs with.
 
 use super::host::Host;
-use crate::{datapath, health};
+use crate::{datapath, health, pool};
 
 pub struct Settings {
     pub source: shunt_services::Source,
@@ -9,4 +9,5 @@ pub struct Settings {
     pub datapath: datapath::Options,
     pub health: health::Options,
     pub host: Host,
+    pub pool: Option<pool::Options>,
 }

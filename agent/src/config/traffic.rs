@@ -114,7 +114,7 @@ impl TrafficArgs {
 
     /// As in kube-proxy, a repeated flag replaces the earlier one; but only in its own families, so that each family
     /// can have a flag of its own.
-    fn cluster_ranges(&self) -> Result<Vec<IpNet>> {
+    pub(super) fn cluster_ranges(&self) -> Result<Vec<IpNet>> {
         let family = |range: &IpNet| Family::of(range.addr());
         let mut ranges = Vec::new();
         for list in &self.cluster_cidr {
@@ -178,8 +178,8 @@ impl TrafficArgs {
         }
         let scheduler = scheduler.unwrap_or("rr");
         let nearest = match scheduler {
-            // Taking turns is the closest thing to evening out the number of connections.
-            "rr" | "wrr" | "lc" | "wlc" | "sed" | "nq" => Algorithm::RoundRobin,
+            "rr" | "wrr" => Algorithm::RoundRobin,
+            "lc" | "wlc" | "sed" | "nq" => Algorithm::LeastConnections,
             "sh" => Algorithm::SourceHash,
             "mh" => Algorithm::Maglev,
             _ => Algorithm::Random,

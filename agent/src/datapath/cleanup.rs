@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::{
-    Places, State,
+    Places, State, announced,
     attach::{cgroup, link, tc::Tc},
     nftables::Table,
     state::{names_in, remove_tree},
@@ -26,6 +26,7 @@ pub fn cleanup(places: &Places, proxy_name: Option<&str>) -> Result<()> {
 /// The caller holds the lock.
 pub fn remove(state: &State) -> Result<()> {
     let links = state.links_dir();
+    announced::withdraw_all(state)?;
     cgroup::detach(&links)?;
     let tc = Tc::new(state)?;
     tc.devices()?.into_iter().try_for_each(|ifindex| tc.detach(ifindex))?;

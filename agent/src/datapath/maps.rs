@@ -12,6 +12,7 @@ use shunt_common::{
     Addr, AddrPort,
     conntrack::{Entry, Settings, TicketKey, TicketPage, Usage},
     flow::Tuple,
+    health::Health,
     node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
     policy::{self, Tables},
     report::Counters,
@@ -59,6 +60,7 @@ pub struct Maps {
     pub services: ServiceMaps,
     pub devices: DeviceMaps,
     pub flows: FlowMaps,
+    pub health: Map<MemberKey, Health>,
     pub nodes: Table<NodeId, AddrPair>,
     pub inherited: Table<Tuple, Inherited>,
     pub config: Map<u32, Config>,
@@ -111,6 +113,7 @@ impl Maps {
             },
             devices: DeviceMaps::open(folder)?,
             flows: FlowMaps::open(folder)?,
+            health: Map::open(&folder.join("health"))?,
             nodes: Table::open(folder, "nodes")?,
             inherited: Table::open(folder, "inherited")?,
             config: Map::open(&folder.join("config"))?,
@@ -147,7 +150,7 @@ impl Maps {
         Ok(total)
     }
 
-    /// `events` or `wakeups`. A ring buffer can have only one reader.
+    /// A ring buffer can have only one reader.
     pub fn ring(&self, name: &str) -> Result<RingBuf<MapData>> {
         Ok(aya::maps::Map::RingBuf(open_data(&self.folder, name)?).try_into()?)
     }

@@ -1,10 +1,12 @@
 //! Turns the node's view into BPF maps, and keeps the kernel programs attached.
 
+pub mod announced;
 pub mod attach;
 pub mod bpf;
 pub mod cleanup;
 pub mod conntrack;
 pub mod devices;
+pub mod failover;
 pub mod flows;
 mod generation;
 pub mod hazards;
@@ -18,6 +20,7 @@ mod nftables;
 mod options;
 pub mod peers;
 pub mod plan;
+mod port_name;
 pub mod rival;
 pub mod routing;
 mod settings;
@@ -31,6 +34,7 @@ mod sync;
 pub use load::Loaded;
 pub use maps::Maps;
 pub use options::*;
+pub use port_name::PortName;
 pub use sizes::Sizes;
 pub use state::{Found, Lock, Report, State};
 pub use stats::Stats;

@@ -115,6 +115,8 @@ pub enum Algorithm {
     RoundRobin,
     /// By a hash of the client's address
     SourceHash,
+    /// The backend to which this node has the fewest connections for its weight
+    LeastConnections,
 }
 
 /// How to tell that a packet comes from a pod: kube-proxy's `detectLocalMode`.
@@ -190,6 +192,8 @@ pub struct Options {
     pub pod_device_wait: Duration,
     pub forwarding: Forwarding,
     pub algorithm: Algorithm,
+    /// Steer new TCP flows away from backends that fail them.
+    pub failover: bool,
     pub dsr_port: u16,
     pub pod_detector: PodDetector,
     pub masquerade_all: bool,
@@ -197,7 +201,7 @@ pub struct Options {
     pub sizes: SizeOverrides,
     /// How often maps and attachments are compared with the desired state.
     pub check_interval: Duration,
-    /// Count new flows for each Service.
+    /// Export metrics for each Service and backend.
     pub service_metrics: bool,
     /// Log each packet's way through the datapath.
     pub trace: bool,

@@ -171,9 +171,14 @@ impl State {
     }
 
     pub fn write_report(&self, report: &Report) -> Result<()> {
-        let draft = self.run_dir.join("agent.json.new");
-        fs::write(&draft, serde_json::to_vec_pretty(report)?)?;
-        Ok(fs::rename(draft, self.run_dir.join("agent.json"))?)
+        self.replace_file("agent.json", &serde_json::to_vec_pretty(report)?)
+    }
+
+    /// Writes a file in the run directory, so that a reader finds all of the old one or all of the new.
+    pub fn replace_file(&self, name: &str, contents: &[u8]) -> Result<()> {
+        let draft = self.run_dir.join(format!("{name}.new"));
+        fs::write(&draft, contents)?;
+        Ok(fs::rename(draft, self.run_dir.join(name))?)
     }
 }
 

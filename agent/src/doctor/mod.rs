@@ -23,7 +23,7 @@ use serde::Serialize;
 
 use crate::{
     datapath::{
-        Places,
+        Places, announced,
         hazards::{self, Hazard},
         routing,
     },
@@ -115,6 +115,11 @@ fn agent(node: &Node) -> Findings {
         status.problems.into_iter().map(|one| Finding::failure(one.message, one.remedy)).collect();
     if status.draining {
         findings.push(Finding::warning("the node is draining", "finish with `shunt cleanup`, or `shunt drain --undo`"));
+    }
+    let pool = node.agent().and_then(|agent| announced::Report::read(&agent.state)).unwrap_or_default();
+    for one in pool.addresses.iter().filter(|one| one.obstacle.is_some()) {
+        let remedy = "see docs/load-balancer.md for which nodes may announce an address";
+        findings.push(Finding::warning(format!("{} is announced {}", one.address, one.describe()), remedy));
     }
     or_else_ok(findings, "running, and its datapath is programmed")
 }

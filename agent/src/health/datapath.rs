@@ -22,10 +22,10 @@ use shunt_common::{
     service::PortId,
 };
 
+use super::{backends::Backends, exposition::Page};
 use crate::{
     datapath::{Maps, Sizes, State, Stats},
     inspect::{PortName, counts},
-    text,
 };
 
 #[derive(Debug)]
@@ -61,6 +61,7 @@ struct Reading {
     capacities: [(&'static str, u64); 7],
     is_draining: bool,
     by_service: Option<BTreeMap<String, u64>>,
+    backends: Backends,
 }
 
 impl DatapathMetrics {
@@ -78,6 +79,7 @@ impl DatapathMetrics {
             capacities: counts::capacities(&self.sizes),
             is_draining: maps.read_control(control::DRAINING)? != 0,
             by_service: counts_by_service.then(|| self.read_services(&maps)).transpose()?,
+            backends: Backends::read(&maps, counts_by_service)?,
         })
     }
 
@@ -89,7 +91,7 @@ impl DatapathMetrics {
     }
 
     fn encode_reading(&self, reading: &Reading, page: &mut Page) -> fmt::Result {
-        let Reading { counters, usage, capacities, is_draining, by_service } = reading;
+        let Reading { counters, usage, capacities, is_draining, by_service, backends: records } = reading;
         page.counters("shunt_new_flows", "Flows that were given a backend.", "path", counts::new_flows(counters))?;
         page.counters(
             "shunt_drops",
@@ -120,6 +122,7 @@ impl DatapathMetrics {
             "1 while new flows are left to kube-proxy.",
             ConstGauge::new(i64::from(*is_draining)),
         )?;
+        records.encode(page)?;
         by_service.iter().try_for_each(|services| {
             let services = services.iter().map(|(name, count)| (name.as_str(), *count));
             page.counters("shunt_service_new_flows", "New flows of each Service.", "service", services)
@@ -164,32 +167,6 @@ fn encode_flows(usage: &[Usage; 2], page: &mut Page) -> fmt::Result {
 
 fn load(count: &AtomicU64) -> u64 {
     count.load(Ordering::Relaxed)
-}
-
-struct Page<'a>(DescriptorEncoder<'a>);
-
-trait Samples<'a>: IntoIterator<Item = (&'a str, u64)> {}
-
-impl<'a, T: IntoIterator<Item = (&'a str, u64)>> Samples<'a> for T {}
-
-impl Page<'_> {
-    fn single(&mut self, name: &str, help: &str, metric: impl EncodeMetric) -> fmt::Result {
-        metric.encode(self.0.encode_descriptor(name, help, None, metric.metric_type())?)
-    }
-
-    fn counters<'a>(&mut self, name: &str, help: &str, label: &str, samples: impl Samples<'a>) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
-        samples.into_iter().try_for_each(|(value, count)| {
-            ConstCounter::new(count).encode(family.encode_family(&[(label, &*text::printable(value))])?)
-        })
-    }
-
-    fn gauges<'a>(&mut self, name: &str, help: &str, label: &str, samples: impl Samples<'a>) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
-        samples.into_iter().try_for_each(|(value, count)| {
-            ConstGauge::new(count.cast_signed()).encode(family.encode_family(&[(label, value)])?)
-        })
-    }
 }
 
 #[cfg(test)]

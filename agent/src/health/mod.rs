@@ -1,6 +1,8 @@
 //! The health and metrics ports: kube-proxy's in replace mode, and shunt's own status port always.
 
+mod backends;
 mod datapath;
+mod exposition;
 mod listener;
 mod metrics;
 mod pages;

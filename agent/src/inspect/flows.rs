@@ -14,6 +14,8 @@ use shunt_common::{
     flow::{FlowFlags, Path},
     service::FrontendKey,
     tcp::DirectionFlags,
+    time::{self, Ticks},
+    wire::Proto,
 };
 
 use super::{
@@ -36,6 +38,9 @@ Examples:
   shunt flows --address 198.51.100.0/24 -o json
 
 A socket that a hook has connected straight to its backend needs no flow, and is not listed: see `shunt monitor`.";
+
+/// A client that is still trying has repeated its SYN by now. With DSR, a refusal looks like this too.
+const UNANSWERED_AFTER: Ticks = time::seconds(3);
 
 #[derive(Args, Debug)]
 pub struct FlowsArgs {
@@ -96,7 +101,7 @@ pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
             seen_as: masqueraded.get(&rule.delivered()).copied().unwrap_or(translated).into(),
             path: rule.path.label(),
             device: network.name(rule.ifindex),
-            state: state(flow),
+            state: state(flow, now),
             idle_seconds: programmed::seconds(flow.client.idle(&flow.reply, now)),
         });
     }
@@ -125,13 +130,15 @@ fn service_at(maps: &Maps, key: &FrontendKey) -> Result<Option<String>> {
     Ok(PortName::find(maps, frontend.id)?.map(|name| name.service))
 }
 
-fn state(flow: &Tracked) -> &'static str {
+fn state(flow: &Tracked, now: Ticks) -> &'static str {
     if flow.is_closed() {
         "closed"
     } else if (flow.client.direction.flags | flow.reply.flags).contains(DirectionFlags::FIN) {
         "closing"
     } else if flow.client.is_confirmed() || flow.client.state() == State::ANSWERED {
         "established"
+    } else if flow.key.proto == Proto::TCP && flow.client.idle(&flow.reply, now) >= UNANSWERED_AFTER {
+        "unanswered"
     } else {
         "opening"
     }

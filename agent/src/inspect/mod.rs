@@ -1,6 +1,7 @@
 //! The commands that look inside a datapath. They read the pinned maps, and ask the agent only for what those lack.
 
 mod agent;
+pub mod backend;
 pub mod counts;
 pub mod explain;
 pub mod flows;
@@ -16,9 +17,9 @@ use std::process::ExitCode;
 
 pub use agent::Agent;
 use clap::Args;
-pub use names::PortName;
 
 use crate::config::parse;
+pub use crate::datapath::PortName;
 
 /// The exit status of a command that worked and whose answer is no. 1 is an error, and 2 a bad command line.
 pub fn exit_status(is_yes: bool) -> ExitCode {

@@ -10,34 +10,11 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use ipnet::IpNet;
 use serde::Serialize;
-use shunt_common::{
-    service::{PortId, PortInfo},
-    wire::Proto,
-};
+use shunt_common::wire::Proto;
 use shunt_services::Service;
 
 use super::{Agent, output};
-use crate::{config::parse, datapath::Maps};
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PortName {
-    /// `namespace/name`.
-    pub service: String,
-    pub port: String,
-}
-
-impl PortName {
-    pub fn of(info: &PortInfo) -> Self {
-        let text = String::from_utf8_lossy(&info.name);
-        let text = text.trim_end_matches('\0');
-        let (service, port) = text.rsplit_once(':').unwrap_or((text, ""));
-        Self { service: service.into(), port: port.into() }
-    }
-
-    pub fn find(maps: &Maps, id: PortId) -> Result<Option<Self>> {
-        Ok(maps.services.ports.get(&id)?.as_ref().map(Self::of))
-    }
-}
+use crate::config::parse;
 
 /// An endpoint, with the names that only a live agent knows.
 #[derive(Clone, Debug, Serialize)]

@@ -1,6 +1,7 @@
 //! `shunt services`: every frontend in the maps, with its backends.
 
 use std::{
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     process::ExitCode,
 };
@@ -9,10 +10,15 @@ use anyhow::Result;
 use clap::Args;
 use ipnet::IpNet;
 use serde::Serialize;
-use shunt_common::service::{Backend, FrontendFlags, FrontendKind};
+use shunt_common::{
+    AddrPort,
+    service::{Backend, FrontendFlags, FrontendKind},
+};
 
 use super::{
-    Agent, CommonArgs, PortName, exit_status,
+    Agent, CommonArgs, PortName,
+    backend::{self, Record},
+    exit_status,
     names::{Filter, Named, Pods},
     output::{self, BAD, Cell, DOUBTFUL, Table, cell, optional, styled},
     programmed,
@@ -22,7 +28,7 @@ use crate::datapath::Places;
 pub const EXAMPLES: &str = "\
 Examples:
   shunt services                          Every frontend on this node
-  shunt services kube-system/kube-dns     One Service, with all its backends
+  shunt services kube-system/kube-dns     One Service, with each backend's connections and failures
   shunt services --address 10.244.1.7     The Services that lead to this pod
   shunt services -o json | jq '.frontends[] | select(.backends == [])'
 
@@ -55,18 +61,30 @@ struct Row {
     affinity_seconds: Option<u64>,
     source_ranges: Option<Vec<IpNet>>,
     /// For pods and the node.
-    backends: Vec<Named>,
+    backends: Vec<BackendRow>,
     /// Only where outside clients get others.
-    outside_backends: Option<Vec<Named>>,
+    outside_backends: Option<Vec<BackendRow>>,
     rejects: bool,
+    failover: bool,
+}
+
+#[derive(Serialize)]
+struct BackendRow {
+    #[serde(flatten)]
+    named: Named,
+    #[serde(flatten)]
+    record: Record,
 }
 
 pub fn services(args: &ServicesArgs, places: &Places) -> Result<ExitCode> {
     let agent = Agent::open(places, args.common.service_proxy_name.as_deref())?;
     let mut pods = if args.filter.is_empty() { Pods::of_every_service(&agent) } else { Pods::default() };
     let listing = Listing { frontends: read(&agent, &args.filter, &mut pods)? };
-    let most = if args.filter.names_one_service() { usize::MAX } else { 3 };
-    args.common.output.print(&listing, |listing| render(&listing.frontends, most))?;
+    let shows_backends = args.filter.names_one_service();
+    args.common.output.print(&listing, |listing| {
+        let frontends = render(&listing.frontends, if shows_backends { usize::MAX } else { 3 });
+        if shows_backends { frontends + &render_backends(&listing.frontends) } else { frontends }
+    })?;
     pods.note_what_is_missing();
     for (service, flag) in agent.report.iter().flat_map(|report| &report.failed_services) {
         output::note(&format!("{service} does not fit in the maps, so it is missing or out of date: raise {flag}"));
@@ -89,13 +107,17 @@ fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
         if !filter.admits(service.as_deref(), key.proto, addresses.map(IpAddr::from)) {
             continue;
         }
-        let mut name = |backends: Vec<Backend>| -> Vec<Named> {
-            backends.iter().map(|backend| pods.name(agent, service.as_deref(), backend.address().into())).collect()
+        let mut describe = |backends: Vec<Backend>| -> Result<Vec<BackendRow>> {
+            let row = |address: AddrPort| {
+                let named = pods.name(agent, service.as_deref(), address.into());
+                Ok(BackendRow { named, record: Record::read(maps, frontend.id, address)? })
+            };
+            backends.iter().map(Backend::address).map(row).collect()
         };
         let is_guarded = frontend.flags.contains(FrontendFlags::SOURCE_RANGES);
         rows.push(Row {
-            backends: name(inside),
-            outside_backends: outside.map(name),
+            backends: describe(inside)?,
+            outside_backends: outside.map(describe).transpose()?,
             service,
             port_name,
             kind: frontend.kind.label(),
@@ -107,6 +129,7 @@ fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
             affinity_seconds: programmed::affinity_seconds(&frontend),
             source_ranges: is_guarded.then(|| ranges.get(&frontend.id).cloned().unwrap_or_default()),
             rejects: frontend.flags.contains(FrontendFlags::REJECT),
+            failover: frontend.flags.contains(FrontendFlags::FAILOVER),
         });
     }
     rows.sort_by(|a, b| a.order().cmp(&b.order()));
@@ -124,6 +147,7 @@ impl Row {
             (self.traffic_policy == "Local").then(|| "local".to_owned()),
             self.dsr.then(|| "dsr".to_owned()),
             (self.algorithm != "random").then(|| self.algorithm.to_owned()),
+            (!self.failover && self.protocol == "TCP").then(|| "no-failover".to_owned()),
             self.affinity_seconds.map(|seconds| format!("affinity={seconds}s")),
             self.source_ranges.as_ref().map(|ranges| format!("source-ranges={}", ranges.len())),
         ];
@@ -131,9 +155,9 @@ impl Row {
     }
 
     fn backends_cell(&self, most: usize) -> Cell {
-        let list = |backends: &[Named]| match backends {
+        let list = |backends: &[BackendRow]| match backends {
             [] => "none".to_owned(),
-            _ => output::some_of(backends.iter().map(Named::pod_or_address), most),
+            _ => output::some_of(backends.iter().map(BackendRow::label), most),
         };
         match &self.outside_backends {
             _ if self.rejects => styled("none (refused)", BAD),
@@ -142,6 +166,28 @@ impl Row {
             None => cell(list(&self.backends)),
         }
     }
+}
+
+impl BackendRow {
+    fn label(&self) -> String {
+        self.named.pod_or_address() + if self.record.ejected { " (ejected)" } else { "" }
+    }
+}
+
+/// A port's frontends share their backends' records, so each backend is listed once for each port.
+fn render_backends(rows: &[Row]) -> String {
+    let mut backends = BTreeMap::new();
+    for row in rows {
+        for backend in row.backends.iter().chain(row.outside_backends.iter().flatten()) {
+            backends.insert((&row.service, &row.port_name, row.protocol, backend.named.address), backend);
+        }
+    }
+    let mut table = Table::new(&[&["PORT", "BACKEND", "POD"][..], &backend::HEADINGS].concat());
+    for ((_, port, protocol, address), BackendRow { named, record }) in &backends {
+        let names = [optional(port.as_ref()), cell(format!("{address}/{protocol}")), optional(named.pod.as_ref())];
+        table.row(Vec::from_iter(names.into_iter().chain(record.cells())));
+    }
+    if backends.is_empty() { String::new() } else { format!("\n{}", table.render()) }
 }
 
 fn render(rows: &[Row], most_backends: usize) -> String {

@@ -21,6 +21,7 @@ use super::{
 use crate::{
     datapath::{
         Algorithm, Forwarding, Mode, Places, Routing,
+        announced::{self, Announcement, CONFLICT_REMEDY},
         attach::{cgroup, tc::Mechanism, xdp},
         bpf::Program,
         flows,
@@ -75,6 +76,9 @@ pub struct Status {
     /// Flows that made room for others, by their state.
     evictions: BTreeMap<&'static str, u64>,
     failed_services: BTreeMap<String, String>,
+    ejected_backends: usize,
+    /// `None` without `--load-balancer-pool`.
+    load_balancer: Option<announced::Report>,
     pub problems: Vec<Problem>,
     /// What fails only for some uses of the node. These do not change the exit status.
     warnings: Vec<Problem>,
@@ -146,6 +150,8 @@ impl Status {
             drops: counts::drops(&counters).collect(),
             evictions: evictions(agent)?,
             failed_services: report.map(|report| report.failed_services.clone()).unwrap_or_default(),
+            ejected_backends: maps.health.entries()?.iter().filter(|(_, health)| health.is_ejected()).count(),
+            load_balancer: announced::Report::read(&agent.state),
             problems: Vec::new(),
             warnings: Vec::new(),
         };
@@ -192,6 +198,12 @@ impl Status {
         for (service, flag) in &self.failed_services {
             add(format!("{service} does not fit in the maps"), &format!("raise {flag}"));
         }
+        if let Some(pool) = &self.load_balancer {
+            let remedy =
+                "check that the agent may write Leases and services/status, as the chart allows when it has a pool";
+            pool.trouble.iter().for_each(|trouble| add(trouble.clone(), remedy));
+            pool.addresses.iter().filter_map(Announcement::describe_conflict).for_each(|one| add(one, CONFLICT_REMEDY));
+        }
         // The other two make room by themselves.
         for (name, usage) in self.maps.iter().filter(|(name, _)| !["new_flows", "affinity"].contains(name)) {
             if let Some(percent) = usage.percent().filter(|&percent| percent >= NEARLY_FULL_PERCENT) {
@@ -228,10 +240,29 @@ impl Status {
                 if self.serves_outside { word(forwarding) } else { "outside clients left to the kernel".into() };
             facts.fact("Defaults", cell(format!("{}, {outside}", word(algorithm))));
         }
-        for (label, counts) in [("New flows", &self.new_flows), ("Drops", &self.drops), ("Evictions", &self.evictions)]
-        {
-            let counted = counts.iter().filter(|(_, count)| **count > 0).map(|(name, count)| format!("{count} {name}"));
-            facts.fact(label, optional(Some(some_of(counted, usize::MAX))));
+        let tallies = [
+            ("New flows", "by path", &self.new_flows),
+            ("Drops", "by reason", &self.drops),
+            ("Evictions", "by state", &self.evictions),
+        ];
+        for (label, grouping, counts) in tallies {
+            facts.fact(label, cell(tally(counts, grouping)));
+        }
+        if self.ejected_backends > 0 {
+            let count = plural(self.ejected_backends, "backend");
+            facts.fact(
+                "Ejected",
+                styled(format!("{count}, for failing connections; `shunt services` shows which"), DOUBTFUL),
+            );
+        }
+        if let Some(pool) = &self.load_balancer {
+            facts.fact("Pool", cell(&pool.pool));
+            for one in &pool.addresses {
+                facts.fact(
+                    "",
+                    cell(format!("{} ({}) is announced {}", one.address, one.services.join(", "), one.describe())),
+                );
+            }
         }
         for Problem { message, remedy } in &self.problems {
             facts.fact("Problem", styled(format!("{message}; {remedy}"), BAD));
@@ -259,6 +290,32 @@ impl Status {
             count => format!("; {} not yet, until the pod sends a packet", plural(count, "new pod device")),
         };
         format!("{} ({mechanism}){waiting}", some_of(names.chain([pods]), 10))
+    }
+}
+
+/// The total, and each part with the name that it has in JSON and in metrics.
+fn tally(counts: &BTreeMap<&str, u64>, grouping: &str) -> String {
+    let meaning = |name: &str| match name {
+        "socket" => "translated at the socket",
+        "stack" => "with DNAT through the network stack",
+        "hairpin" => "from a pod to itself",
+        "node" => "from this node's own packets",
+        "snat" => "forwarded to another node with SNAT",
+        "dsr-entry" => "forwarded to another node with DSR",
+        "dsr-backend" => "answered here with DSR",
+        "direct" => "sent straight into a pod",
+        _ => "",
+    };
+    let describe = |(&name, count): (&&str, &u64)| match meaning(name) {
+        "" => format!("{count} {name}"),
+        meaning => format!("{count} {meaning} ({name})"),
+    };
+    match counts.values().sum::<u64>() {
+        0 => "none".into(),
+        total => format!(
+            "{total} in all; {grouping}: {}",
+            some_of(counts.iter().filter(|(_, count)| **count > 0).map(describe), usize::MAX)
+        ),
     }
 }
 

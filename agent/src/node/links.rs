@@ -19,6 +19,7 @@ pub struct Link {
     pub layer: LinkLayerType,
     pub flags: LinkFlags,
     pub mtu: u32,
+    pub mac: Option<[u8; 6]>,
     /// Its bridge or bond.
     pub controller: Option<u32>,
     /// The device that it is stacked on, or a veth's peer.
@@ -77,6 +78,7 @@ fn link(message: LinkMessage) -> Link {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok(),
             LinkAttribute::Controller(index) => link.controller = Some(index),
             LinkAttribute::Link(index) => link.parent = Some(index),
             LinkAttribute::LinkNetNsId(_) => link.leads_to_other_netns = true,

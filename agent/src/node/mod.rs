@@ -5,6 +5,7 @@ pub mod firewall;
 pub mod ipsec;
 pub mod kernel;
 pub mod links;
+pub mod packet_socket;
 pub mod rules;
 pub mod tc;
 pub mod xdp;

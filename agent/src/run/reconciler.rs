@@ -15,8 +15,9 @@ use tokio::{
 use super::peer_watch::PeerWatch;
 use crate::{
     api,
-    datapath::{Datapath, Happening, Observer, Resolved, host::Assessment, routing},
+    datapath::{Datapath, Happening, Observer, Resolved, failover::Ejections, host::Assessment, routing},
     health::Health,
+    pool,
 };
 
 /// How often the agent retries a failed sync, and reads what commands have asked of it.
@@ -28,7 +29,8 @@ const CHECK_REST_FACTOR: u32 = 100;
 const MOST_UNFINISHED: usize = 256;
 
 pub struct Reconciler {
-    watcher: Watcher,
+    pub watcher: Watcher,
+    pub pool: Option<pool::Handle>,
     datapath: Datapath,
     health: Health,
     api: api::Server,
@@ -40,6 +42,7 @@ pub struct Reconciler {
     unfinished: VecDeque<Delta>,
     /// As last announced.
     assessment: Option<Assessment>,
+    ejections: Ejections,
 }
 
 struct Listeners<'a> {
@@ -67,6 +70,7 @@ impl Reconciler {
         let (next_check, is_yielding_ports, unfinished, assessment) = (Instant::now(), false, VecDeque::new(), None);
         let mut this = Self {
             watcher,
+            pool: None,
             datapath,
             health,
             api,
@@ -76,13 +80,19 @@ impl Reconciler {
             is_yielding_ports,
             unfinished,
             assessment,
+            ejections: Ejections::default(),
         };
         this.yield_ports_if_asked()?;
         Ok(this)
     }
 
     /// Nothing is written, and so nothing pruned, before the view is complete. `first` is its delta, if that has come.
-    pub async fn sync_first(&mut self, mut first: Option<Delta>, is_adopting: bool) -> Result<()> {
+    pub async fn sync_first(
+        &mut self,
+        mut first: Option<Delta>,
+        is_adopting: bool,
+        pool: Option<&pool::Options>,
+    ) -> Result<()> {
         if is_adopting {
             tracing::info!("took over the pinned datapath, which keeps serving until the lists are complete");
             self.health.adopted();
@@ -96,6 +106,7 @@ impl Reconciler {
                 () = time::sleep(TICK) => self.yield_ports_if_asked()?,
             }
         };
+        pool.iter().try_for_each(|pool| pool.check_node(self.watcher.view().read().node()))?;
         self.sync(&first)
     }
 
@@ -125,6 +136,7 @@ impl Reconciler {
         let synced =
             self.datapath.sync(&view, delta, &mut Listeners { watcher: &self.watcher, health: &mut self.health });
         self.api.publish(delta);
+        self.pool.iter().for_each(|pool| pool.synced(delta));
         synced?;
         self.unfinished.push_back(delta.clone());
         self.health.synced(view.node(), began.elapsed(), is_full);
@@ -194,6 +206,10 @@ impl Reconciler {
             return self.sync(&Delta::default());
         }
         self.datapath.retry_failed();
+        self.pool.iter_mut().for_each(|pool| pool.pass_on_warnings(&self.watcher));
+        for (service, message) in self.ejections.poll(self.datapath.maps())? {
+            self.watcher.warn(&service, "BackendEjected", message);
+        }
         let began = Instant::now();
         if began >= self.next_check {
             let shared = self.watcher.view();

@@ -16,17 +16,19 @@ use crate::{
     api,
     config::Settings,
     datapath::{
-        Datapath, Forwarding, Found, Loaded, State,
+        Datapath, Forwarding, Found, Loaded, State, announced,
         bpf::{Program, Role},
         cleanup, load, rival,
     },
     health::{DatapathMetrics, Health},
+    pool,
 };
 
 pub fn run(mut settings: Settings) -> Result<()> {
     memory::keep_the_heap_small();
     let state = State::new(&settings.datapath.places, settings.datapath.proxy_name.as_deref());
     let cgroup_root = load::preflight(&settings.datapath, &state)?;
+    settings.pool.iter().try_for_each(pool::Options::check_devices)?;
     let _lock = state.lock()?;
     let _presence = rival::check(&state)?;
     let is_adopting = state.is_serving();
@@ -63,7 +65,7 @@ async fn start(
     is_adopting: bool,
     loader: &mut Option<JoinHandle<()>>,
 ) -> Result<()> {
-    let Settings { source, view, datapath: options, health, host } = settings;
+    let Settings { source, view, datapath: options, health, host, pool } = settings;
     crate::doctor::remember_source(state, &source, &view);
     let mut watcher = Watcher::start(source, view).await?;
     let wants_dsr = options.forwarding != Forwarding::Snat;
@@ -85,7 +87,13 @@ async fn start(
     let datapath = Datapath::new(options.clone(), state.clone(), loaded)?;
     let peers = PeerWatch::new(&datapath, options.dsr_port, wants_dsr)?;
     let mut reconciler = Reconciler::new((watcher, health, api), datapath, peers, options.check_interval)?;
-    reconciler.sync_first(first, is_adopting).await?;
+    reconciler.sync_first(first, is_adopting, pool.as_ref()).await?;
+    match pool {
+        Some(pool) => {
+            reconciler.pool = Some(on_own_thread("pool", || pool::Handle::start(pool, state, &reconciler.watcher))?)
+        }
+        None => announced::withdraw_all(state)?,
+    }
     host.apply(&state.run_dir);
     memory::release_what_start_up_used();
     reconciler.serve().await

@@ -10,6 +10,8 @@ use crate::{
     conntrack::{Entry, Settings, TicketKey, TicketPage, Usage},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
+    health::{Connection, Health},
+    neighbour::Announced,
     node::{AddrPair, AddressFlags, Config, Device, Inherited},
     report::Counters,
     routing::{Routing, Selectors},
@@ -106,13 +108,25 @@ maps! {
     "datagram_ports": DatagramKey => Datagram, Programs, Fixed, New;
     "datagram_count": u32 => u32, Programs, Fixed, New;
 
+    "health": MemberKey => Health, Programs, Fixed, New;
+    "announced": Addr => Announced, Anyone, Fixed, New;
     "affinity": AffinityKey => Affinity, Programs, ResizableLru(256), Shared;
     "connected": i32 => Translation, Programs, Fixed, Shared;
+    "connections": i32 => Connection, Programs, Fixed, New;
     "datagrams": i32 => Translations, Programs, Fixed, Shared;
     "udp_overflow": OverflowKey => Translation, Programs, Fixed, New;
     "udp_sockets": u64 => Translation, Programs, Fixed, Shared;
 
     "counters": u32 => Counters, Programs, Fixed, Shared;
-    "events": () => (), Programs, Fixed, Shared;
+    "monitors": u32 => u32, Anyone, Fixed, New;
+    "unbound": u64 => u32, Programs, Fixed, New;
+    "events0": () => (), Programs, Fixed, New;
+    "events1": () => (), Programs, Fixed, New;
+    "events2": () => (), Programs, Fixed, New;
+    "events3": () => (), Programs, Fixed, New;
+    "events4": () => (), Programs, Fixed, New;
+    "events5": () => (), Programs, Fixed, New;
+    "events6": () => (), Programs, Fixed, New;
+    "events7": () => (), Programs, Fixed, New;
     "wakeups": () => (), Programs, Fixed, Shared;
 }

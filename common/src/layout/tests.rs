@@ -5,6 +5,7 @@ use crate::{
     addr::AddrPort,
     conntrack::{Ends, Limits, Queue, State, Ticket},
     flow::{Action, FlowFlags, Path, Rule, Side},
+    health::{Handshake, Watch, WatchFlags},
     layout1::{Flow, TimedFlow},
     node::{ConfigFlags, DeviceFlags, PortRange},
     report::{Event, Reason},
@@ -35,7 +36,15 @@ fn the_pinned_bytes_are_as_released() {
         Tuple { src dst src_port dst_port proto side }
         Rule { to ifindex action path flags }
         Direction { seen_at flags next_seq acked advanced_at }
-        Entry { rule direction macs service state opened_at epoch queue queued_at shortcut }
+        Entry { rule direction macs service state opened_at epoch queue queued_at shortcut watch }
+        Watch { counted_in flags moves }
+        Connection { translation backend watch client opened_at }
+        Health {
+            new_flows refusals timeouts ejections active serial failures last_failure failed_at last_client
+            has_other_clients recovered_at slow_until verdict judged_at trial_at trial_wait silent silent_since
+            silent_client
+        }
+        Announced { ifindex mac }
         Shortcut { generation made_at ifindex exit_ifindex address_change port_change macs mtu dscp exit }
         TicketKey { queue position }
         Ticket { key queued_at is_present }
@@ -69,7 +78,7 @@ fn the_pinned_bytes_are_as_released() {
         Routing { flags mark_mask marked_mtu }
         Selector { src src_mask ports ports_mask mark mark_mask proto protects }
         Counters { new_flows xdp_packets drops table_full }
-        Event { tuple backend id ifindex path reason }
+        Event { tuple backend id socket netns ifindex path reason is_sequel handshake }
     }
     let range = RangeKey::new(0x1122_3344_5566_7788, &Addr::v4(u32::from_ne_bytes([10, 1, 0, 0])), 16);
     write!(text, "\nRangeKey: {:08x?}\n", bytemuck::cast::<_, [u32; 8]>(range)).unwrap();
@@ -80,12 +89,13 @@ fn the_pinned_bytes_are_as_released() {
         )*};
     }
     flag_sets!(FlowFlags DirectionFlags FrontendFlags BackendFlags ConfigFlags AddressFlags DeviceFlags RoutingFlags);
+    flag_sets!(WatchFlags);
     macro_rules! code_sets {
         ($($name:ident)*) => {$(
             write!(text, "\n{}:", stringify!($name)).unwrap();
             $name::ALL.iter().for_each(|code| write!(text, " {code:?}={}", code.0).unwrap());
         )*};
     }
-    code_sets!(Side Action Path State Queue FrontendKind Algorithm Reason);
+    code_sets!(Side Action Path State Queue FrontendKind Algorithm Reason Handshake);
     insta::assert_snapshot!(text);
 }

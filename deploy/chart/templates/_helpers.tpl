@@ -21,6 +21,11 @@ true
 {{- end -}}
 {{- end -}}
 
+{{/* With --reuse-values from an older chart, loadBalancer is absent. */}}
+{{- define "shunt.pool" -}}
+{{- join "," (.Values.loadBalancer).pool -}}
+{{- end -}}
+
 {{/* What every container of shunt's image needs. */}}
 {{- define "shunt.container" -}}
 image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
@@ -41,7 +46,8 @@ securityContext:
   capabilities:
     drop: [ALL]
     # The kernel asks for SYS_ADMIN to open programs and links by id.
-    # Before Linux 6.6, NET_RAW lets the agent see a new pod's first packet, which shows that the CNI is done.
+    # NET_RAW lets the agent send ARP for the load-balancer pool. Before Linux 6.6 it also lets it see a new pod's first
+    # packet, which shows that the CNI is done.
     add: [BPF, NET_ADMIN, NET_RAW, PERFMON, SYS_ADMIN]
   seLinuxOptions:
     type: spc_t
@@ -133,6 +139,8 @@ volumeMounts:
   "external-path" .Values.externalPath
   "routing" .Values.routing
   "xdp" .Values.xdp
+  "service-metrics" .Values.serviceMetrics
+  "load-balancer-pool" (include "shunt.pool" .)
   "external-ips" (join "," .Values.externalIPs)
   "mesh-namespaces" (join "," .Values.meshNamespaces)
   "pod-device-wait" .Values.podDeviceWait
@@ -143,6 +151,12 @@ volumeMounts:
 {{- if $value }}
 - --{{ $flag }}={{ $value }}
 {{- end }}
+{{- end }}
+{{- if eq (toString .Values.failover) "false" }}
+- --failover=false
+{{- end }}
+{{- if include "shunt.pool" . }}
+- --load-balancer-lease-namespace={{ .Release.Namespace }}
 {{- end }}
 {{- if .Values.kubeProxyConfig }}
 - --config=/etc/shunt/config.yaml

@@ -18,6 +18,11 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
+  {{- if include "shunt.pool" . }}
+  - apiGroups: [""]
+    resources: [services/status]
+    verbs: [patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -31,3 +36,29 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "shunt.name" . }}
     namespace: {{ .Release.Namespace }}
+{{- if include "shunt.pool" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "shunt.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "shunt.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "shunt.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "shunt.name" . }}
+    namespace: {{ .Release.Namespace }}
+{{- end }}

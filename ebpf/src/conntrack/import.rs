@@ -3,7 +3,8 @@
 use aya_ebpf::macros::btf_map;
 use shunt_common::{
     conntrack::Entry,
-    flow::{FlowFlags, Tuple},
+    flow::{FlowFlags, Path, Tuple},
+    health::{Watch, WatchFlags},
     layout1::{Flow, TimedFlow},
     wire::Proto,
 };
@@ -128,8 +129,8 @@ impl Import {
                 return false;
             }
         }
-        table::insert_original(&self.original_key, &mut self.original, maps::now())
-            || table::find(&self.original_key).is_some()
+        table::insert_original(&self.original_key, &mut self.original, maps::now());
+        table::find(&self.original_key).map(table::recount).is_some()
     }
 
     /// What layout 1 did not record.
@@ -143,6 +144,10 @@ impl Import {
         for entry in [&mut self.original, &mut self.reply] {
             (entry.service, entry.opened_at) = (service, opened_at);
         }
+        // A decapsulated flow counts at its entry node.
+        let is_watched = is_found && self.original.rule.path != Path::DSR_BACKEND;
+        let flags = if is_watched { WatchFlags::WATCHED | WatchFlags::SETTLED } else { WatchFlags::empty() };
+        self.original.watch = Watch { flags, ..Watch::default() };
         self.original.state = self.original.due_state(&self.reply.direction).0.into();
     }
 }

@@ -92,8 +92,16 @@ impl Draft {
         if !self.original.rule.is_one_way() && !is_reply_shared {
             table::delete(&self.reply_key);
         }
+        self.abandon();
         self.original.rule = winner.ok_or(Reason::KERNEL_REFUSED)?.rule;
         Ok(Opened::Already)
+    }
+
+    /// Takes it off its backend's count.
+    #[inline(always)]
+    pub fn abandon(&mut self) {
+        self.original.state = State::NONE.0.into();
+        table::recount(&mut self.original);
     }
 }
 

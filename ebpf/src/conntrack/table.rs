@@ -5,6 +5,7 @@
 use shunt_common::{
     conntrack::{Entry, Limits, Queue, State, Usage, quota_of},
     flow::Tuple,
+    service::MemberKey,
     tcp::Direction,
     time::Ticks,
     wire::Proto,
@@ -12,7 +13,7 @@ use shunt_common::{
 
 use super::{filter, queue::QueueId};
 use crate::{
-    kernel,
+    health, kernel,
     maps::{self, CONNTRACK, SETTINGS, Table, USAGE},
 };
 
@@ -93,7 +94,36 @@ pub fn settle(original: &mut Entry, reply: &Direction) -> bool {
         count(proto, new, 1);
         count(proto, old, -1);
     }
+    recount(original);
     has_changed
+}
+
+#[inline(always)]
+pub fn backend_of(original: &Entry) -> MemberKey {
+    MemberKey { id: original.service, address: original.rule.backend() }
+}
+
+/// Makes the backend's count of active connections agree with the flow's state.
+#[inline(always)]
+pub fn recount(original: &mut Entry) {
+    if original.is_active() != (original.watch.counted_in != 0) {
+        change_count(original);
+    }
+}
+
+#[inline(never)]
+fn change_count(original: &mut Entry) {
+    let backend = backend_of(original);
+    if original.is_active()
+        && let Some(health) = health::find_or_make(&backend)
+    {
+        health::activate(health, &mut original.watch);
+    }
+    // Another CPU may have removed the flow meanwhile.
+    kernel::barrier();
+    if !original.is_active() {
+        health::deactivate(&backend, &mut original.watch);
+    }
 }
 
 /// Removes only the entry at `key`.
@@ -108,6 +138,7 @@ pub fn retire(original: &mut Entry) -> bool {
     let state = kernel::exchange(&mut original.state, 0);
     if state != 0 {
         count(original.rule.to.proto, state, -1);
+        recount(original);
     }
     state != 0
 }

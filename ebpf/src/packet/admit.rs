@@ -3,6 +3,7 @@
 use shunt_common::{
     Addr, AddrPort, Port,
     flow::{FLIPPED_PORT_BIT, FlowFlags, Path, Rule, Side, Tuple},
+    health::Watch,
     node::{AGENT_SOCKET_PRIORITY, Config, ConfigFlags, DeviceFlags},
     policy::packet::{self as policy, Exit, Request, Routes, Way},
     report::Reason,
@@ -14,6 +15,7 @@ use shunt_common::{
 };
 
 use super::{
+    handshake,
     headers::{Flags, Packet},
     hook::Hook,
     ipsec, link,
@@ -30,7 +32,7 @@ use crate::{
         table,
     },
     maps::{self, DEVICES, FRONTENDS, INHERITED, Maps},
-    select::Choice,
+    select::{Choice, Purpose},
 };
 
 /// The values that this stage works out, in order.
@@ -136,7 +138,15 @@ pub fn open(skb: Skb, packet: &Packet, hook: &Hook, admission: &mut Admission, f
     };
     (draft.original.service, draft.reply.service) = (flow.service, flow.service);
     fill_draft(skb, packet, hook.now, way, draft);
-    let opened = draft.store(skb.raw()).map_err(Stop::drop)?;
+    draft.original.watch = Watch::default();
+    if flow.service != 0 && !packet.has(Flags::ENCAPSULATED) {
+        let moves = if admission.previous == Outcome::Unanswered { flow.moves + 1 } else { 0 };
+        handshake::begin(packet, &mut draft.original, moves);
+    }
+    let opened = draft.store(skb.raw()).map_err(|reason| {
+        draft.abandon();
+        Stop::drop(reason)
+    })?;
     flow.rule = draft.original.rule;
     Ok(matches!(opened, Opened::New) && flow.rule.path != Path::MASQUERADE)
 }
@@ -152,7 +162,7 @@ fn fill_draft(skb: Skb, packet: &Packet, now: Ticks, way: &Way, draft: &mut Draf
     reply.macs = link::reply_macs(skb, packet.link_len);
 }
 
-/// Works out `admission.way`. `old` is the previous flow, if that is rerouted.
+/// Works out `admission.way`. `old` is the previous flow, if that is rerouted or unanswered.
 #[inline(always)]
 pub fn plan<const INGRESS: bool>(
     skb: Skb,
@@ -169,11 +179,15 @@ pub fn plan<const INGRESS: bool>(
     if INGRESS && packet.has(Flags::ENCAPSULATED) {
         return accept_encapsulated(skb, packet, hook, admission);
     }
-    if !INGRESS && !is_rerouted && is_second_stage(packet, hook, admission)? {
+    if !INGRESS
+        && !is_rerouted
+        && admission.previous != Outcome::Unanswered
+        && is_second_stage(packet, hook, admission)?
+    {
         return Ok(());
     }
     if !(admission.choice.find_frontend() && (is_ours::<INGRESS>(skb, packet, hook, admission) || is_rerouted)) {
-        return remap(packet, hook.now, admission);
+        return if keep_unanswered(admission) { Ok(()) } else { remap(packet, hook.now, admission) };
     }
     if admission.previous == Outcome::Rerouted {
         // It stays, whether or not it is still an endpoint.
@@ -181,7 +195,16 @@ pub fn plan<const INGRESS: bool>(
         choice.backend.flags = choice.read_member(&backend);
         (choice.backend.addr, choice.backend.port) = (backend.addr, backend.port);
     } else {
-        choose_backend(&mut admission.choice)?;
+        admission.choice.purpose = purpose(packet, admission);
+        if let Err(stop) = choose_backend(&mut admission.choice) {
+            return if keep_unanswered(admission) { Ok(()) } else { Err(stop) };
+        }
+        if admission.choice.backend.address() == old.rule.backend() && keep_unanswered(admission) {
+            return Ok(());
+        }
+        if admission.previous == Outcome::Unanswered {
+            table::remove(&packet.tuple);
+        }
     }
     find_way::<INGRESS>(skb, packet, hook, admission)?;
     if admission.previous == Outcome::Rerouted {
@@ -190,6 +213,24 @@ pub fn plan<const INGRESS: bool>(
         way.rule.flags |= FlowFlags::REROUTED;
     }
     Ok(())
+}
+
+#[inline(always)]
+fn purpose(packet: &Packet, admission: &Admission) -> Purpose {
+    match admission.previous {
+        Outcome::Unanswered => Purpose::Retry,
+        _ if packet.has(Flags::OPENS) => Purpose::NewFlow,
+        _ => Purpose::Adoption,
+    }
+}
+
+/// Returns whether the packet has a flow that was looking for a better backend. If so, that goes on.
+#[inline(always)]
+fn keep_unanswered(admission: &mut Admission) -> bool {
+    admission.previous == Outcome::Unanswered && {
+        admission.previous = Outcome::Kept;
+        true
+    }
 }
 
 /// Admits an encapsulated packet's flow, only to a backend that the same client could have reached from here.
@@ -260,7 +301,7 @@ fn is_left_to_kernel(packet: &Packet, now: Ticks, choice: &mut Choice) -> bool {
     is_live
 }
 
-#[inline(always)]
+#[inline(never)]
 fn choose_backend(choice: &mut Choice) -> Staged {
     if !choice.admits_client() {
         return Err(Stop::drop(Reason::SOURCE_RANGE));

@@ -31,6 +31,8 @@ impl Flags {
 
     /// Whole TCP or UDP, straight after a bare IP header, with all headers in the frame's first piece.
     pub const PLAIN: Self = Self(1 << 9);
+    /// An ICMP error that says that nothing will get through.
+    pub const UNREACHABLE: Self = Self(1 << 10);
 
     pub const FRAGMENT: Self = Self::FIRST_FRAGMENT.or(Self::LATER_FRAGMENT);
     /// Packets that belong to a flow but say nothing of its state.

@@ -6,14 +6,14 @@
 //! | Stage | Makes |
 //! |---|---|
 //! | `parse`, `decapsulate`, `fragments` | The `Packet` |
-//! | `track`, `review` | Its `Flow`, if it has one that may go on |
+//! | `track`, `handshake`, `review` | Its `Flow`, if it has one that may go on |
 //! | `admit` | Otherwise a new `Flow` |
 //! | `forward` | The `Forwarding`: where this packet goes |
 //! | `rewrite`, `send` | The `Verdict` |
 //! | `shortcut` | A record of all that, by which the next packets go from `track` straight to their verdict |
 //! | `reject` | The answer to a packet that a stage has stopped |
 //!
-//! `xdp` runs the same `parse`, `track` and `shortcut` in the driver.
+//! `xdp` runs the same `parse`, `track` and `shortcut` in the driver. `neighbour` takes ARP and neighbour discovery.
 
 mod admit;
 mod decapsulate;
@@ -22,6 +22,7 @@ mod forward;
 mod fragments;
 mod frame;
 mod geneve;
+mod handshake;
 mod headers;
 mod hook;
 mod ipsec;
@@ -29,6 +30,7 @@ mod link;
 mod migrate;
 mod mss;
 mod nat;
+mod neighbour;
 mod observe;
 mod parse;
 mod pipeline;

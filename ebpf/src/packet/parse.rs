@@ -133,7 +133,10 @@ fn transport(packet: &mut Packet, [&ports, &second, ack, control]: [&u32; 4]) ->
 /// An error travels like a reply to the packet that it quotes.
 #[inline(never)]
 fn icmp_error(frame: impl Frame, packet: &mut Packet) -> Staged {
-    match (packet.is_v6(), packet.ip.proto, frame.read::<u8>(packet.ip.l4).ok_or(Stop::PASS)?) {
+    let [kind, code] = frame.read::<u16>(packet.ip.l4).ok_or(Stop::PASS)?.to_le_bytes();
+    match (packet.is_v6(), packet.ip.proto, kind) {
+        (false, Proto::ICMP, icmp::UNREACHABLE) if code != icmp::FRAGMENTATION_NEEDED => packet.set(Flags::UNREACHABLE),
+        (true, Proto::ICMP6, icmp::V6_UNREACHABLE) => packet.set(Flags::UNREACHABLE),
         (false, Proto::ICMP, icmp::UNREACHABLE | icmp::TIME_EXCEEDED | icmp::PARAMETER_PROBLEM) => {}
         (false, Proto::ICMP, icmp::REDIRECT) => packet.set(Flags::ICMP_REDIRECT),
         (true, Proto::ICMP6, icmp::V6_UNREACHABLE..=icmp::V6_PARAMETER_PROBLEM) => {}

@@ -1,11 +1,13 @@
 //! Takes a packet through the stages. Most packets end here: they are other people's, or their flow has a shortcut.
 
+use core::ops::ControlFlow::{self, Break, Continue};
+
 use shunt_common::{
     conntrack::Entry,
     flow::Side,
     node::Config,
     report::Reason,
-    wire::{ETHER_TYPE_V4, ETHER_TYPE_V6},
+    wire::{ETHER_TYPE_ARP, ETHER_TYPE_V4, ETHER_TYPE_V6, Proto},
 };
 
 use super::{
@@ -22,6 +24,7 @@ use super::{
 use crate::{
     conntrack::filter,
     maps::{self, CONFIG},
+    report,
 };
 
 #[inline(always)]
@@ -40,6 +43,7 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     let is_v6 = match skb.ether_type() {
         ETHER_TYPE_V4 if !is_bystander::<INGRESS, false>(skb, link_len, config) => false,
         ETHER_TYPE_V6 if !is_bystander::<INGRESS, true>(skb, link_len, config) => true,
+        ETHER_TYPE_ARP if link_len != 0 => return slow_path::respond::<INGRESS>(skb),
         _ => return Verdict::NEXT,
     };
     let Some(values) = Values::get() else { return Verdict::NEXT };
@@ -52,19 +56,31 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     if (!is_plain || INGRESS && packet.is_for(config.dsr_port))
         && let Err(verdict) = slow_path::read(skb)
     {
-        return verdict;
+        let may_be_discovery = verdict == Verdict::NEXT && packet.ip.proto == Proto::ICMP6 && link_len != 0;
+        return if may_be_discovery { slow_path::respond::<INGRESS>(skb) } else { verdict };
+    }
+    if may_interest_a_monitor(packet) {
+        slow_path::introduce(skb);
     }
     if !INGRESS && tag.is_some() && packet.is_for(config.dsr_port) && !packet.has(Flags::RELATED) {
         return encapsulate::set_outer_source(skb, packet).map_or(Verdict::DROP, |()| Verdict::NEXT);
     }
-    match filter::may_have(&packet.tuple).then(|| track::find::<INGRESS>(skb, packet)).flatten() {
-        Some(entry) => follow::<INGRESS>(skb, config, values, entry),
-        None if admit::concerns_us::<INGRESS>(skb, packet, config, &mut values.admission.probe) => {
-            (values.hook.now, values.hook.generation) = (maps::now_by(config), hook::generation());
-            slow_path::serve::<INGRESS>(skb, None, Finding::Absent)
-        }
-        None => Verdict::NEXT,
+    let mut entry = filter::may_have(&packet.tuple).then(|| track::find::<INGRESS>(skb, packet)).flatten();
+    if entry.is_none() && !admit::concerns_us::<INGRESS>(skb, packet, config, &mut values.admission.probe) {
+        return Verdict::NEXT;
     }
+    (values.hook.now, values.hook.generation) = (maps::now_by(config), hook::generation());
+    let step =
+        if let Some(entry) = &mut entry { follow(skb, config, values, entry) } else { Continue(Finding::Absent) };
+    match step {
+        Break(verdict) => verdict,
+        Continue(finding) => slow_path::serve::<INGRESS>(skb, entry, finding),
+    }
+}
+
+#[inline(always)]
+fn may_interest_a_monitor(packet: &Packet) -> bool {
+    packet.tuple.proto == Proto::UDP && report::may_be_monitored()
 }
 
 #[inline(always)]
@@ -80,12 +96,13 @@ fn is_bystander<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, co
         && !filter::may_have(&packet.tuple)
         && !packet.is_for(config.dsr_port)
         && !admit::may_concern_us::<INGRESS>(skb, packet, config)
+        && !may_interest_a_monitor(packet)
 }
 
+/// Breaks if the packet has taken its flow's shortcut.
 #[inline(always)]
-fn follow<const INGRESS: bool>(skb: Skb, config: &Config, values: &mut Values, entry: &mut Entry) -> Verdict {
+fn follow(skb: Skb, config: &Config, values: &mut Values, entry: &mut Entry) -> ControlFlow<Verdict, Finding> {
     let Values { packet, hook, flow, .. } = values;
-    (hook.now, hook.generation) = (maps::now_by(config), hook::generation());
     flow.copy_from(entry);
     let is_quiet = track::follow_quietly(skb.ifindex(), packet, config, hook.now, entry);
     let finding = if is_quiet { Finding::Current } else { slow_path::follow(skb, entry) };
@@ -95,7 +112,7 @@ fn follow<const INGRESS: bool>(skb: Skb, config: &Config, values: &mut Values, e
     {
         let verdict = shortcut::take(skb, packet, config, &flow.rule, &entry.shortcut);
         observe::trace(skb, packet, verdict, Reason(0));
-        return verdict;
+        return Break(verdict);
     }
-    slow_path::serve::<INGRESS>(skb, Some(entry), finding)
+    Continue(finding)
 }

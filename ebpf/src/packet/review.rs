@@ -6,7 +6,7 @@ use shunt_common::{
     policy::packet as policy,
     report::Reason,
     routing::RoutingFlags,
-    service::BackendFlags,
+    service::{BackendFlags, FrontendFlags},
     time::Ticks,
 };
 
@@ -33,6 +33,8 @@ pub enum Outcome {
     Contested,
     /// It skipped the stack. The next one crosses it, with the same backend and source port.
     Rerouted,
+    /// Its backend has not answered. It goes on only if there is no better one.
+    Unanswered,
 }
 
 #[inline(always)]
@@ -76,12 +78,15 @@ fn judge(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Choice
     let wanted = match finding {
         Finding::Current => return Ok(Outcome::Kept),
         Finding::NeedsServing => BackendFlags::SERVING,
-        Finding::NeedsSelected => BackendFlags::IN_CLUSTER_SET | BackendFlags::IN_LOCAL_SET,
+        Finding::NeedsSelected | Finding::Unanswered => BackendFlags::IN_CLUSTER_SET | BackendFlags::IN_LOCAL_SET,
         Finding::NeedsPresent => Choice::PRESENT,
         _ => BackendFlags::empty(),
     };
     if !wanted.is_empty() && is_backend_fit(&packet.tuple, flow, wanted, choice) {
-        return Ok(Outcome::Kept);
+        let may_move = finding == Finding::Unanswered
+            && choice.frontend.has(FrontendFlags::FAILOVER)
+            && !packet.has(Flags::ENCAPSULATED);
+        return Ok(if may_move { Outcome::Unanswered } else { Outcome::Kept });
     }
     table::remove(&packet.tuple);
     if is_stalled {

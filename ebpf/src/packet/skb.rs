@@ -221,6 +221,12 @@ impl Skb {
         self.vlan_present() != 0 && self.vlan_tci() & 0xfff != 0
     }
 
+    /// Zero if no socket of this machine sent it.
+    #[inline(always)]
+    pub fn socket_cookie(self) -> u64 {
+        call!(bpf_get_socket_cookie(self.0.cast()))
+    }
+
     #[inline(always)]
     pub fn set_priority(self, priority: u32) {
         // SAFETY: the context is valid while the program runs, and TC programs may write this field.
@@ -261,6 +267,19 @@ impl Skb {
     pub fn read_part<T: Pod>(self, offset: u32, len: u32, into: &mut T) -> Done {
         let len = bounded::<T>(len)?;
         done(call!(bpf_skb_load_bytes(self.0.cast(), offset, from_mut(into).cast(), len)))
+    }
+
+    /// Reads the frame's first bytes.
+    #[inline(always)]
+    pub fn read_start(self, into: &mut [u8]) -> Done {
+        done(call!(bpf_skb_load_bytes(self.0.cast(), 0, into.as_mut_ptr().cast(), into.len() as u32)))
+    }
+
+    /// Makes these bytes the whole frame.
+    #[inline(always)]
+    pub fn replace(self, frame: &[u8]) -> Done {
+        self.resize(frame.len() as u32)?;
+        done(call!(bpf_skb_store_bytes(self.0, 0, frame.as_ptr().cast(), frame.len() as u32, 0)))
     }
 
     /// As [`FrameMut::write_summed`], for the first `len` bytes of `from`.

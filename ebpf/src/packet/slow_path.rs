@@ -9,7 +9,7 @@ use shunt_common::{conntrack::Entry, report::Reason};
 use super::{
     admit, decapsulate, forward, fragments,
     headers::Flags,
-    observe, parse, reject,
+    neighbour, observe, parse, reject,
     review::{self, Outcome},
     rewrite, send,
     shortcut::{self, Delivery},
@@ -38,10 +38,19 @@ global! {
         Stop::encode(read_all(skb, values))
     }
 
-    fn shunt_follow(skb, Values { packet, hook, .. }, entry: *mut Entry) {
+    fn shunt_follow(skb, Values { packet, hook, event, .. }, entry: *mut Entry) {
         // SAFETY: it is null or a reference.
-        let found = unsafe { entry.as_mut() }.zip(CONFIG.get(0));
-        found.map_or(Finding::Foreign, |(entry, config)| track::follow(skb, packet, config, hook.now, entry)) as u32
+        let found = unsafe { entry.as_mut() };
+        found.map_or(Finding::Foreign, |entry| track::follow(skb, packet, hook.now, entry, event)) as u32
+    }
+
+    fn shunt_introduce(skb, Values { packet, event, .. }) {
+        observe::socket_address(skb, packet, event);
+        0
+    }
+
+    fn shunt_neighbour(skb, Values { exchange, .. }, is_ingress: u32) {
+        neighbour::respond(skb, is_ingress != 0, exchange).0.cast_unsigned()
     }
 
     fn shunt_review(_skb, Values { packet, hook, flow, admission, .. }, finding: u32) {
@@ -59,7 +68,7 @@ global! {
 
     fn shunt_open(skb, Values { packet, hook, flow, admission, event, .. }) {
         let is_new = admit::open(skb, packet, hook, admission, flow);
-        Stop::encode(is_new.map(|is_new| if is_new { observe::new_flow(skb, packet, flow, event) }))
+        Stop::encode(is_new.map(|is_new| if is_new { observe::new_flow(skb, packet, &flow.rule, flow.service, event) }))
     }
 
     fn shunt_rewrite_in(skb, values) {
@@ -118,8 +127,20 @@ pub fn follow(skb: Skb, entry: &mut Entry) -> Finding {
     Finding::from_word(shunt_follow(skb.raw(), entry))
 }
 
-/// `finding` is what the packet showed of its flow, if it has an `entry`.
-#[inline(never)]
+/// Tells a monitor the address of the socket that sent the packet, if it is waiting for that.
+#[inline(always)]
+pub fn introduce(skb: Skb) {
+    shunt_introduce(skb.raw());
+}
+
+/// For ARP and neighbour discovery.
+#[inline(always)]
+pub fn respond<const INGRESS: bool>(skb: Skb) -> Verdict {
+    Verdict(shunt_neighbour(skb.raw(), INGRESS.into()).cast_signed())
+}
+
+/// `finding` is what the packet showed of its flow, if it has an `entry`. A frame of its own would overflow the stack.
+#[inline(always)]
 pub fn serve<const INGRESS: bool>(skb: Skb, entry: Option<&mut Entry>, finding: Finding) -> Verdict {
     let Some(values) = Values::get() else { return Verdict::NEXT };
     if !values.hook.read_device(skb) && entry.is_none() {
@@ -148,6 +169,9 @@ fn deliver<const INGRESS: bool>(skb: Skb, values: &mut Values, finding: Finding)
     }
     if values.admission.previous != Outcome::Kept {
         Stop::decode(if INGRESS { shunt_plan_in(context) } else { shunt_plan_out(context) })?;
+    }
+    // An unanswered flow is kept after all if the plan finds no better backend.
+    if values.admission.previous != Outcome::Kept {
         Stop::decode(shunt_open(context))?;
     }
     Stop::decode(if INGRESS { shunt_rewrite_in(context) } else { shunt_rewrite_out(context) })?;

@@ -3,7 +3,9 @@
 use shunt_common::{
     conntrack::{Entry, Queue},
     flow::{FlowFlags, Path, Rule},
+    health::Handshake,
     node::Config,
+    report::Event,
     service::PortId,
     shortcut::Exit,
     tcp::{Direction, DirectionFlags, TcpFlags},
@@ -12,11 +14,12 @@ use shunt_common::{
 };
 
 use super::{
+    handshake,
     headers::{Flags, Packet},
     hook, link,
     skb::Skb,
 };
-use crate::conntrack::table;
+use crate::{conntrack::table, maps::CONFIG};
 
 /// What the later stages need of the packet's entry. They get a copy, since another CPU may remove the entry.
 #[repr(C)]
@@ -24,6 +27,8 @@ pub struct Flow {
     pub rule: Rule,
     pub service: PortId,
     pub macs: [u16; 6],
+    /// How many backends the connection has left behind.
+    pub moves: u16,
 }
 
 /// What a packet showed of its flow.
@@ -35,6 +40,8 @@ pub enum Finding {
     NeedsServing,
     NeedsSelected,
     NeedsPresent,
+    /// As `NeedsSelected`, and that backend has not answered its SYN.
+    Unanswered,
     /// It is over. The packet may start another.
     Over,
     /// The same, and the next flow needs another source port.
@@ -60,6 +67,7 @@ impl Flow {
     #[inline(always)]
     pub fn copy_from(&mut self, entry: &Entry) {
         (self.rule, self.service, self.macs) = (entry.rule, entry.service, entry.macs);
+        self.moves = entry.watch.moves;
     }
 }
 
@@ -70,8 +78,12 @@ pub fn find<const INGRESS: bool>(skb: Skb, packet: &Packet) -> Option<&'static m
 
 /// For a packet that [`follow_quietly`] has turned down.
 #[inline(always)]
-pub fn follow(skb: Skb, packet: &Packet, config: &Config, now: Ticks, entry: &mut Entry) -> Finding {
+pub fn follow(skb: Skb, packet: &Packet, now: Ticks, entry: &mut Entry, event: &mut Event) -> Finding {
+    let Some(config) = CONFIG.get(0) else { return Finding::Foreign };
     if packet.has(Flags::RELATED) {
+        if packet.has(Flags::UNREACHABLE) && entry.rule.is_reply() {
+            record_refusal(packet, entry, now, event);
+        }
         return Finding::Current;
     }
     if !is_routine(skb.ifindex(), packet, entry, now) {
@@ -79,11 +91,13 @@ pub fn follow(skb: Skb, packet: &Packet, config: &Config, now: Ticks, entry: &mu
             && packet.is_ingress()
             && hook::is_pod_side(skb.ifindex())
             && !hook::is_pod_side(entry.rule.ifindex);
-        let finding = if is_forged { Finding::Forged } else { record(skb, packet, entry, now) };
+        let finding = if is_forged { Finding::Forged } else { record(skb, packet, entry, now, event) };
+        if matches!(finding, Finding::Current | Finding::Unanswered) {
+            entry.direction.seen_at = now;
+        }
         if finding != Finding::Current {
             return finding;
         }
-        entry.direction.seen_at = now;
     }
     let finding = backend_check(packet, entry, config, now);
     if finding == Finding::NeedsServing {
@@ -131,9 +145,9 @@ fn has_moved(ifindex: u32, entry: &Entry) -> bool {
 }
 
 #[inline(never)]
-fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks) -> Finding {
+fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut Event) -> Finding {
     if entry.rule.is_one_way() {
-        return record_one_way(skb, packet, entry, now);
+        return record_one_way(skb, packet, entry, now, event);
     }
     let Some(partner) = table::partner(&packet.tuple, entry) else {
         return if entry.rule.is_reply() {
@@ -171,14 +185,38 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks) -> Finding {
         partner.direction.flags |= DirectionFlags::CONFIRMED;
     }
     let (original, reply) = if is_reply { (partner, entry) } else { (entry, partner) };
+    let finding = judge(packet, original, reply, now, event);
     if table::settle(original, &reply.direction) {
         requeue_if_finished(&reply.rule, original, now);
     }
-    Finding::Current
+    finding
 }
 
 #[inline(always)]
-fn record_one_way(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks) -> Finding {
+fn judge(packet: &Packet, original: &mut Entry, reply: &Entry, now: Ticks, event: &mut Event) -> Finding {
+    if !handshake::is_pending(original) {
+        return Finding::Current;
+    }
+    event.tuple = reply.rule.to.reversed();
+    conclude(handshake::seen(packet, original, &reply.direction), original, now, event)
+}
+
+#[inline(always)]
+fn conclude(seen: Handshake, original: &mut Entry, now: Ticks, event: &mut Event) -> Finding {
+    let should_move = seen != Handshake::UNKNOWN && handshake::conclude(original, seen, now, event);
+    if should_move { Finding::Unanswered } else { Finding::Current }
+}
+
+#[inline(never)]
+fn record_refusal(packet: &Packet, reply: &Entry, now: Ticks, event: &mut Event) {
+    if let Some(original) = table::partner(&packet.tuple, reply) {
+        judge(packet, original, reply, now, event);
+        table::recount(original);
+    }
+}
+
+#[inline(always)]
+fn record_one_way(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut Event) -> Finding {
     let own = entry.direction;
     if packet.has(Flags::OPENS) && own.is_closed(&own) || entry.has_expired(&own, now) {
         return Finding::Over;
@@ -189,11 +227,15 @@ fn record_one_way(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks) -> F
         entry.direction.record(&mut Direction::unseen(now), &packet.segment, now);
     }
     entry.direction.flags.set(DirectionFlags::CONFIRMED, confirms);
-    let own = entry.direction;
+    let (own, mut finding) = (entry.direction, Finding::Current);
+    if handshake::is_pending(entry) {
+        event.tuple = packet.tuple;
+        finding = conclude(handshake::seen(packet, entry, &own), entry, now, event);
+    }
     if table::settle(entry, &own) && is_in_wrong_queue(entry, now) {
         table::enqueue(&packet.tuple, entry, Queue::CLOSED, now);
     }
-    Finding::Current
+    finding
 }
 
 /// Eviction must find a finished flow at once, and looks for them only in the first three queues.

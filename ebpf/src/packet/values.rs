@@ -3,7 +3,10 @@
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shunt_common::report::Event;
 
-use super::{admit::Admission, forward::Forwarding, headers::Packet, hook::Hook, mss, reject::Answer, track::Flow};
+use super::{
+    admit::Admission, forward::Forwarding, headers::Packet, hook::Hook, mss, neighbour::Exchange, reject::Answer,
+    track::Flow,
+};
 use crate::maps::Table;
 
 #[repr(C)]
@@ -16,6 +19,7 @@ pub struct Values {
     pub clamp: mss::Clamp,
     pub answer: Answer,
     pub event: Event,
+    pub exchange: Exchange,
 }
 
 /// A TC program is not preempted, so one set for each CPU will do.

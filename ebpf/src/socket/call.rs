@@ -1,6 +1,6 @@
 //! The system call that a socket hook interrupts, in terms that are the same for both families.
 
-use core::ptr::{read_volatile, write_volatile};
+use core::ptr::write_volatile;
 
 use aya_ebpf::{
     EbpfContext,
@@ -10,34 +10,23 @@ use aya_ebpf::{
 };
 use shunt_common::{
     Addr, AddrPort, Port,
+    health::Connection,
     policy::socket::Socket,
     service::{Translation, Translations},
     wire::Proto,
 };
 
-use super::probe;
-use crate::maps::{CONFIG, CONNECTED, DATAGRAMS};
+use super::{
+    fields::{field, words},
+    probe,
+};
+use crate::maps::{CONFIG, CONNECTED, CONNECTIONS, DATAGRAMS};
 
 /// What a hook returns to let the call go on.
 pub const PROCEED: i32 = 1;
 const ECONNREFUSED: i32 = 111;
 
 pub struct Call<const V6: bool>(SockAddrContext);
-
-/// Reads a field with one load of its own size, as the verifier requires of a context or socket.
-macro_rules! field {
-    ($pointer:expr, $($path:tt)+) => {{
-        let pointer = $pointer;
-        // SAFETY: the kernel keeps the context and its socket valid during the hook.
-        unsafe { read_volatile(&raw const (*pointer).$($path)+) }
-    }};
-}
-
-macro_rules! words {
-    ($pointer:expr, $name:ident) => {
-        [field!($pointer, $name[0]), field!($pointer, $name[1]), field!($pointer, $name[2]), field!($pointer, $name[3])]
-    };
-}
 
 impl<const V6: bool> Call<V6> {
     #[inline(always)]
@@ -126,6 +115,18 @@ impl<const V6: bool> Call<V6> {
     }
 
     #[inline(always)]
+    pub fn tcp(&self) -> Option<&'static mut Connection> {
+        // SAFETY: as in `connection`.
+        unsafe { CONNECTIONS.get_ptr_mut(&self.0).as_mut() }
+    }
+
+    #[inline(always)]
+    pub fn tcp_or_new(&self) -> Option<&'static mut Connection> {
+        // SAFETY: as in `connection`; new storage is zeroed.
+        unsafe { CONNECTIONS.get_or_insert_ptr_mut(&self.0, None).as_mut() }
+    }
+
+    #[inline(always)]
     pub fn datagrams(&self) -> Option<&'static mut Translations> {
         // SAFETY: as in `connection`.
         unsafe { DATAGRAMS.get_ptr_mut(&self.0).as_mut() }
@@ -145,6 +146,8 @@ impl<const V6: bool> Call<V6> {
             let _ = CONNECTED.delete(self.socket());
             if self.proto() == Proto::UDP {
                 let _ = DATAGRAMS.delete(self.socket());
+            } else {
+                let _ = CONNECTIONS.delete(self.socket());
             }
         }
     }

@@ -2,28 +2,26 @@
 
 use bytemuck::Zeroable;
 use shunt_common::{
-    Addr, Port,
     flow::{Path, Side, Tuple},
     node::AGENT_SOCKET_PRIORITY,
     policy::socket::{self as policy, Socket},
     report::{Event, Reason},
     service::FrontendKey,
+    wire::Proto,
 };
 
 use super::call::Call;
-use crate::{maps::Maps, report, select::Choice};
+use crate::{
+    maps::{Maps, Table, UNBOUND},
+    report,
+    select::Choice,
+};
 
 #[inline(always)]
 pub fn begin<const V6: bool>(call: &Call<V6>) -> Choice {
-    let address = call.address();
-    Choice {
-        key: FrontendKey::new(address.addr, address.port, call.proto()),
-        frontend: Zeroable::zeroed(),
-        client: Addr::ZERO,
-        client_port: Port(0),
-        inside: true,
-        backend: Zeroable::zeroed(),
-    }
+    let (address, mut choice) = (call.address(), Choice::blank());
+    (choice.key, choice.inside) = (FrontendKey::new(address.addr, address.port, call.proto()), true);
+    choice
 }
 
 /// Finds the frontend, if the address is one for this socket.
@@ -50,13 +48,19 @@ pub fn translates_connected_udp<const V6: bool>(call: &Call<V6>) -> bool {
 
 #[inline(never)]
 pub fn report<const V6: bool>(call: &Call<V6>, choice: &Choice, reason: Reason) {
-    report::event(&Event {
+    let mut event = Event {
         tuple: Tuple::new(call.source(), call.address(), choice.key.proto, Side::EGRESS),
         backend: choice.backend.address(),
         id: choice.frontend.id,
-        ifindex: 0,
         path: Path::SOCKET,
         reason,
-        _pad: 0,
-    });
+        ..Event::zeroed()
+    };
+    if report::may_be_monitored() {
+        (event.socket, event.netns) = (call.cookie(), call.netns());
+        if choice.key.proto == Proto::UDP {
+            UNBOUND.put(&event.socket, &0);
+        }
+    }
+    report::event(&event);
 }

@@ -1,6 +1,7 @@
 //! Sockets that have one peer.
 
 use shunt_common::{
+    health::client_id,
     policy::socket::{self as policy, Socket},
     report::Reason,
     service::Translation,
@@ -11,7 +12,10 @@ use super::{
     call::{Call, PROCEED},
     choose,
 };
-use crate::maps::{Maps, Table, UDP_SOCKETS};
+use crate::{
+    health,
+    maps::{Maps, Table, UDP_SOCKETS},
+};
 
 #[inline(always)]
 pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
@@ -39,20 +43,27 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
         return call.reject();
     }
     // With no memory for the original address, the packet path keeps the translation invisible.
-    if let Some(slot) = call.connection_or_new() {
-        *slot = Translation { frontend: call.address(), backend: choice.backend.address() };
-        call.set_address(&slot.backend);
-        if proto == Proto::UDP {
-            // The agent finds stale sockets by this copy: the kernel shows it no UDP socket's storage.
-            UDP_SOCKETS.put(&call.cookie(), slot);
+    let frontend = call.address();
+    if proto == Proto::TCP {
+        if let Some(connection) = call.tcp_or_new() {
+            (connection.backend, connection.client) = (*choice.member_key(), client_id(&choice.client));
+            connection.translation = Translation { frontend, backend: connection.backend.address };
+            call.set_address(&connection.backend.address);
         }
+    } else if let Some(slot) = call.connection_or_new() {
+        *slot = Translation { frontend, backend: choice.backend.address() };
+        call.set_address(&slot.backend);
+        // The agent finds stale sockets by this copy: the kernel shows it no UDP socket's storage.
+        UDP_SOCKETS.put(&call.cookie(), slot);
+        health::count_new_flow(choice.member_key());
     }
     PROCEED
 }
 
 #[inline(always)]
 pub fn peer_name<const V6: bool>(call: &Call<V6>) -> i32 {
-    if let Some(translation) = call.connection()
+    // Layout 1's programs kept a TCP socket's translation where a UDP socket's is.
+    if let Some(translation) = call.tcp().map(|tcp| &mut tcp.translation).or_else(|| call.connection())
         && translation.backend == call.address()
     {
         call.set_address(&translation.frontend);

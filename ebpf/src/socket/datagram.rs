@@ -17,7 +17,7 @@ use super::{
     choose,
 };
 use crate::{
-    kernel,
+    health, kernel,
     maps::{self, CONFIG, INHERITED, Table, UDP_OVERFLOW},
     select::Choice,
 };
@@ -68,6 +68,9 @@ pub fn send<const V6: bool>(call: &Call<V6>) -> i32 {
     let reason = choice.pick().err();
     if reason.is_some() || call.datagrams_or_new().is_some_and(|known| start_flow(call, known, &choice)) {
         choose::report(call, &choice, reason.unwrap_or(Reason(0)));
+        if reason.is_none() {
+            health::count_new_flow(choice.member_key());
+        }
     }
     if reason.is_some() { call.reject() } else { PROCEED }
 }

@@ -4,13 +4,15 @@ mod call;
 mod choose;
 mod connect;
 mod datagram;
+mod fields;
 mod probe;
+mod tcp;
 
 use aya_ebpf::{
     EbpfContext,
     helpers::generated::bpf_get_socket_cookie,
-    macros::{cgroup_sock, cgroup_sock_addr},
-    programs::{SockAddrContext, SockContext},
+    macros::{cgroup_sock, cgroup_sock_addr, sock_ops},
+    programs::{SockAddrContext, SockContext, SockOpsContext},
 };
 use call::{Call, PROCEED};
 use shunt_common::wire::Proto;
@@ -37,11 +39,19 @@ hooks! {
     shunt_peername6: getpeername6 => connect::peer_name, true;
 }
 
+#[sock_ops]
+fn shunt_tcp(ctx: SockOpsContext) -> u32 {
+    tcp::follow(ctx.ops);
+    PROCEED.cast_unsigned()
+}
+
 #[cgroup_sock(sock_release)]
 fn shunt_release(ctx: SockContext) -> i32 {
     // SAFETY: the context is valid during the hook.
     let is_udp = unsafe { (*ctx.sock).protocol } == u32::from(Proto::UDP.0);
-    if is_udp && connect::lists_udp_sockets() {
+    if !is_udp {
+        tcp::release(ctx.sock);
+    } else if connect::lists_udp_sockets() {
         // SAFETY: the helper takes the hook's context.
         UDP_SOCKETS.delete(&unsafe { bpf_get_socket_cookie(ctx.as_ptr()) });
     }

@@ -4,6 +4,7 @@
 //! this way a large list cannot delay a watch, and no request is sent down a connection that died while idle.
 
 use std::{
+    fmt,
     sync::{
         Arc, Mutex, PoisonError,
         atomic::{AtomicUsize, Ordering},
@@ -113,6 +114,30 @@ impl Client {
             return Ok(response.into_body());
         }
         Err(Failure::Status(status_of(response, patience).await))
+    }
+}
+
+/// Lets a program make requests of its own to the API server that a [`Watcher`](crate::Watcher) follows.
+#[derive(Clone)]
+pub struct ApiAccess(pub(crate) Arc<Client>);
+
+impl ApiAccess {
+    /// A client for the server that is in use now, with the watcher's credentials, proxy and socket hook. Call it inside
+    /// a runtime, and again after a failure: the watcher may have moved to another server.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] if a certificate or a token can no longer be read.
+    pub fn client(&self) -> Result<kube::Client, Error> {
+        let Target { config, proxy } = &self.0.servers[self.0.current()].target;
+        transport::build(config, proxy.as_ref(), self.0.options.prepare_socket.clone())
+            .map_err(|error| Error::Config(with_causes(&error)))
+    }
+}
+
+impl fmt::Debug for ApiAccess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ApiAccess").field(&self.0.address(self.0.current())).finish()
     }
 }
 

@@ -19,7 +19,7 @@ use std::{
 use self::claims::Claims;
 pub use self::outline::{EndpointGroup, Outline, PortOutline};
 use crate::{
-    Delta, Error, Family, Node, Options, Peer, Service, ServiceName,
+    Delta, Error, Family, Node, Options, Peer, Protocol, Service, ServiceName,
     decode::Decoder,
     manifests,
     record::{Feed, NodeRecord, ServiceRecord, SliceRecord},
@@ -112,6 +112,15 @@ impl NodeView {
     pub fn outline(&self, name: &ServiceName) -> Option<Outline> {
         let entry = self.services.get(name)?;
         Some(self.compute(name, entry.served()?, &entry.slices))
+    }
+
+    /// The name and protocol of each port in a Service's EndpointSlices that have endpoints. `None` if none has any.
+    ///
+    /// It tells why a port has no endpoints: its selector matches nothing, or no slice has a port of its name.
+    pub fn slice_ports(&self, name: &ServiceName) -> Option<BTreeSet<(Arc<str>, Protocol)>> {
+        let mut slices = self.services.get(name)?.slices.iter().filter(|slice| !slice.endpoints.is_empty()).peekable();
+        slices.peek()?;
+        Some(slices.flat_map(|slice| slice.ports.iter()).map(|port| (port.name.clone(), port.protocol)).collect())
     }
 
     /// Whether [`service`](Self::service) has an answer, without computing it.

@@ -53,6 +53,8 @@ programs! {
     PeerName4 = "shunt_peername4",
     PeerName6 = "shunt_peername6",
     Release = "shunt_release",
+    /// Sees how a TCP connection opens and closes.
+    Tcp = "shunt_tcp",
     Ingress = "shunt_ingress",
     Egress = "shunt_egress",
     IngressL3 = "shunt_in_l3",
@@ -73,8 +75,9 @@ programs! {
 
 impl Program {
     /// Those that undo a translation come first, so that nothing is translated before it can be hidden.
-    pub const SOCKET_HOOKS: [Self; 9] = [
+    pub const SOCKET_HOOKS: [Self; 10] = [
         Self::Release,
+        Self::Tcp,
         Self::PeerName4,
         Self::PeerName6,
         Self::RecvMsg4,
@@ -181,6 +184,9 @@ impl Programs {
             Some(kind::Program::CgroupSock(hook)) => {
                 hook.attach(cgroup, mode).and_then(|id| hook.take_link(id))?.try_into()?
             }
+            Some(kind::Program::SockOps(hook)) => {
+                hook.attach(cgroup, mode).and_then(|id| hook.take_link(id))?.try_into()?
+            }
             _ => bail!("{} is not a socket hook", program.name()),
         })
     }
@@ -213,6 +219,7 @@ fn verify(code: &mut kind::Program) -> Result<(OwnedFd, u32)> {
         kind::Program::SchedClassifier(program) => program.load(),
         kind::Program::CgroupSockAddr(program) => program.load(),
         kind::Program::CgroupSock(program) => program.load(),
+        kind::Program::SockOps(program) => program.load(),
         kind::Program::Xdp(program) => program.load(),
         _ => bail!("it is of an unknown kind"),
     }?;

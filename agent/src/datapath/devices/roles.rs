@@ -181,7 +181,7 @@ impl Topology<'_> {
             true => AddressFlags::NODE_PORTS,
             false => AddressFlags::empty(),
         };
-        ips.map(|address| address.net.addr()).map(|ip| (ip.into(), flags(ip))).collect()
+        ips.map(|address| address.net.addr()).filter(|ip| !ip.is_multicast()).map(|ip| (ip.into(), flags(ip))).collect()
     }
 
     fn serves_node_ports(&self, ip: IpAddr) -> bool {

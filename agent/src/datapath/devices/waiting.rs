@@ -6,7 +6,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, Read},
-    os::fd::AsRawFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,13 +13,13 @@ use std::{
 use libc::{
     BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_PKTTYPE, SKF_AD_PROTOCOL,
 };
-use nix::sys::{
-    epoll::{Epoll, EpollEvent, EpollFlags},
-    socket::{LinkAddr, SockaddrLike, bind},
-};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use socket2::{Domain, SockFilter, Socket, Type};
 
-use crate::{netlink::Netlink, node::links};
+use crate::{
+    netlink::Netlink,
+    node::{links, packet_socket},
+};
 
 /// More than the announcements that a device sends while it is being set up.
 const PACKETS_OF_A_RUNNING_POD: u64 = 64;
@@ -112,18 +111,7 @@ impl Waiting {
     fn tap(&self, ifindex: u32) -> io::Result<Socket> {
         let tap = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), None)?;
         tap.attach_filter(&FROM_A_CONTAINER)?;
-        let address = libc::sockaddr_ll {
-            sll_family: libc::AF_PACKET as u16,
-            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-            sll_ifindex: ifindex.cast_signed(),
-            sll_hatype: 0,
-            sll_pkttype: 0,
-            sll_halen: 0,
-            sll_addr: [0; 8],
-        };
-        // SAFETY: the pointer is to a whole `sockaddr_ll`.
-        let address = unsafe { LinkAddr::from_raw((&raw const address).cast(), None) };
-        bind(tap.as_raw_fd(), &address.ok_or(io::ErrorKind::InvalidInput)?)?;
+        packet_socket::bind(&tap, ifindex, libc::ETH_P_ALL as u16)?;
         self.wakeups.add(&tap, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         Ok(tap)
     }

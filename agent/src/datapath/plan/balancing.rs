@@ -12,6 +12,15 @@ type Annotations = BTreeMap<String, String>;
 
 const FORWARDING: &str = "shunt.dev/forwarding";
 const ALGORITHM: &str = "shunt.dev/algorithm";
+const FAILOVER: &str = "shunt.dev/failover";
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Switch {
+    #[value(alias = "on")]
+    True,
+    #[value(alias = "off")]
+    False,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Balancing {
@@ -19,12 +28,14 @@ pub struct Balancing {
     pub algorithm: Algorithm,
     /// The Service itself asks for the algorithm.
     pub is_annotated: bool,
+    pub failover: bool,
 }
 
 impl Balancing {
     /// For a Service with no annotations.
     pub fn of(options: &Options) -> Self {
-        Self { forwarding: options.forwarding, algorithm: options.algorithm, is_annotated: false }
+        let &Options { forwarding, algorithm, failover, .. } = options;
+        Self { forwarding, algorithm, is_annotated: false, failover }
     }
 
     /// Applies a Service's annotations to these defaults. A bad value is described to `complain`, and ignored.
@@ -32,7 +43,8 @@ impl Balancing {
     pub fn annotated(self, annotations: &Annotations, mut complain: impl FnMut(String)) -> Self {
         let forwarding = annotation(annotations, FORWARDING, &mut complain).unwrap_or(self.forwarding);
         let algorithm = annotation(annotations, ALGORITHM, &mut complain);
-        Self { forwarding, algorithm: algorithm.unwrap_or(self.algorithm), is_annotated: algorithm.is_some() }
+        let failover = annotation(annotations, FAILOVER, &mut complain).map_or(self.failover, |on| Switch::True == on);
+        Self { forwarding, algorithm: algorithm.unwrap_or(self.algorithm), is_annotated: algorithm.is_some(), failover }
     }
 
     /// `is_internal` means that the port has only ClusterIPs.
@@ -44,6 +56,7 @@ impl Balancing {
             Algorithm::Random => map::Algorithm::RANDOM,
             Algorithm::RoundRobin => map::Algorithm::ROUND_ROBIN,
             Algorithm::SourceHash => map::Algorithm::SOURCE_HASH,
+            Algorithm::LeastConnections => map::Algorithm::LEAST_CONNECTIONS,
         }
     }
 

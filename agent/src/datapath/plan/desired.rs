@@ -246,6 +246,7 @@ impl DesiredPort {
         let (is_local, is_external) = (policy == TrafficPolicy::Local, kind != map::FrontendKind::CLUSTER_IP);
         let mut flags = FrontendFlags::empty();
         flags.set(FrontendFlags::LOCAL_POLICY, is_local);
+        flags.set(FrontendFlags::FAILOVER, service.balancing.failover && proto == Proto::TCP);
         flags.set(FrontendFlags::DSR, is_dsr && is_external);
         flags.set(
             FrontendFlags::SOURCE_RANGES,

@@ -20,6 +20,7 @@ use super::{
 };
 
 const POLICIES: [BackendFlags; 2] = [BackendFlags::IN_CLUSTER_SET, BackendFlags::IN_LOCAL_SET];
+const SELECTED: BackendFlags = POLICIES[0].union(POLICIES[1]);
 
 /// All ports that the maps hold.
 #[derive(Default)]
@@ -75,7 +76,7 @@ impl Ports {
             ..Programmed::default()
         };
         let pools = self.change_sets(plan, desired, &members, (&mut old, &mut new), allowance);
-        let has_backends = members.iter().any(|member| member.backend.flags.intersects(POLICIES[0] | POLICIES[1]));
+        let has_backends = members.iter().any(|member| member.backend.flags.intersects(SELECTED));
         let frontends = desired.frontends.iter().map(|desired| {
             let [inside, outside] = desired.pools.map(|policy| pools[usize::from(policy == POLICIES[1])]);
             let mut frontend = Frontend { inside, outside, ..desired.frontend };
@@ -91,6 +92,12 @@ impl Ports {
         }
         let member = |member: &Backend| (MemberKey { id, address: member.address() }, *member);
         plan.members.diff(&old.members, &new.members, Backend::address, member);
+        let was_out = |member: &&Backend| {
+            let at = old.members.binary_search_by_key(&member.address(), Backend::address);
+            at.is_ok_and(|at| !old.members[at].flags.intersects(SELECTED))
+        };
+        let readmitted = new.members.iter().filter(|member| member.flags.intersects(SELECTED)).filter(was_out);
+        plan.readmitted.extend(readmitted.map(|backend| member(backend).0));
         plan.ranges.diff(&old.ranges, &new.ranges, |range| *range, |range| (*range, 1));
         self.switch_frontends(plan, id, &old, &new);
         let is_udp = old.frontends.iter().any(|(key, _)| key.proto == Proto::UDP);
@@ -114,9 +121,12 @@ impl Ports {
         let freed = old.tables.iter().map(|&id| tables::kibibytes(self.tables.pool(id).table_len as usize)).sum();
         let pools = POLICIES.map(|policy| {
             let is_needed = desired.frontends.iter().any(|frontend| frontend.pools.contains(&policy));
-            let chosen = if is_needed { sets::chosen(members, policy) } else { Vec::new() };
+            let mut chosen = if is_needed { sets::chosen(members, policy) } else { Vec::new() };
             if chosen.is_empty() {
                 return Pool::default();
+            }
+            if desired.algorithm == Algorithm::LEAST_CONNECTIONS {
+                sets::store_weights(&mut chosen);
             }
             if let Some(id) = self.table_for(plan, &chosen, desired.algorithm, freed, allowance) {
                 self.tables.acquire(id);

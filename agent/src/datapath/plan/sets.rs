@@ -52,7 +52,7 @@ impl Set {
 }
 
 pub(super) fn slot(member: &Backend, tag: u32) -> Backend {
-    Backend { tag, flags: member.flags & BackendFlags::LOCAL, ..*member }
+    Backend { tag, flags: member.flags & (BackendFlags::LOCAL | BackendFlags::WEIGHT), ..*member }
 }
 
 /// The members that a set with this membership flag has, as its slots but with no tag.
@@ -64,6 +64,17 @@ pub(super) fn chosen(members: &[Member], policy: BackendFlags) -> Vec<Member> {
         chosen.retain(|member| member.weight > 0);
     }
     chosen
+}
+
+/// Puts the weights in the slots, scaled down to fit. Equal weights need none.
+pub(super) fn store_weights(chosen: &mut [Member]) {
+    let heaviest = chosen.iter().map(|member| u32::from(member.weight)).max().unwrap_or(0);
+    if chosen.iter().any(|member| u32::from(member.weight) != heaviest) {
+        for Member { backend, weight } in chosen {
+            backend.flags |=
+                BackendFlags::of_weight(u32::from(*weight) * heaviest.min(BackendFlags::HEAVIEST) / heaviest);
+        }
+    }
 }
 
 /// Hands out each id once, so that an overtaken reader misses rather than finds another set.

@@ -42,6 +42,8 @@ macro_rules! service_maps {
             $(pub(super) $name: Edits<$key, $value>,)*
             /// About how many entries were compared or written to make it, each of which takes about a microsecond.
             pub effort: usize,
+            /// Endpoints that take new flows again, as after a container's restart.
+            pub readmitted: Vec<MemberKey>,
             /// Some UDP flow may have lost its backend or frontend.
             pub disturbs_udp: bool,
             /// A new frontend could take over flows that the kernel's NAT is carrying.
@@ -73,6 +75,10 @@ impl Plan {
 
     pub fn removed_frontends(&self) -> Vec<FrontendKey> {
         self.frontends.removed.iter().copied().collect()
+    }
+
+    pub fn removed_members(&self) -> Vec<MemberKey> {
+        self.members.removed.iter().copied().collect()
     }
 
     /// An address that passes from one Service to another is never absent.

@@ -19,6 +19,7 @@ use writer::Writer;
 use super::{
     attach::cgroup,
     devices::Addresses,
+    failover,
     host::Assessment,
     load::Loaded,
     maps::Maps,
@@ -159,6 +160,7 @@ impl Datapath {
             self.sync_everything(view, observer)?
         };
         self.loaded.stats.count_entries(repaired + usize::from(is_config_damaged));
+        failover::prune(self.maps())?;
         self.writer.forget_ended_kernel_flows()
     }
 

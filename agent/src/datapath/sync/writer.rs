@@ -11,7 +11,7 @@ use shunt_services::NodeView;
 
 use super::config::ConfigWriter;
 use crate::datapath::{
-    kernel_flows,
+    failover, kernel_flows,
     maps::{self, Maps},
     options::{Forwarding, Mode, Options},
     peers,
@@ -74,7 +74,10 @@ impl Writer {
         if plan.may_take_kernel_flows && self.is_serving() && self.options.mode == Mode::Coexist {
             self.inherit();
         }
+        failover::pardon(&self.maps, &plan.readmitted)?;
         let result = plan.apply(&mut self.maps.services);
+        // Another pod may get the address.
+        self.maps.health.delete_all(&plan.removed_members())?;
         if plan.disturbs_udp {
             self.disturb_udp(&plan.removed_frontends())?;
         }

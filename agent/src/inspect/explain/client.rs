@@ -66,13 +66,12 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn locate(agent: &Agent, network: &Network, config: &Config, origin: Origin, to: Destination) -> Result<Self> {
+    pub fn locate(agent: &Agent, network: &Network, config: &Config, origin: Origin, is_v4: bool) -> Result<Self> {
         let maps = &agent.maps;
         let ip = match origin {
             Origin::Address(ip) => ip,
             Origin::Any(kind) => {
-                let detects =
-                    if to.address.is_ipv4() { ConfigFlags::DETECTS_V4_PODS } else { ConfigFlags::DETECTS_V6_PODS };
+                let detects = if is_v4 { ConfigFlags::DETECTS_V4_PODS } else { ConfigFlags::DETECTS_V6_PODS };
                 let is_detected = kind == Kind::Pod && config.flags.contains(detects);
                 return Ok(Self { kind, address: None, ifindex: None, is_detected });
             }

@@ -16,8 +16,8 @@ use super::{
     hook::{Hook, Source},
 };
 use crate::{
-    datapath::maps,
-    inspect::{names::Named, programmed},
+    datapath::{maps, plan},
+    inspect::{backend::Record, names::Named, output::some_of, programmed},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -49,6 +49,8 @@ pub struct Endpoint {
     pub terminating: Option<bool>,
     /// Session affinity ties this client to it.
     pub sticky: bool,
+    #[serde(flatten)]
+    pub record: Record,
 }
 
 impl Endpoint {
@@ -63,6 +65,7 @@ impl Endpoint {
             weight: None,
             terminating: None,
             sticky: false,
+            record: Record::default(),
         }
     }
 }
@@ -83,8 +86,28 @@ pub fn list(case: &Case, hook: &Hook, port: Option<&ServicePort>, is_served: boo
         (endpoint.path, endpoint.source) = way.map(|(path, source)| (path.label(), source)).unzip();
     }
     let mut endpoints: Vec<_> = endpoints.into_values().collect();
+    for endpoint in &mut endpoints {
+        endpoint.record = Record::read(&case.agent.maps, case.frontend.id, endpoint.named.address.into())?;
+    }
     endpoints.sort_by_key(|endpoint| !endpoint.eligible);
     Ok(endpoints)
+}
+
+/// For a port with no backend. `slice_ports` is what its Service's EndpointSlices offer, if they have endpoints.
+pub fn why_none_serves(port: &ServicePort, slice_ports: Option<&Vec<String>>) -> String {
+    let wanted = format!("{}/{}", port.name, plan::proto(port.protocol).label());
+    let name = |port: &String| format!("{:?}", port.replace('/', " ").trim());
+    match slice_ports {
+        _ if !port.endpoints.is_empty() => "its pods are not ready".into(),
+        None => "its selector matches no running pod, or it has no selector and no EndpointSlice".into(),
+        Some(ports) if ports.contains(&wanted) => "its pods have no address of this family".into(),
+        Some(ports) => format!(
+            "it has pods, but no EndpointSlice has the port {} (they have {}); check the port's name, and that the pods \
+             have a container port with the name of its targetPort",
+            name(&wanted),
+            if ports.is_empty() { "none".into() } else { some_of(ports.iter().map(name), 8) }
+        ),
+    }
 }
 
 /// The backends that the planner writes for a policy: a weight of zero takes one out, unless that would leave none.

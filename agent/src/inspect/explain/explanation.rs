@@ -6,11 +6,14 @@ use ipnet::IpNet;
 use serde::Serialize;
 
 use super::{agreement::Agreement, client::Client, endpoints::Endpoint, hook::Hook};
+use crate::datapath::announced::Announcement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Served,
+    /// It gets a backend, but recent connections to every one of them have failed.
+    Failing,
     Refused,
     Dropped,
     /// shunt leaves the traffic to the rest of the node.
@@ -41,4 +44,6 @@ pub struct Found {
     pub algorithm: &'static str,
     pub affinity_seconds: Option<u64>,
     pub source_ranges: Option<Vec<IpNet>>,
+    /// For an address from the pool.
+    pub announcement: Option<Announcement>,
 }

@@ -6,13 +6,19 @@ use super::{
     explanation::{Explanation, Found, Verdict},
     hook::{Hook, Place, Source},
 };
-use crate::inspect::output::{BAD, Cell, DOUBTFUL, GOOD, STRONG, Table, cell, line, optional, plural, some_of, styled};
+use crate::inspect::{
+    backend,
+    output::{BAD, Cell, DOUBTFUL, GOOD, STRONG, Table, cell, line, optional, plural, some_of, styled},
+};
 
 pub fn render(explanation: &Explanation) -> String {
     let Explanation { frontend, client, hook, endpoints, maps, .. } = explanation;
     let mut facts = Table::default();
     if let Some(frontend) = frontend {
         facts.fact("Client", cell(describe_client(client)));
+        if let Some(announcement) = &frontend.announcement {
+            facts.fact("Pool", cell(format!("{} is announced {}", announcement.address, announcement.describe())));
+        }
         if let Some(ranges) = &frontend.source_ranges {
             let ranges = if ranges.is_empty() { "none".into() } else { some_of(ranges, 6) };
             facts.fact("Sources", cell(format!("only {ranges}; others are dropped")));
@@ -23,6 +29,14 @@ pub fn render(explanation: &Explanation) -> String {
         hook.remark.iter().for_each(|remark| facts.fact("", cell(format!("({remark})"))));
     }
     facts.fact("Result", result(explanation));
+    let failures = endpoints.iter().filter_map(|endpoint| Some((endpoint, endpoint.record.recent_failure()?)));
+    for (endpoint, failing) in failures.take(10) {
+        let state = if endpoint.record.ejected { " is ejected" } else { "" };
+        facts.fact(
+            "Failures",
+            styled(format!("{}{state}: {}", endpoint.named.pod_or_address(), failing.describe()), BAD),
+        );
+    }
     let details = maps.details.join("; ");
     facts.fact(
         "Maps",
@@ -35,15 +49,18 @@ pub fn render(explanation: &Explanation) -> String {
     let mut text = format!("{}\n{}", line(&[styled(title(explanation), STRONG)], &[]), facts.render());
     if !endpoints.is_empty() {
         let has_weights = endpoints.iter().any(|endpoint| endpoint.weight.is_some_and(|weight| weight > 1));
-        let mut table = Table::new(&["ENDPOINT", "POD", "NODE", "ELIGIBLE", "DETAIL"]);
+        let headings = [&["ENDPOINT", "POD", "NODE", "ELIGIBLE"][..], &backend::HEADINGS, &["DETAIL"]];
+        let mut table = Table::new(&headings.concat());
         for endpoint in endpoints {
-            table.row([
+            let mut row = vec![
                 cell(endpoint.named.address),
                 optional(endpoint.named.pod.as_ref()),
                 optional(endpoint.named.node.as_ref()),
                 if endpoint.eligible { styled("yes", GOOD) } else { styled("no", DOUBTFUL) },
-                optional(Some(detail(endpoint, has_weights, explanation.verdict))),
-            ]);
+            ];
+            row.extend(endpoint.record.cells());
+            row.push(optional(Some(detail(endpoint, has_weights, explanation.verdict))));
+            table.row(row);
         }
         text += &format!("\n{}", table.render());
     }
@@ -93,8 +110,15 @@ fn result(Explanation { frontend, verdict, reason, endpoints, .. }: &Explanation
             let affinity =
                 affinity_seconds.map(|seconds| format!(", with affinity for {seconds} s")).unwrap_or_default();
             let all = plural(endpoints.len(), "endpoint");
-            styled(format!("served by {eligible} of {all} ({algorithm}{affinity})"), GOOD)
+            match endpoints.iter().filter(|endpoint| endpoint.eligible && endpoint.record.ejected).count() {
+                0 => styled(format!("served by {eligible} of {all} ({algorithm}{affinity})"), GOOD),
+                out => styled(
+                    format!("served by {} of {all}, with {out} ejected ({algorithm}{affinity})", eligible - out),
+                    DOUBTFUL,
+                ),
+            }
         }
+        (Verdict::Failing, _) => styled(format!("failing: {reason}"), BAD),
         (Verdict::Refused, _) => styled(format!("refused: {reason}"), BAD),
         (Verdict::Dropped, _) => styled(format!("dropped: {reason}"), BAD),
         _ => styled(format!("left alone: {reason}"), DOUBTFUL),
@@ -125,7 +149,7 @@ fn detail(endpoint: &Endpoint, has_weights: bool, verdict: Verdict) -> String {
         Some("node") => Some("DNAT and SNAT"),
         Some("dsr-entry") => Some("DSR: its node replies straight to the client"),
         Some("dsr-backend") => Some("DSR, on this node"),
-        None if verdict == Verdict::Served => Some("the node has no route to it"),
+        None if matches!(verdict, Verdict::Served | Verdict::Failing) => Some("the node has no route to it"),
         other => other,
     };
     let source = endpoint.source.map(|source| match source {

@@ -1,26 +1,21 @@
 //! `shunt monitor`: new flows and drops as they happen.
 
+mod events;
+mod joiner;
+
 use std::{
     collections::HashMap,
-    fs::{File, TryLockError},
     net::{IpAddr, SocketAddr},
-    os::fd::AsFd,
     process::ExitCode,
-    thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
-use aya::maps::{MapData, RingBuf};
+use anyhow::Result;
 use clap::Args;
-use nix::poll::{PollFd, PollFlags, poll};
+use events::Events;
+use joiner::{Joiner, Seen};
 use serde::Serialize;
-use shunt_common::{
-    node::control,
-    report::{Event, Reason},
-    service::PortId,
-    time,
-};
+use shunt_common::{health::Handshake, report::Reason, service::PortId};
 
 use super::{
     Agent, CommonArgs, PortName,
@@ -28,10 +23,7 @@ use super::{
     network::Network,
     output::{self, BAD, Format, GOOD, STRONG, cell, optional, styled},
 };
-use crate::{
-    config::parse,
-    datapath::{Maps, Places, maps},
-};
+use crate::{config::parse, datapath::Places};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -39,16 +31,13 @@ Examples:
   shunt monitor default/web --count 10    The next ten events of one Service
   shunt monitor --duration 1m -o json     One JSON object to a line
 
-Times are UTC. One monitor at a time can watch an agent's datapath.";
+A TCP connection is shown once it has connected, been refused or timed out. Times are UTC. Up to 8 monitors can
+watch one agent at a time.";
 
-/// The programs report for this long after each renewal, so a monitor that is killed soon costs nothing.
-const LEASE: time::Ticks = time::seconds(5);
-const RENEWAL: Duration = Duration::from_secs(1);
 /// Pods come and go, and their addresses are used again.
 const NAMES_LAST: Duration = Duration::from_secs(10);
-const POLL_MILLIS: u16 = 100;
-/// Between two looks at the clock.
-const BATCH: usize = 256;
+/// The least time between two searches for a new device's name.
+const DEVICES_LAST: Duration = Duration::from_secs(1);
 
 const HEADINGS: [&str; 7] = ["TIME", "EVENT", "SERVICE", "DEVICE", "CLIENT", "FRONTEND", "OUTCOME"];
 const WIDTHS: [usize; 6] = [12, 5, 24, 8, 21, 25];
@@ -85,6 +74,8 @@ struct Line {
     backend: Option<Named>,
     path: Option<&'static str>,
     reason: Option<&'static str>,
+    /// `connected`, `refused` or `timeout`, for a TCP connection whose handshake was seen.
+    outcome: Option<&'static str>,
 }
 
 pub fn monitor(args: &MonitorArgs, places: &Places) -> Result<ExitCode> {
@@ -98,14 +89,16 @@ pub fn monitor(args: &MonitorArgs, places: &Places) -> Result<ExitCode> {
     if args.common.output == Format::Table {
         output::print(&output::line(&HEADINGS.map(|heading| styled(heading, STRONG)), &WIDTHS))?;
     }
-    let (began, mut shown) = (Instant::now(), 0);
-    while args.duration.is_none_or(|duration| began.elapsed() < duration) {
-        let batch = events.next_batch()?;
+    let (began, mut shown, mut joiner) = (Instant::now(), 0, Joiner::default());
+    let mut is_over = false;
+    while !is_over {
+        is_over = args.duration.is_some_and(|duration| began.elapsed() >= duration);
+        let batch = joiner.join(events.next_batch()?, Instant::now(), is_over);
         if !batch.is_empty() && names.since.elapsed() > NAMES_LAST {
             names = Names::new(&agent)?;
         }
-        for event in batch {
-            let Some(line) = names.describe(&event, args)? else { continue };
+        for seen in batch {
+            let Some(line) = names.describe(&seen, args)? else { continue };
             match args.common.output {
                 Format::Table => output::print(&line.render())?,
                 Format::Json => output::print_json_line(&line)?,
@@ -117,80 +110,6 @@ pub fn monitor(args: &MonitorArgs, places: &Places) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// The programs' events, for as long as this lives.
-struct Events<'a> {
-    maps: &'a Maps,
-    ring: RingBuf<MapData>,
-    renewed: Instant,
-    /// What the programs' counters would say if no event had been lost.
-    accounted: u64,
-    _only_reader: File,
-}
-
-impl<'a> Events<'a> {
-    fn subscribe(maps: &'a Maps) -> Result<Self> {
-        let lock = File::open(maps.folder())?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => bail!("another `shunt monitor` is running here: stop it first"),
-            Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the events"),
-        }
-        let mut ring = maps.ring("events")?;
-        // What an earlier monitor left unread.
-        maps.control.put(&control::MONITOR_UNTIL, &0)?;
-        while ring.next().is_some() {}
-        let mut events = Self { maps, ring, renewed: Instant::now(), accounted: 0, _only_reader: lock };
-        events.renew()?;
-        events.accounted = events.counted()?;
-        Ok(events)
-    }
-
-    fn renew(&mut self) -> Result<()> {
-        if !self.maps.folder().exists() {
-            bail!("the datapath has been removed");
-        }
-        self.renewed = Instant::now();
-        Ok(self.maps.control.put(&control::MONITOR_UNTIL, &maps::now().wrapping_add(LEASE).max(1))?)
-    }
-
-    fn counted(&self) -> Result<u64> {
-        let counters = self.maps.read_counters()?;
-        Ok(counters.new_flows.iter().chain(&counters.drops).sum())
-    }
-
-    /// Waits a moment at most, and may return nothing.
-    fn next_batch(&mut self) -> Result<Vec<Event>> {
-        if self.renewed.elapsed() < RENEWAL {
-            let _ = poll(&mut [PollFd::new(self.ring.as_fd(), PollFlags::POLLIN)], POLL_MILLIS);
-            return Ok(self.take(BATCH));
-        }
-        self.renew()?;
-        let counted = self.counted()?;
-        // A program counts an event just before it sends it.
-        thread::sleep(Duration::from_millis(5));
-        let batch = self.take(1 << 20);
-        if counted > self.accounted {
-            let lost = output::plural((counted - self.accounted) as usize, "event");
-            output::note(&format!("{lost} lost, for want of reading them fast enough"));
-            self.accounted = counted;
-        }
-        Ok(batch)
-    }
-
-    fn take(&mut self, most: usize) -> Vec<Event> {
-        let read = || self.ring.next().map(|bytes| bytemuck::try_pod_read_unaligned(&bytes).ok());
-        let batch: Vec<_> = std::iter::from_fn(read).take(most).flatten().collect();
-        self.accounted += batch.len() as u64;
-        batch
-    }
-}
-
-impl Drop for Events<'_> {
-    fn drop(&mut self) {
-        let _ = self.maps.control.put(&control::MONITOR_UNTIL, &0);
-    }
 }
 
 struct Names<'a> {
@@ -220,7 +139,7 @@ impl<'a> Names<'a> {
     }
 
     /// `None` for an event that is not wanted.
-    fn describe(&mut self, event: &Event, args: &MonitorArgs) -> Result<Option<Line>> {
+    fn describe(&mut self, Seen { event, time }: &Seen, args: &MonitorArgs) -> Result<Option<Line>> {
         let (tuple, is_new) = (event.tuple, event.reason == Reason(0));
         if is_new && (args.drops || !event.path.is_to_frontend()) {
             return Ok(None);
@@ -233,11 +152,12 @@ impl<'a> Names<'a> {
         ) {
             return Ok(None);
         }
-        if event.ifindex != 0 && !self.network.links.contains_key(&event.ifindex) && self.since.elapsed() > RENEWAL {
+        if event.ifindex != 0 && !self.network.links.contains_key(&event.ifindex) && self.since.elapsed() > DEVICES_LAST
+        {
             *self = Self::new(self.agent)?;
         }
         Ok(Some(Line {
-            time: format!("{:.3}", jiff::Timestamp::now()),
+            time: format!("{time:.3}"),
             event: if is_new { "new" } else { "drop" },
             protocol: tuple.proto.label(),
             client: (!tuple.src.is_unspecified()).then(|| tuple.source().into()),
@@ -246,6 +166,7 @@ impl<'a> Names<'a> {
             backend: is_new.then(|| self.pods.name(self.agent, service.as_deref(), event.backend.into())),
             path: is_new.then(|| event.path.label()),
             reason: (!is_new).then(|| event.reason.label()),
+            outcome: (event.handshake != Handshake::UNKNOWN).then(|| event.handshake.label()),
             service,
         }))
     }
@@ -254,8 +175,14 @@ impl<'a> Names<'a> {
 impl Line {
     fn render(&self) -> String {
         let outcome = match (&self.backend, self.path) {
-            (Some(Named { address, pod: Some(pod), .. }), Some(path)) => cell(format!("{pod} ({address}) by {path}")),
-            (Some(Named { address, .. }), Some(path)) => cell(format!("{address} by {path}")),
+            (Some(Named { address, pod, .. }), Some(path)) => {
+                let backend = pod.as_ref().map_or_else(|| address.to_string(), |pod| format!("{pod} ({address})"));
+                match self.outcome {
+                    None => cell(format!("{backend} by {path}")),
+                    Some("connected") => cell(format!("{backend} by {path}: connected")),
+                    Some(failure) => styled(format!("{backend} by {path}: {failure}"), BAD),
+                }
+            }
             _ => styled(self.reason.unwrap_or_default(), BAD),
         };
         let cells = [

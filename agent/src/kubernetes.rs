@@ -1,0 +1,43 @@
+//! Untyped access to the API server's objects, for the few that the agent and the kubectl plugin handle themselves.
+
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kind(&'static str, &'static str);
+
+pub const EVENTS: Kind = Kind("", "Event");
+pub const LEASES: Kind = Kind("coordination.k8s.io", "Lease");
+pub const NODES: Kind = Kind("", "Node");
+pub const PODS: Kind = Kind("", "Pod");
+pub const SERVICES: Kind = Kind("", "Service");
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        self.1
+    }
+
+    pub fn resource(self) -> ApiResource {
+        ApiResource::from_gvk(&GroupVersionKind::gvk(self.0, "v1", self.1))
+    }
+
+    /// `None` means every namespace.
+    pub fn api(self, client: Client, namespace: Option<&str>) -> Api<DynamicObject> {
+        match namespace {
+            Some(namespace) => Api::namespaced_with(client, namespace, &self.resource()),
+            None => Api::all_with(client, &self.resource()),
+        }
+    }
+}
+
+/// The HTTP status with which the server refused.
+pub fn code(error: &kube::Error) -> Option<u16> {
+    if let kube::Error::Api(status) = error { Some(status.code) } else { None }
+}
+
+/// kube's own text for a refusal repeats the whole answer.
+pub fn plain(error: kube::Error) -> anyhow::Error {
+    if let kube::Error::Api(status) = &error { anyhow::anyhow!("{}", status.message) } else { error.into() }
+}
