@@ -102,9 +102,9 @@ fn repeat(node: &mut Node, hook: Hook, packet: &Packet, verdict: Verdict, expect
 }
 
 fn not_ip(node: &mut Node) -> u32 {
-    let arp = [&UPLINK.mac()[..], &UPLINK.neighbour_mac(), &[0x08, 0x06], &[0; 46]].concat();
+    let lldp = [&UPLINK.mac()[..], &UPLINK.neighbour_mac(), &[0x88, 0xcc], &[0; 46]].concat();
     median(|_| {
-        let outcome = node.run_frame(Program::Ingress, UPLINK, &arp).unwrap();
+        let outcome = node.run_frame(Program::Ingress, UPLINK, &lldp).unwrap();
         outcome.assert_untouched(&[]);
         outcome
     })

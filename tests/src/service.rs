@@ -96,6 +96,11 @@ impl<'a> Draft<'a> {
         Self { entry: Some(entry.addresses), ..self }.spec("type", "LoadBalancer")
     }
 
+    /// A LoadBalancer with no address yet.
+    pub fn pending(self) -> Self {
+        self.spec("type", "LoadBalancer").spec("externalIPs", json!([]))
+    }
+
     pub fn ip_mode(self, ip_mode: &'static str) -> Self {
         Self { ip_mode, ..self }
     }
@@ -209,7 +214,10 @@ impl<'a> Draft<'a> {
             ports.iter_mut().for_each(|port| port["nodePort"] = self.node_port_number().into());
         }
         if spec["type"] == "LoadBalancer" {
-            ingress.extend(ips(self.load_balancer_ips()).iter().map(|ip| json!({"ip": ip, "ipMode": self.ip_mode})));
+            if spec["externalIPs"] != json!([]) || self.entry.is_some() {
+                ingress
+                    .extend(ips(self.load_balancer_ips()).iter().map(|ip| json!({"ip": ip, "ipMode": self.ip_mode})));
+            }
             if spec["externalIPs"].is_null() {
                 spec["externalIPs"] = json!(ips(self.external_ips()));
             }

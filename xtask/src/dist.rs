@@ -42,6 +42,7 @@ fn write_archive(arch: Arch, binary: &Path) -> Result<PathBuf> {
     let (top, mut tar) = (stem(arch), Tar::new());
     tar.folder(&top)?;
     tar.program(&format!("{top}/shunt"), &fs::read(binary)?)?;
+    tar.symlink(&format!("{top}/kubectl-shunt"), "shunt")?;
     add_licences(&mut tar, &top)?;
     save(&format!("{top}.tar.gz"), &archive::gzip(&tar.finish()?)?)
 }

@@ -55,6 +55,9 @@ pub struct Report {
     pub external_path: ExternalPath,
     pub forwarding: Forwarding,
     pub algorithm: Algorithm,
+    /// Release 0.1.0 had none.
+    #[serde(default)]
+    pub failover: bool,
     pub cgroup_root: Option<PathBuf>,
     pub sizes: Sizes,
     /// Services that did not fit, each with the flag to raise.

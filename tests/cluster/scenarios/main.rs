@@ -5,14 +5,18 @@
 use std::process::ExitCode;
 
 mod install;
+mod kubectl;
 mod lifecycle;
 mod migration;
 mod plugins;
+mod pool;
 mod services;
 
 fn main() -> ExitCode {
     let mut all = Vec::new();
     all.extend(services::scenarios());
+    all.extend(kubectl::scenarios());
+    all.extend(pool::scenarios());
     all.extend(plugins::scenarios());
     all.extend(lifecycle::scenarios());
     all.extend(install::scenarios());

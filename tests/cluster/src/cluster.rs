@@ -19,6 +19,9 @@ use crate::{
     service::PORT,
 };
 
+/// On the nodes' network, and on two that a scenario adds.
+const POOL: &str = "192.0.2.240-192.0.2.250,172.30.0.240,172.30.7.240";
+
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub admin: ControlPlane,
@@ -42,8 +45,9 @@ impl Cluster {
     /// Runs blocks from the docs as they stand, with the shell variables that the docs ask for.
     #[track_caller]
     pub fn follow(&self, blocks: &[String]) {
-        let variables =
-            format!("IMAGE_REPOSITORY=localhost/shunt API_SERVER=https://{ROUTER}:6443 CLUSTER_CIDR={POD_CIDR}");
+        let variables = format!(
+            "IMAGE_REPOSITORY=localhost/shunt API_SERVER=https://{ROUTER}:6443 CLUSTER_CIDR={POD_CIDR} POOL={POOL}"
+        );
         for block in blocks {
             let mut log = File::options().create(true).append(true).open(lab_dir().join("logs/docs.log")).unwrap();
             log.write_all(block.as_bytes()).unwrap();

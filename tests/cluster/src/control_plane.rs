@@ -1,7 +1,8 @@
 //! etcd, the API server, the controller manager and the scheduler, all on the router.
 
 use std::{
-    fs,
+    env, fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -39,6 +40,7 @@ impl ControlPlane {
         fs::write(file("server.crt"), &plane.certificate).unwrap();
         fs::write(file("server.key"), identity.signing_key.serialize_pem()).unwrap();
         fs::write(file("kubeconfig"), kubeconfig("admin", &file("server.crt"))).unwrap();
+        symlink(shunt_lab::shunt_binary(), file("kubectl-shunt")).unwrap();
 
         plane.spawn("etcd", "--data-dir=etcd");
         plane.spawn(
@@ -77,6 +79,8 @@ impl ControlPlane {
         self.daemons.iter().for_each(Daemon::assert_running);
         let mut shell = Command::new("timeout");
         shell.arg((2 * PATIENCE).as_secs().to_string()).args(["bash", "-eo", "pipefail", "-c", script]);
+        // kubectl finds its plugin there.
+        shell.env("PATH", format!("{}:{}", lab_dir().display(), env::var("PATH").unwrap_or_default()));
         Ran::of(shell.current_dir(checkout()).env("KUBECONFIG", file("kubeconfig")).env("HOME", lab_dir()))
     }
 

@@ -9,7 +9,11 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 fn watch(agent: &Proxy, words: &str) -> Daemon {
-    let monitor = Daemon::start("monitor", &mut agent.command(&format!("monitor {words}")));
+    watch_as("monitor", agent, words)
+}
+
+fn watch_as(name: &str, agent: &Proxy, words: &str) -> Daemon {
+    let monitor = Daemon::start(name, &mut agent.command(&format!("monitor {words}")));
     wait_until("the monitor to watch", || monitor.log().contains("watching"));
     monitor
 }
@@ -23,7 +27,9 @@ fn events(monitor: &Daemon) -> Value {
 fn flows_and_drops_are_shown_by_name(lab: &Lab) {
     let agent = lab.proxy(&lab.n1);
     let monitor = watch(agent, "web --count 4 -o json");
-    assert_line(&agent.cli("monitor").failure(), &["another `shunt monitor` is running"]);
+    let others: Vec<_> = (1..8).map(|nth| watch_as(&format!("monitor{nth}"), agent, "")).collect();
+    assert_line(&agent.cli("monitor").failure(), &["8 monitors are running"]);
+    drop(others);
     // It is newer than the monitor, and the lab's traffic meanwhile is filtered out.
     let web = lab.service(&[&lab.a2]).name("web").load_balancer(&lab.n1).source_ranges(&["10.0.0.0/8"]).create();
     lab.client.dial(web.cluster_ip(V6)).tcp();

@@ -187,3 +187,12 @@ pub fn attaches_to(agent: &Proxy, devices: &[&str]) {
         devices.iter().all(|name| all.iter().any(|one| one["name"] == *name && one["attachment"].is_string()))
     });
 }
+
+/// Waits for an Event about a Service with this reason, and returns its message.
+#[track_caller]
+pub fn event(lab: &Lab, service: &Service, reason: &str) -> String {
+    let path = format!("/api/v1/events?fieldSelector=involvedObject.name={},reason={reason}", service.name);
+    wait_for(&format!("the Event {reason}"), || {
+        lab.api().get(&path)["items"][0]["message"].as_str().map(Into::into).ok_or("none")
+    })
+}

@@ -34,6 +34,7 @@ fn main() {
     cluster_ip(&lab, &web);
     node_port(&lab, &web);
     direct_server_return(&lab, &web);
+    dead_backend(&lab);
     crash(&lab, &web);
 
     if options.shell {
@@ -69,6 +70,23 @@ fn direct_server_return(lab: &Lab, web: &Service) {
         (0..10).all(|_| dial.impatient().try_tcp().is_ok_and(|stream| stream.reply.client.ip() == lab.outside.ip(V4)))
     });
     show_way_back(lab, dial);
+}
+
+fn dead_backend(lab: &Lab) {
+    heading("a2 dies, but Kubernetes still lists it as ready. A pod and an outside client connect 90 times each");
+    let _dead = lab.a2.firewall("filter hook input priority 0", &["meta l4proto tcp reject with tcp reset"]);
+    for (label, failover) in [("Without failover, as with kube-proxy", "false"), ("With failover, the default", "true")]
+    {
+        let draft = lab.service(&[&lab.a1, &lab.a2, &lab.a3]).only(V4).node_port().annotate("failover", failover);
+        let service = draft.create();
+        let dials = [lab.client.dial(service.cluster_ip(V4)), lab.outside.dial(service.node_port(&lab.n1, V4))];
+        let [inside, outside] = dials.map(|dial| (0..90).filter(|_| dial.try_tcp().is_err()).count());
+        println!("    {label}: {inside} of the pod's fail, and {outside} of the outside client's");
+        if failover == "true" {
+            let listing = lab.proxy(&lab.n1).cli(&format!("services {} --protocol tcp", service.name)).success();
+            listing.split("\n\n").skip(1).flat_map(str::lines).for_each(|line| println!("    {line}"));
+        }
+    }
 }
 
 fn crash(lab: &Lab, web: &Service) {

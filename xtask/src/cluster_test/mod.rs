@@ -2,7 +2,7 @@
 
 mod images;
 
-use std::fs;
+use std::{fs, path::Path};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
@@ -35,7 +35,8 @@ const NODE_PACKAGES: [&str; 6] =
 pub fn run(options: Options) -> Result<()> {
     setup::ensure(&[Need::NETWORK, Need::ControlPlane, Need::Cluster])?;
     let arch = Arch::host()?;
-    let payload = payload(arch)?;
+    let agent = lab::agent(|| build::static_agent(arch))?;
+    let payload = payload(arch, &agent)?;
     let scenarios = lab::executable(PACKAGE, "--test", "cluster")?;
 
     let kernels = options.kernel.as_ref().map_or(Kernel::value_variants(), std::slice::from_ref);
@@ -47,17 +48,17 @@ pub fn run(options: Options) -> Result<()> {
     let versions: Vec<_> = kernels.iter().map(Kernel::to_string).collect();
     shell::step(format!("Starting a cluster with kubelets on Linux {}", versions.join(" and ")));
     let mut test = shell::root_command(scenarios);
+    test.env("SHUNT_BIN", agent);
     test.env("LAB_GUESTS", described.collect::<serde_json::Value>().to_string()).args(options.filters).run()
 }
 
-fn payload(arch: Arch) -> Result<Payload> {
+fn payload(arch: Arch, agent: &Path) -> Result<Payload> {
     let files = shell::workspace().join("tests/cluster/node");
     let payload = Payload::new(&fs::read_to_string(files.join("init.sh"))?)?;
     for name in ["containerd.toml", "kubelet.yaml"] {
         payload.copy(name, &files.join(name))?;
     }
-    let agent = lab::agent(|| build::static_agent(arch))?;
-    payload.copy("shunt.tar", &image::write(arch, &agent, image::DEFAULT_NAME)?)?;
+    payload.copy("shunt.tar", &image::write(arch, agent, image::DEFAULT_NAME)?)?;
     payload.copy("kubelet", &shell::tools_dir().join("kubelet"))?;
 
     let workload = lab::static_executable(arch, PACKAGE, "--bin", "workload")?;

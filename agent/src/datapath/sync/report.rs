@@ -18,7 +18,7 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn new(state: State, options: &Options, loaded: &Loaded) -> Self {
-        let &Options { mode, external_path, forwarding, algorithm, .. } = options;
+        let &Options { mode, external_path, forwarding, algorithm, failover, .. } = options;
         let report = Report {
             version: env!("CARGO_PKG_VERSION").into(),
             node: String::new(),
@@ -26,6 +26,7 @@ impl Reporter {
             external_path,
             forwarding,
             algorithm,
+            failover,
             cgroup_root: loaded.cgroup_root.clone(),
             sizes: loaded.sizes,
             failed_services: BTreeMap::new(),

@@ -76,8 +76,12 @@ fn held(case: &Case, pool: Pool) -> Result<BTreeSet<SocketAddr>> {
 /// Asks the agent's own planner, which misses nothing: flags, source ranges, lookup tables.
 fn would_be_rewritten(agent: &Agent, service: &Service) -> Result<bool> {
     let Some(report) = &agent.report else { return Ok(false) };
-    let defaults =
-        Balancing { failover: true, forwarding: report.forwarding, algorithm: report.algorithm, is_annotated: false };
+    let defaults = Balancing {
+        failover: report.failover,
+        forwarding: report.forwarding,
+        algorithm: report.algorithm,
+        is_annotated: false,
+    };
     let mut plan = Plan::default();
     let desired = Desired::of_service(service, defaults.annotated(&service.annotations, drop));
     Planner::adopt(report.sizes, &agent.maps.services)?.update(&mut plan, &service.name, desired);

@@ -21,8 +21,10 @@ use crate::sink::ANSWER;
 pub const PORT: u16 = 9000;
 const MESSAGE: usize = 64;
 /// Each takes some 10 ms, so the two samples of a pair meet the same noise.
-const CONNECTIONS_IN_SAMPLE: usize = 200;
+pub const CONNECTIONS_IN_SAMPLE: usize = 200;
 const DATAGRAMS_IN_SAMPLE: usize = 800;
+const TRANSFERS_IN_SAMPLE: usize = 50;
+const TRANSFER: usize = 32 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Exchange {
@@ -30,6 +32,8 @@ pub enum Exchange {
     NewConnection,
     /// Request and reply on a connected socket.
     Udp,
+    /// 32 KiB each way on an open connection.
+    Bulk,
 }
 
 pub struct Server {
@@ -76,6 +80,7 @@ impl<'a> Route<'a> {
         let took = match exchange {
             Exchange::NewConnection => self.connections(),
             Exchange::Udp => self.datagrams(),
+            Exchange::Bulk => self.transfers(),
         };
         took.unwrap_or_else(|error| panic!("{} to {}: {error}", self.client.name, self.to)).as_secs_f64()
     }
@@ -98,6 +103,22 @@ impl<'a> Route<'a> {
             client.read_exact(&mut message)?;
             // The client closes first, with a reset, so that no port is left in TIME_WAIT.
             drop(client);
+        }
+        Ok(began.elapsed())
+    }
+
+    fn transfers(self) -> io::Result<Duration> {
+        let mut client = patient_socket(self.client, Type::STREAM)?;
+        client.set_linger(Some(Duration::ZERO))?;
+        client.connect(&self.to.into())?;
+        let (mut accepted, mut data) = (self.server.listener.accept()?.0, vec![0; TRANSFER]);
+        [&client, &accepted].iter().try_for_each(|socket| socket.set_tcp_nodelay(true))?;
+        let began = Instant::now();
+        for _ in 0..TRANSFERS_IN_SAMPLE {
+            client.write_all(&data)?;
+            accepted.read_exact(&mut data)?;
+            accepted.write_all(&data)?;
+            client.read_exact(&mut data)?;
         }
         Ok(began.elapsed())
     }

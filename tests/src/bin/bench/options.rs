@@ -19,6 +19,8 @@ pub enum Part {
     Large,
     /// A very large cluster, read from manifests
     Files,
+    /// CPU and memory at a usual size and at ten times that: of Services, of ports, and of Maglev tables
+    Growth,
     /// Memory and CPU of a small node at rest
     Idle,
     /// The entry node's work for a download, with SNAT and with DSR
@@ -41,7 +43,7 @@ pub enum Contender {
 pub struct Options {
     /// Run only these parts
     pub parts: Vec<Part>,
-    /// Whom to measure. large, files and paths always measure shunt, and only shunt
+    /// Whom to measure. large, files, growth and paths always measure shunt, and only shunt
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', default_value = "shunt,nftables")]
     pub proxies: Vec<Contender>,
     /// Numbers of Services, for scale

@@ -15,6 +15,13 @@ const fn ratio(key: &'static str, title: &'static str) -> Measure {
 pub const CLUSTER_IP: Measure = ratio("cluster_ip_tcp", "Pod to ClusterIP, new connection");
 const BYSTANDER_TCP: Measure = ratio("bystander_tcp", "Traffic that is no Service's, new connection");
 const BYSTANDER_UDP: Measure = ratio("bystander_udp", "Traffic that is no Service's, UDP");
+const BUSY_BYSTANDER: Measure =
+    ratio("busy_bystander_udp", "Traffic that is no Service's, UDP, after 40,000 connections");
+const LOCAL_TCP: Measure = ratio("node_port_local_tcp", "NodePort to a local backend, new connection");
+const LOCAL_BULK: Measure = ratio("node_port_local_bulk", "NodePort to a local backend, 32 KiB");
+const REMOTE_BULK: Measure = ratio("node_port_remote_bulk", "NodePort to a remote backend, 32 KiB");
+const FORWARDING: Measure =
+    ratio("forwarding_udp", "NodePort to a remote backend, UDP, against a hop through a plain router");
 const LOCAL_UDP: Measure = ratio("node_port_local_udp", "NodePort to a local backend, UDP");
 const REMOTE_TCP: Measure = ratio("node_port_remote_tcp", "NodePort to a remote backend, new connection");
 const REMOTE_UDP: Measure = ratio("node_port_remote_udp", "NodePort to a remote backend, UDP");
@@ -55,10 +62,35 @@ impl<'a> Paths<'a> {
     pub fn measure_node_ports(&self, column: &Column) {
         let (Lab { outside, n1, .. }, [a1, a2, a3]) = (self.lab, &self.servers);
         let local = Route { client: outside, to: self.local.node_port(n1, V4), server: a1 };
-        column.record(LOCAL_UDP, self.ratios(column, Udp, local, Route::direct(outside, a3)));
+        for (measure, exchange) in [(LOCAL_TCP, NewConnection), (LOCAL_UDP, Udp), (LOCAL_BULK, Bulk)] {
+            column.record(measure, self.ratios(column, exchange, local, Route::direct(outside, a3)));
+        }
         let remote = Route { client: outside, to: self.remote.node_port(n1, V4), server: a2 };
-        column.record(REMOTE_TCP, self.ratios(column, NewConnection, remote, Route::direct(outside, a2)));
-        column.record(REMOTE_UDP, self.ratios(column, Udp, remote, Route::direct(outside, a2)));
+        for (measure, exchange) in [(REMOTE_TCP, NewConnection), (REMOTE_UDP, Udp), (REMOTE_BULK, Bulk)] {
+            column.record(measure, self.ratios(column, exchange, remote, Route::direct(outside, a2)));
+        }
+        let detour = self.route_through_n3();
+        column.record(FORWARDING, self.ratios(column, Udp, remote, Route::direct(outside, a2)));
+        drop(detour);
+
+        column.sample("connecting", 40_000 / exchange::CONNECTIONS_IN_SAMPLE, |_| local.time(NewConnection));
+        let [route, twin] = [&self.lab.client, &self.lab.a3].map(|client| Route::direct(client, a2));
+        column.record(BUSY_BYSTANDER, self.ratios(column, Udp, route, twin));
+    }
+
+    /// Gives the direct exchange as many hops as one through n1's NodePort.
+    fn route_through_n3(&self) -> [Undo; 2] {
+        let Lab { router, outside, n2, n3, a2, .. } = self.lab;
+        let ([client, pod, last, middle], quiet) =
+            ([outside, a2, n2, n3].map(|host| host.ip(V4)), "ipv4/conf/eth0/send_redirects=0");
+        n3.sysctl(&[quiet, &quiet.replace("eth0", "all")]);
+        [
+            router.temporarily(
+                &format!("ip route replace {pod} via {middle}"),
+                &format!("ip route replace {pod} via {last}"),
+            ),
+            n2.temporarily(&format!("ip route add {client} via {middle}"), &format!("ip route del {client}")),
+        ]
     }
 
     fn ratios(&self, column: &Column, exchange: Exchange, route: Route, twin: Route) -> Vec<f64> {

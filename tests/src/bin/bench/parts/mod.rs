@@ -3,6 +3,7 @@
 pub mod datapath;
 pub mod download;
 pub mod files;
+pub mod growth;
 pub mod idle;
 pub mod large;
 pub mod paths;

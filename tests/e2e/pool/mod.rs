@@ -1,0 +1,135 @@
+//! LoadBalancer Services with addresses from shunt's pool.
+
+use std::{
+    collections::BTreeSet,
+    io::Read,
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use shunt_lab::{
+    socket2::{Domain, Type},
+    *,
+};
+
+mod addresses;
+mod announcing;
+
+pub fn scenarios() -> Vec<Scenario> {
+    addresses::scenarios().into_iter().chain(announcing::scenarios()).map(Scenario::bare).collect()
+}
+
+const POOL: &str = "192.0.2.200-192.0.2.202,2001:db8:2::200/126";
+const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
+
+fn with_pool(pool: &str) -> ProxySpec {
+    ProxySpec::shunt().flags(&format!("--load-balancer-pool {pool}"))
+}
+
+/// Grants what the chart does, until it is dropped.
+struct Permissions<'a>(&'a ApiServer);
+
+impl<'a> Permissions<'a> {
+    fn grant(lab: &'a Lab) -> Self {
+        let rules = json!([
+            {"apiGroups": [""], "resources": ["services/status"], "verbs": ["patch"]},
+            {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "list", "watch", "create", "update", "patch"]},
+        ]);
+        let binding = json!({
+            "metadata": {"name": "pool"},
+            "subjects": [{"kind": "User", "name": "system:kube-proxy"}],
+            "roleRef": {"kind": "ClusterRole", "name": "pool"},
+        });
+        lab.api().call(
+            "PUT",
+            &format!("{RBAC}/clusterroles/pool"),
+            Some(&json!({"metadata": {"name": "pool"}, "rules": rules})),
+        );
+        lab.api().call("PUT", &format!("{RBAC}/clusterrolebindings/pool"), Some(&binding));
+        Self(lab.api())
+    }
+}
+
+impl Drop for Permissions<'_> {
+    fn drop(&mut self) {
+        let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
+        for path in [
+            format!("{RBAC}/clusterrolebindings/pool"),
+            format!("{leases}?labelSelector=shunt.dev/pool"),
+            format!("{leases}/shunt-pool"),
+        ] {
+            let _ = self.0.try_call("DELETE", &path, None);
+        }
+    }
+}
+
+/// The agents come first, so that they stop before their permissions go.
+fn start<'a>(lab: &'a Lab, pool: &str) -> ([Proxy; 3], Permissions<'a>) {
+    let permissions = Permissions::grant(lab);
+    let agents = lab.start_everywhere(&with_pool(pool));
+    let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases?labelSelector=shunt.dev/pool";
+    wait_eq("each node's Lease", Some(3), || lab.api().get(leases)["items"].as_array().map(Vec::len));
+    (agents, permissions)
+}
+
+fn path_of(service: &Service) -> String {
+    format!("/api/v1/namespaces/default/services/{}", service.name)
+}
+
+fn addresses(lab: &Lab, service: &Service) -> Vec<IpAddr> {
+    let status = lab.api().get(&path_of(service))["status"]["loadBalancer"]["ingress"].take();
+    status.as_array().into_iter().flatten().map(|entry| entry["ip"].as_str().unwrap().parse().unwrap()).collect()
+}
+
+#[track_caller]
+fn gets(lab: &Lab, service: &Service, wanted: &str) {
+    wait_eq(&format!("the addresses of {}", service.name), wanted, || {
+        Vec::from_iter(addresses(lab, service).iter().map(ToString::to_string)).join(" ")
+    });
+}
+
+/// Waits until a dual-stack Service is served at its addresses, and returns a call to each from outside.
+#[track_caller]
+fn served<'a>(lab: &'a Lab, service: &Service) -> [Dial<'a>; 2] {
+    let ips: [IpAddr; 2] = wait_for("two addresses", || addresses(lab, service).try_into());
+    let dials = ips.map(|ip| lab.outside.dial(SocketAddr::new(ip, SERVICE_PORT)));
+    for dial in dials {
+        wait_eq("one node to answer", 1, || answerers(lab, dial.to.ip()).len());
+        wait_until(&format!("{dial} to be served"), || dial.outcome().is_answered());
+    }
+    dials
+}
+
+/// Has the router ask who has the address, and returns the MACs that answer.
+fn answering_macs(lab: &Lab, ip: IpAddr) -> BTreeSet<String> {
+    let mut tap = lab.router.socket(Domain::PACKET, Type::RAW, (libc::ETH_P_ALL as u16).to_be().into());
+    tap.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+    lab.router.run(&format!("ip neigh flush to {ip}; ip neigh replace {ip} dev fabric use"));
+    let (began, mut macs, mut frame) = (Instant::now(), BTreeSet::new(), [0; 86]);
+    while began.elapsed() < Duration::from_millis(100) {
+        let is_answer = tap.read(&mut frame).is_ok()
+            && match ip {
+                IpAddr::V4(ip) => frame[12..14] == [8, 6] && frame[21] == 2 && frame[28..32] == ip.octets(),
+                IpAddr::V6(ip) => frame[20] == 58 && frame[54] == 136 && frame[62..78] == ip.octets(),
+            };
+        macs.extend(is_answer.then(|| Vec::from_iter(frame[6..12].iter().map(|byte| format!("{byte:02x}"))).join(":")));
+    }
+    macs
+}
+
+/// The same by the nodes' names.
+fn answerers(lab: &Lab, ip: IpAddr) -> Vec<String> {
+    let name = |mac: String| {
+        lab.nodes().iter().find(|node| node.run("ip link").contains(&mac)).map_or(mac.clone(), |node| node.name.clone())
+    };
+    answering_macs(lab, ip).into_iter().map(name).collect()
+}
+
+#[track_caller]
+fn announcer<'a>(lab: &'a Lab, dial: Dial) -> &'a Node {
+    let names = answerers(lab, dial.to.ip());
+    lab.nodes()
+        .into_iter()
+        .find(|node| names == [node.name.clone()])
+        .unwrap_or_else(|| panic!("{names:?} answer for {}", dial.to))
+}
