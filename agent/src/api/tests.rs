@@ -110,7 +110,7 @@ impl Agent {
         let shared = self.watcher.view();
         let view = shared.read();
         let services = view.service_names().filter_map(|name| view.service(name)).collect();
-        Snapshot { node: view.node().clone(), services }
+        Snapshot { node: view.node().clone(), services, slice_ports: Default::default() }
     }
 }
 
