@@ -3,10 +3,11 @@ name: CI
 on:
   push:
     branches: [main]
-    tags: ["v*"]
   pull_request:
   # A run that is started by hand has the long matrix too.
   workflow_dispatch:
+  # release.yml runs the tests on a tag.
+  workflow_call:
 
 permissions:
   contents: read
@@ -39,8 +40,3 @@ jobs:
       - name: Load the kernel modules of the lab's networks
         run: apt-get update && apt-get install --yes kmod && modprobe --all br_netfilter nf_conntrack tun vxlan
       - run: cargo xtask test ${{ github.event_name == 'workflow_dispatch' && '--all' || '' }}
-      - run: cargo xtask dist
-      - uses: actions/upload-artifact@v4
-        with:
-          name: dist
-          path: target/dist
