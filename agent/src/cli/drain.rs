@@ -20,11 +20,12 @@ use crate::{
 
 pub const EXAMPLES: &str = "\
 Examples:
-  shunt drain --timeout 10m && shunt cleanup     Leave without breaking a connection (stop the agent in between)
-  shunt drain --undo                             Take new flows again
+  shunt drain --timeout 10m     Hand new connections to kube-proxy, and wait for shunt's open ones to end
+  shunt drain --undo            Have shunt handle new connections again
 
 drain first waits until kube-proxy is healthy and has synced, and refuses if that takes longer than --timeout. Without
 --timeout, kube-proxy has 30 seconds to answer and 5 minutes to sync. Until then shunt keeps serving.
+To remove shunt afterwards, stop the agent and run `shunt cleanup`.
 
 Exit status: 0 once no connection is left, 1 on refusal or error, 2 on timeout.";
 
@@ -34,7 +35,7 @@ const POLL: Duration = Duration::from_millis(250);
 
 #[derive(Args, Debug)]
 pub struct DrainArgs {
-    /// The agent with this name
+    /// Drain the agent that was started with this --service-proxy-name
     #[arg(long, value_name = "NAME", value_parser = parse::proxy_name)]
     service_proxy_name: Option<String>,
     /// Stop waiting after this long; a node that has begun to drain stays draining [default: wait for ever]
@@ -46,7 +47,7 @@ pub struct DrainArgs {
     /// Drain even if kube-proxy is absent, unhealthy or not synced
     #[arg(long)]
     force: bool,
-    /// Take new flows again, leaving kube-proxy the ones that it has
+    /// Have shunt handle new connections again. Those that kube-proxy has opened keep their backends
     #[arg(long, conflicts_with_all = ["timeout", "no_wait", "force"])]
     undo: bool,
     /// Where kube-proxy answers health checks
@@ -65,14 +66,14 @@ pub fn drain(args: &DrainArgs, places: &Places) -> Result<ExitCode> {
         maps.control.put(&control::DRAINING, &0)?;
         ports::withdraw(&maps)?;
         kernel_flows::inherit(&mut maps, false)?;
-        say("shunt takes new flows again.");
+        say("shunt handles new connections again.");
         return Ok(ExitCode::SUCCESS);
     }
     let began = Instant::now();
     if maps.read_control(control::DRAINING)? == 0 {
         start_draining(args, &state, &maps)?;
     }
-    say("New flows go to kube-proxy.");
+    say("New connections now go to kube-proxy.");
     if args.service_proxy_name.is_some() {
         say("kube-proxy serves a Service only once its service-proxy-name label is removed.");
     }
@@ -95,7 +96,7 @@ pub fn drain(args: &DrainArgs, places: &Places) -> Result<ExitCode> {
             ));
         }
         if args.timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
-            say("Timed out; the node is still draining. `shunt flows` lists what is left.");
+            say("Timed out. New connections still go to kube-proxy, and `shunt flows` lists those that shunt carries.");
             return Ok(ExitCode::from(2));
         }
         thread::sleep(POLL * (1 + left as u32 / 10_000));
@@ -110,23 +111,22 @@ fn start_draining(args: &DrainArgs, state: &State, maps: &Maps) -> Result<()> {
         handover.wait(args.timeout)?;
     }
     maps.control.put(&control::DRAINING, &1)?;
-    // An older agent that is still running goes by this alone.
+    // An agent of an older release closes kube-proxy's ports only on this request, not on DRAINING.
     ports::request(maps)?;
     if state.read_report().is_some_and(|report| report.mode == Mode::Replace) {
-        // The caller may have kube-proxy sync next, and the ports must be free by then.
+        // The caller may make kube-proxy sync next. The agent must have closed the ports by then.
         if args.no_wait && !handover.is_offering() {
             thread::sleep(AGENT_DELAY);
         }
-        say(
-            "Giving up the healthCheckNodePorts. kube-proxy opens them at its next sync, after a change to any Service.",
-        );
+        say("shunt is closing the healthCheckNodePorts. kube-proxy opens them at its next sync, which a change to \
+             any Service causes.");
     }
     Ok(())
 }
 
 fn live_connections(maps: &Maps) -> Result<usize> {
     let is_live = |flow: &&flows::Tracked| {
-        // A SYN that nobody answered is no connection, and a second stage is not another.
+        // An unanswered SYN is not a connection. A MASQUERADE entry is the SNAT of a flow that is counted already.
         let is_answered =
             flow.is_live() || !flow.client.rule.is_one_way() && flow.reply.flags.contains(DirectionFlags::SEEN);
         flow.key.proto == Proto::TCP && is_answered && !flow.is_closed() && flow.client.rule.path != Path::MASQUERADE

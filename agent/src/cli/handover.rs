@@ -15,7 +15,8 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(250);
-/// How long the ports are offered at a time. Load balancers' health checks fail while nobody has them.
+/// How long shunt keeps kube-proxy's ports closed at a time, which is called an offer. Load balancers' health checks
+/// fail until kube-proxy opens them.
 const OFFER: Duration = Duration::from_secs(10);
 const BETWEEN_OFFERS: Duration = Duration::from_secs(20);
 /// The limits without `--timeout`: for kube-proxy to show itself, and for its first sync.
@@ -61,7 +62,7 @@ impl<'a> Handover<'a> {
             let Some(obstacle) = self.obstacle(health, metrics) else { return Ok(()) };
             self.offer_ports(health, metrics)?;
 
-            // A kube-proxy that is ready, and waits only for its ports, passes with the shortest timeout too.
+            // However short the timeout is, a ready kube-proxy gets the time that it needs to open its ports.
             let is_settling = self.is_offering || obstacle == Obstacle::NoMetricsYet;
             let limit = timeout.unwrap_or(if obstacle == Obstacle::Absent { START_LIMIT } else { SYNC_LIMIT });
             let reason = self.describe(&obstacle);
@@ -69,7 +70,8 @@ impl<'a> Handover<'a> {
                 ports::withdraw(self.maps)?;
                 bail!(
                     "refusing to drain after {} s, because {reason}. shunt still serves this node. Start kube-proxy or \
-                     read its log, then try again; --force drains with nothing to take new connections",
+                     read its log, then try again; --force drains anyway, and new connections then fail until \
+                      kube-proxy is ready",
                     began.elapsed().as_secs()
                 );
             }
@@ -108,13 +110,14 @@ impl<'a> Handover<'a> {
         None
     }
 
-    /// Offers the ports at the start, and again only once kube-proxy's rules suggest that it has come since.
+    /// Offers the ports at the start. Later offers need kube-proxy's rules on the node, as a sign that it has started.
     fn offer_ports(&mut self, health: Answer, metrics: Answer) -> Result<()> {
         let is_due = |last: Instant| {
             last.elapsed() >= OFFER + BETWEEN_OFFERS && rules::read().is_ok_and(|places| !places.is_empty())
         };
         if [health, metrics].contains(&Answer::Shunt) && self.offered.is_none_or(is_due) {
-            say("Giving up kube-proxy's health and metrics ports for a few seconds, so that kube-proxy can open them.");
+            say("Giving up the health and metrics ports for up to 10 s, so that kube-proxy can open them and \
+                 report whether it is ready.");
             (self.offered, self.is_offering) = (Some(Instant::now()), true);
         }
         if !self.is_offering {

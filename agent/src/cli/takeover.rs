@@ -40,7 +40,7 @@ pub enum Takeover {
     },
     /// Fail if any of kube-proxy's rules are left on this node
     Verify {
-        /// Afterwards wait for SIGTERM, as a DaemonSet's container must
+        /// Keep running afterwards until SIGTERM, so that a DaemonSet does not restart the container
         #[arg(long)]
         stay: bool,
     },
@@ -63,7 +63,7 @@ impl Takeover {
 fn wait(state: &State, kube_proxy_address: SocketAddr, timeout: Duration) -> Result<()> {
     let (began, mut last_shown) = (Instant::now(), None);
     loop {
-        // Each time, because the operator may turn back during the wait.
+        // Check on every pass, because the operator may start to roll back during the wait.
         let ruleset = Ruleset::read()?;
         check(state, kube_proxy_address, &ruleset).context("kube-proxy's rules must stay for now")?;
         let left = connections::at_risk(&ruleset)?;

@@ -26,7 +26,7 @@ pub struct HostArgs {
     /// Raise the kernel's conntrack limit to this many flows for each core; 0 leaves it [default: 32768]
     #[arg(long, value_name = "N", value_parser = parse::count)]
     conntrack_max_per_core: Option<u32>,
-    /// The least that the limit is raised to [default: 131072]
+    /// Raise the kernel's conntrack limit to at least this many flows [default: 131072]
     #[arg(long, value_name = "N", value_parser = parse::count)]
     conntrack_min: Option<u32>,
     /// The kernel's timeout for established TCP flows; 0 leaves it [default: 24h]

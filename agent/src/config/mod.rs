@@ -1,4 +1,4 @@
-//! Turns the flags of `shunt run` and a KubeProxyConfiguration into the agent's settings. Flags beat the file.
+//! Turns the flags of `shunt run` and a KubeProxyConfiguration into the agent's settings. Flags override the file.
 
 mod effective;
 mod file;
@@ -37,10 +37,10 @@ use crate::{
 
 #[derive(Args, Debug)]
 pub struct RunArgs {
-    /// A KubeProxyConfiguration, in YAML or JSON. Flags beat it
+    /// A KubeProxyConfiguration, in YAML or JSON. Flags override its fields
     #[arg(long, value_name = "FILE", value_parser = parse::path)]
     config: Option<PathBuf>,
-    /// Whether kube-proxy is gone or runs beside shunt
+    /// Whether shunt replaces kube-proxy or runs beside it
     #[arg(long, value_enum, default_value_t)]
     mode: Mode,
     #[command(flatten)]
@@ -72,7 +72,7 @@ pub struct InsteadOfRunning {
     /// Do what `shunt cleanup` does
     #[arg(long, go_switch())]
     pub cleanup: Option<bool>,
-    /// Make the host settings
+    /// Set the conntrack sysctls, and exit
     #[arg(long, go_switch())]
     pub init_only: Option<bool>,
     /// Write the settings in force as a KubeProxyConfiguration
@@ -83,7 +83,7 @@ pub struct InsteadOfRunning {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Datapath")]
 struct DatapathArgs {
-    /// Whose sockets are balanced at connect
+    /// Whose connections get their backend inside connect(). For the others, shunt translates each packet
     #[arg(long, value_name = "WHOSE", value_enum, default_value_t)]
     socket_lb: SocketLb,
     /// Where connected UDP sockets are translated
@@ -95,7 +95,7 @@ struct DatapathArgs {
     /// Whether translated packets cross the node's network stack, with its firewall, marks and IPsec
     #[arg(long, value_name = "HOW", value_enum, default_value_t)]
     routing: Routing,
-    /// Forward established outside flows from the NIC's driver, where it has native XDP
+    /// Forward outside clients' established flows in the NIC's driver, if it has native XDP
     #[arg(long, go_switch())]
     xdp: Option<bool>,
     /// How outside traffic reaches a backend on another node, unless shunt.dev/forwarding says otherwise
@@ -108,7 +108,7 @@ struct DatapathArgs {
     /// otherwise [default: true]
     #[arg(long, go_switch())]
     failover: Option<bool>,
-    /// The UDP port of DSR traffic between nodes; the same on all of them
+    /// The UDP port of DSR traffic between nodes. It must be the same on every node
     #[arg(long, value_name = "PORT", default_value_t = datapath::DEFAULT_DSR_PORT)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     dsr_port: u16,
@@ -118,7 +118,8 @@ struct DatapathArgs {
     /// Never attach to these devices
     #[arg(long, value_name = "NAME,...")]
     exclude_devices: Vec<String>,
-    /// Before Linux 6.6, how long an idle new pod's device is left free for the CNI bandwidth plugin; 0s if it is not used
+    /// Before Linux 6.6, how long to wait before attaching to a new pod that has sent nothing, so that the CNI
+    /// bandwidth plugin can go first. Use 0s if no pod has bandwidth limits
     #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "2m")]
     pod_device_wait: Duration,
     /// How often maps and attachments are checked and repaired [default: kube-proxy's sync period, 30s]

@@ -17,13 +17,13 @@ const STATUS_PORT: u16 = 10266;
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Ports (an empty address turns one off)")]
 pub struct PortArgs {
-    /// shunt's own /healthz, /livez and /metrics, in both modes
+    /// Where to serve shunt's own /healthz, /livez and /metrics, in both modes
     #[arg(long, value_name = "IP:PORT", value_parser = parse::bind, default_value = "127.0.0.1:10266")]
     status_bind_address: Bind,
-    /// kube-proxy's health port, in replace mode [default: 0.0.0.0:10256]
+    /// Where to serve kube-proxy's health checks, in replace mode [default: 0.0.0.0:10256]
     #[arg(long, value_name = "IP:PORT", value_parser = parse::bind)]
     healthz_bind_address: Option<Bind>,
-    /// kube-proxy's metrics port, in replace mode [default: 127.0.0.1:10249]
+    /// Where to serve kube-proxy's metrics, in replace mode [default: 127.0.0.1:10249]
     #[arg(long, value_name = "IP:PORT", value_parser = parse::bind)]
     metrics_bind_address: Option<Bind>,
     /// Exit if one of kube-proxy's two ports is taken at start, rather than wait for it
@@ -42,7 +42,7 @@ impl PortArgs {
         file.fill(&mut self.bind_address_hard_fail, "bindAddressHardFail", parse::boolean)
     }
 
-    /// The family of `bind_address` is that of the defaults.
+    /// The default addresses are in the family of `bind_address`.
     pub(super) fn resolve(&self, bind_address: Option<IpAddr>) -> Ports {
         let (any, loopback) = match bind_address {
             Some(IpAddr::V6(_)) => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),

@@ -35,20 +35,21 @@ pub struct SourceArgs {
     /// those without the label]
     #[arg(long, value_name = "NAME", value_parser = parse::proxy_name)]
     pub service_proxy_name: Option<String>,
-    /// Services to leave alone
+    /// Services that shunt does not serve
     #[arg(long, value_name = "NAMESPACE/NAME,...")]
     pub exclude_service: Vec<String>,
     /// Which externalIPs of Services are served: `all`, `none` or ranges [default: all, or none with the feature gate
     /// AllowServiceExternalIPs=false]
     #[arg(long, value_name = "CIDR,...")]
     pub external_ips: Vec<String>,
-    /// Where to look for a service mesh's control plane, if the kernel has no BTF to find each pod's sidecar with
+    /// The namespaces in which to look for a service mesh's control plane. Used only on a kernel without BTF, where
+    /// shunt cannot tell which pods have a sidecar
     #[arg(long, value_name = "NAME,...", default_value = "istio-system,linkerd,kuma-system,consul")]
     pub mesh_namespaces: Vec<String>,
     /// kube-proxy's feature gates. Only AllowServiceExternalIPs has an effect
     #[arg(long, value_name = "NAME=BOOL,...")]
     pub feature_gates: Vec<String>,
-    /// How long to wait for this Node at start; 0 waits for ever [default: 30s]
+    /// How long to wait at start for this node's Node object; 0 waits for ever [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     pub node_wait: Option<Duration>,
 }
@@ -61,7 +62,7 @@ impl SourceArgs {
         file.fill(&mut self.hostname_override, "hostnameOverride", parse::string)?;
         let mut gate = None;
         file.fill(&mut gate, &format!("featureGates.{EXTERNAL_IPS_GATE}"), parse::boolean)?;
-        // The last setting of a gate counts, so the flags' beat this one.
+        // The last setting of a gate counts, so a flag overrides the file.
         self.feature_gates.splice(..0, gate.map(|is_on| format!("{EXTERNAL_IPS_GATE}={is_on}")));
         file.fill(&mut self.bind_address, "bindAddress", parse::ip)
     }
@@ -128,7 +129,8 @@ impl SourceArgs {
     }
 }
 
-/// Without CAP_NET_ADMIN this fails, but then this process has no datapath to stay clear of.
+/// Tells the programs not to translate this socket. That needs CAP_NET_ADMIN, but a process without it, such as `shunt
+/// serve`, has no programs.
 fn mark_as_agent(socket: BorrowedFd<'_>) -> io::Result<()> {
     let _ = setsockopt(&socket, sockopt::Priority, &AGENT_SOCKET_PRIORITY.cast_signed());
     Ok(())

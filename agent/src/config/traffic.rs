@@ -25,21 +25,21 @@ pub struct TrafficArgs {
     /// The range of all pods' addresses, one for each family
     #[arg(long, value_name = "CIDR,...")]
     cluster_cidr: Vec<String>,
-    /// How to tell a pod's traffic: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix [default:
+    /// How to recognise traffic from pods: ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix [default:
     /// ClusterCIDR]
     #[arg(long, value_name = "MODE")]
     detect_local_mode: Option<String>,
-    /// The pods' bridge, for BridgeInterface
+    /// The pods' bridge, for --detect-local-mode BridgeInterface
     #[arg(long, value_name = "DEVICE")]
     pod_bridge_interface: Option<String>,
-    /// How the names of pods' devices start, for InterfaceNamePrefix
+    /// The prefix of the pods' device names, for --detect-local-mode InterfaceNamePrefix
     #[arg(long, value_name = "PREFIX")]
     pod_interface_name_prefix: Option<String>,
     /// Masquerade all traffic to ClusterIPs
     #[arg(long, go_switch())]
     masquerade_all: Option<bool>,
-    /// The node's addresses that serve NodePorts: any of ranges, `primary`, `localhost` and `all` [default: all, or primary
-    /// in nftables mode]
+    /// The node's addresses that serve NodePorts: any of ranges, `primary`, `localhost` and `all` [default: all, or
+    /// primary in nftables mode]
     #[arg(long, value_name = "CIDR,...")]
     nodeport_addresses: Vec<String>,
     /// Serve NodePorts on 127.0.0.1 [default: true in iptables mode]
@@ -48,7 +48,7 @@ pub struct TrafficArgs {
     /// The kube-proxy mode whose defaults apply: iptables, ipvs or nftables [default: iptables]
     #[arg(long, value_name = "MODE")]
     proxy_mode: Option<String>,
-    /// In ipvs mode, chooses the nearest --algorithm [default: rr]
+    /// With --proxy-mode ipvs, the IPVS scheduler. shunt uses the most similar --algorithm [default: rr]
     #[arg(long, value_name = "NAME")]
     ipvs_scheduler: Option<String>,
     #[arg(long, alias = "ipvs-sync-period", hide = true, value_parser = parse::duration)]

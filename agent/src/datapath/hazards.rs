@@ -35,9 +35,9 @@ pub struct Context {
 pub struct Hazard {
     /// The check of `doctor` that it belongs to.
     pub check: &'static str,
-    /// Of its Event.
+    /// The reason of its Event.
     pub reason: &'static str,
-    /// Traffic fails for certain, as against only for some uses.
+    /// Some traffic is certain to fail. Otherwise that depends on how the node is used.
     pub is_failure: bool,
     pub message: String,
     pub remedy: &'static str,
@@ -61,7 +61,7 @@ pub fn find(facts: &Facts, context: &Context) -> Vec<Hazard> {
             "--routing direct sends outside clients straight into this node's pods. NetworkPolicy, the node's firewall \
              and pods' bandwidth limits do not apply to them"
                 .into(),
-            "use --routing auto if any of those must",
+            "use --routing auto if you rely on any of those",
         ));
     }
     if facts.ipsec.exist {
@@ -69,7 +69,8 @@ pub fn find(facts: &Facts, context: &Context) -> Vec<Hazard> {
             "routing",
             "IPsecPolicies",
             "the node has IPsec policies. shunt cannot serve a client that reaches the node through one: it drops the \
-             replies (ipsec-policy) rather than send them in clear. DSR falls back on SNAT where a policy covers the backend"
+             replies (ipsec-policy) rather than send them unencrypted. DSR falls back on SNAT where a policy \
+              covers the backend"
                 .into(),
             "for such clients, use a route-based VPN (an xfrm interface), or leave them to kube-proxy with --mode \
              coexist --external-path kernel",
@@ -93,7 +94,12 @@ fn devices(facts: &Facts, context: &Context) -> Vec<Hazard> {
     });
     let without_xdp = context.xdp_errors.iter().map(|(device, reason)| {
         let message = format!("shunt cannot use XDP on {device}: {reason}");
-        warning("devices", "NoXDP", message, "its packets are served by TC, as without --xdp")
+        warning(
+            "devices",
+            "NoXDP",
+            message,
+            "nothing needs fixing: the TC programs serve this device, as they do without --xdp",
+        )
     });
     unattached.chain(strict).chain(without_xdp).collect()
 }
@@ -117,8 +123,8 @@ fn filters_ahead(facts: &Facts) -> Vec<Hazard> {
         let hooks = some_of(hooks, 3);
         let message =
             format!("{name} runs before shunt on {hooks}: a packet that it accepts or redirects is not translated");
-        let remedy =
-            "give it a priority of 3 or more; a running agent moves ahead only of BPF programs and u32 filters";
+        let remedy = "give that filter a priority of 3 or more; the agent can move itself ahead only of BPF \
+         programs and u32 filters";
         warning("tc-filters", "FilterAhead", message, remedy)
     };
     ahead.into_iter().map(describe).collect()
@@ -128,7 +134,12 @@ fn firewall(facts: &Facts, context: &Context) -> Vec<Hazard> {
     let mut hazards = Vec::new();
     if let Some(error) = &facts.firewall.error {
         let message = format!("shunt cannot tell whether the firewall lets Service traffic through: {error}");
-        hazards.push(warning("firewall", "FirewallUnreadable", message, "check that it has the capability NET_ADMIN"));
+        hazards.push(warning(
+            "firewall",
+            "FirewallUnreadable",
+            message,
+            "check that shunt has the capability NET_ADMIN",
+        ));
     }
     if let Some(error) = &context.nftables_error {
         let message = format!("cannot add the nftables rule that the node's firewall or IPsec policies need: {error}");
@@ -157,7 +168,8 @@ fn firewall(facts: &Facts, context: &Context) -> Vec<Hazard> {
                 "{chain} assigns a conntrack helper, such as TFTP or FTP, but shunt does not translate the extra \
                  connections that a helper expects"
             ),
-            "run such a server with hostNetwork or a hostPort, or leave its Service to kube-proxy with --service-proxy-name",
+            "run such a server with hostNetwork or a hostPort, or leave its Service to kube-proxy with \
+             --service-proxy-name",
         ));
     }
     hazards
@@ -169,14 +181,17 @@ fn users_of_kube_proxy(facts: &Facts) -> impl Iterator<Item = Hazard> {
             "kube-proxy-rules",
             "NeedsKubeMarkMasq",
             format!("{chain} jumps to KUBE-MARK-MASQ, which masquerades nothing once kube-proxy's rules are gone"),
-            "have the program that wrote it masquerade by itself; for portmap, remove externalSetMarkChain",
+            "have the program that wrote this rule use a masquerade rule of its own; for portmap, remove \
+             externalSetMarkChain",
         )
     });
     let calico = facts.firewall.has_calico_table.then(|| {
         warning(
             "kube-proxy-rules",
             "CalicoDetectsKubeProxy",
-            "Calico runs in nftables mode. If it chose that by kube-proxy's rules, it turns to iptables once they are gone".into(),
+            "Calico runs in nftables mode. If it chose that mode by detecting kube-proxy's nftables rules, it \
+             will switch to iptables once they are gone"
+                .into(),
             "set nftablesMode: Enabled in its FelixConfiguration, or linuxDataplane: Nftables in its Installation",
         )
     });

@@ -13,10 +13,10 @@ pub struct Places {
     /// The cgroup v2 folder whose sockets are balanced [default: the cgroup2 mount]
     #[arg(long, global = true, value_name = "DIR", env = "SHUNT_CGROUP_ROOT")]
     pub cgroup_root: Option<PathBuf>,
-    /// The bpffs mount that keeps maps and links alive
+    /// The bpffs mount where shunt pins its maps and programs, so that they outlive the agent
     #[arg(long, global = true, value_name = "DIR", env = "SHUNT_BPF_ROOT", default_value = "/sys/fs/bpf")]
     pub bpf_root: PathBuf,
-    /// The folder for locks, names and the local API's socket
+    /// The folder for the agent's lock, its status files and the gRPC API's socket
     #[arg(long, global = true, value_name = "DIR", env = "SHUNT_RUN_DIR", default_value = "/run/shunt")]
     pub run_dir: PathBuf,
 }
@@ -36,10 +36,10 @@ pub fn scope(proxy_name: Option<&str>) -> String {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
-    /// Also serve kube-proxy's ports
+    /// kube-proxy is being replaced: shunt also serves its health and metrics ports
     #[default]
     Replace,
-    /// Leave kube-proxy's ports and sysctls alone
+    /// kube-proxy keeps running: shunt leaves its ports and the conntrack sysctls alone
     Coexist,
 }
 
@@ -53,14 +53,14 @@ pub enum SocketLb {
     All,
     /// Sockets of the node only; pods take the packet path, as sidecars need
     Host,
-    /// Everything takes the packet path
+    /// No sockets: shunt translates the packets of every client
     Off,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ConnectedUdp {
-    /// `socket` for a named proxy in coexist mode, otherwise `packet`
+    /// `socket` with both --mode coexist and --service-proxy-name, otherwise `packet`
     #[default]
     Auto,
     /// Translate packets, so that a socket follows a replaced backend
@@ -75,7 +75,7 @@ pub enum ExternalPath {
     /// shunt serves outside clients
     #[default]
     Bpf,
-    /// kube-proxy and the host firewall keep outside clients (needs coexist mode)
+    /// kube-proxy serves outside clients, behind the host firewall (needs --mode coexist)
     Kernel,
 }
 
@@ -87,7 +87,7 @@ pub enum Routing {
     Auto,
     /// Every packet crosses the stack, as under kube-proxy
     Stack,
-    /// As auto, and outside clients go straight into local pods too, past NetworkPolicy and the firewall
+    /// As auto, and outside clients also go straight into local pods, which bypasses NetworkPolicy and the firewall
     Direct,
 }
 
@@ -146,28 +146,28 @@ pub struct NodePortAddresses {
 #[derive(Args, Clone, Copy, Debug, Default)]
 #[command(next_help_heading = "Map sizes (defaults follow the node's memory and cores)")]
 pub struct SizeOverrides {
-    /// Frontends: each address, port and protocol of each Service
+    /// The most frontends. Each address, port and protocol of a Service is one
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_frontends: Option<u32>,
-    /// Backends: each endpoint of each Service port
+    /// The most backends. Each endpoint of each Service port is one
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_backends: Option<u32>,
-    /// Source ranges of all load-balancer frontends
+    /// The most loadBalancerSourceRanges, over all Services
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_source_ranges: Option<u32>,
     /// Memory for the lookup tables of Maglev and weights, of which one Service may use an eighth
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     pub max_table_memory: Option<u32>,
-    /// TCP and SCTP flows in conntrack. Closed and unanswered ones make room for new ones
+    /// The most TCP and SCTP flows in shunt's conntrack. When it is full, closed and unanswered flows are evicted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_tcp_flows: Option<u32>,
-    /// UDP flows in conntrack. Finished and unanswered ones make room for new ones
+    /// The most UDP flows in shunt's conntrack. When it is full, finished and unanswered flows are evicted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_udp_flows: Option<u32>,
-    /// How many of each of those may be unanswered; the oldest make room for the newest
+    /// The most unanswered flows, for TCP and for UDP each. Beyond that, the oldest are evicted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
     pub max_new_flows: Option<u32>,
-    /// Clients remembered for session affinity; the oldest make room for the newest
+    /// The most clients remembered for session affinity. Beyond that, the oldest are evicted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
     pub max_affinity: Option<u32>,
 }

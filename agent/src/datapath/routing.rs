@@ -22,7 +22,7 @@ pub fn reason_for_stack(facts: &Facts, choice: Routing) -> Option<&'static str> 
         (choice == Routing::Stack, "--routing stack asks for it"),
         (facts.ipsec.exist, "the node has IPsec policies"),
         (facts.rules.mark_mask != 0, "the node has routing rules that test packet marks"),
-        (facts.rules.test_sockets, "the node has routing rules for its own sockets"),
+        (facts.rules.test_sockets, "the node has routing rules for its own sockets (uidrange, oif or iif lo)"),
     ];
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
@@ -38,7 +38,7 @@ pub fn describe(reason_for_stack: Option<&str>, choice: Routing) -> String {
     }
 }
 
-/// Without the flags that depend on shunt's nftables rules.
+/// The routing settings for the programs, except the flags that depend on shunt's nftables rules.
 pub fn decide(facts: &Facts, choice: Routing) -> routing::Routing {
     let mark_mask = facts.rules.mark_mask;
     // A packet that enters the stack again passes the prerouting hook, and no output hook.

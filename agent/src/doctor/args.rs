@@ -14,10 +14,10 @@ pub struct DoctorArgs {
     /// Where kube-proxy answers health checks
     #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:10256")]
     pub(super) kube_proxy_address: SocketAddr,
-    /// For people or for programs
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t)]
     pub(super) output: Format,
-    /// The agent with this name [default: the unnamed one, or else the only one]
+    /// Check the agent that was started with this --service-proxy-name [default: the unnamed one, or else the only one]
     #[arg(long, value_name = "NAME", value_parser = parse::proxy_name)]
     pub(super) service_proxy_name: Option<String>,
     #[command(flatten)]

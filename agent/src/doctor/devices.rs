@@ -52,8 +52,11 @@ pub fn coverage(node: &Node) -> Findings {
     })?;
     for ip in cluster_ips.into_values().filter(|&ip| network.device_towards(ip).is_none()) {
         findings.push(Finding::warning(
-            format!("the node has no route to ClusterIPs such as {ip}, which its own connected UDP and SCTP need"),
-            "add a default route, or one for the Service range by the uplink",
+            format!(
+                "the node has no route to ClusterIPs such as {ip}, so connected UDP and SCTP sockets on the \
+             node cannot reach them"
+            ),
+            "add a default route, or a route for the Service range through the node's main interface",
         ));
     }
     let attached = network.claimed()?.into_iter().filter(|&index| network.attachment(index).is_some()).count();
@@ -64,7 +67,7 @@ fn is_up(link: &&Link) -> bool {
     link.flags.contains(LinkFlags::Up)
 }
 
-/// Those that run before shunt's are hazards.
+/// Lists the programs that run after shunt's. `hazards` reports those that run before.
 pub fn foreign_programs(node: &Node) -> Findings {
     let facts = node.facts()?;
     // By name: a CNI puts the same program on every pod's device.
@@ -79,8 +82,12 @@ pub fn foreign_programs(node: &Node) -> Findings {
     let describe = |(name, hooks)| {
         let hooks = some_of(hooks, 3);
         Finding::warning(
-            format!("{name} is on {hooks}: after shunt it sees translated packets, and none that shunt redirects"),
-            "if it balances Services itself, or must see their addresses, leave the device to it with --exclude-devices",
+            format!(
+                "{name} is on {hooks}: it runs after shunt, so it sees packets after DNAT, and does not see those \
+                 that shunt redirects"
+            ),
+            "if that program balances Services itself, or must see their addresses, name the device in \
+             --exclude-devices",
         )
     };
     or_else_ok(after.into_iter().map(describe).collect(), "no other TC program or filter")

@@ -49,7 +49,7 @@ pub fn handshakes(node: &Node) -> Findings {
         return Ok(vec![Finding::skipped("DSR is not in use here")]);
     }
     let now = maps::now();
-    // A filter goes by source address, and lets a node's own pass.
+    // Count for each frontend address, because an anti-spoofing filter may drop one source and pass another.
     let mut tallies = BTreeMap::<(Path, IpAddr), Tally>::new();
     for flow in flows::read(&agent.maps)? {
         let path = flow.client.rule.path;
@@ -71,16 +71,26 @@ pub fn handshakes(node: &Node) -> Findings {
     let mut findings = Vec::new();
     if let Some((handshakes, ips)) = failing(Path::DSR_BACKEND) {
         findings.push(Finding::failure(
-            format!("replies from {ips} leave this node but do not reach the clients ({handshakes} stuck, none done)"),
-            "let nodes send from that address (a cloud's source/destination check, a router's reverse-path filter), \
+            format!(
+                "replies from {ips} leave this node but do not reach the clients ({handshakes} stuck, none \
+             completed)"
+            ),
+            "let nodes send from that address (turn off the cloud's source/destination check or the router's \
+             reverse-path filter), \
              or use --forwarding snat",
         ));
     }
     if let Some((handshakes, ips)) = failing(Path::DSR_ENTRY) {
         let port = config.dsr_port.number();
         findings.push(Finding::warning(
-            format!("clients of {ips} were sent on to other nodes and heard nothing ({handshakes} stuck, none done)"),
-            format!("run `shunt doctor` on a backend's node; if that sees no DSR, allow UDP port {port} between nodes"),
+            format!(
+                "clients of {ips} were forwarded to other nodes with DSR and heard nothing back ({handshakes} \
+             stuck, none completed)"
+            ),
+            format!(
+                "run `shunt doctor` on a backend's node; if it finds no DSR connection there, allow UDP port \
+             {port} between nodes"
+            ),
         ));
     }
     let completed: usize = tallies.values().map(|tally| tally.completed).sum();
@@ -89,7 +99,7 @@ pub fn handshakes(node: &Node) -> Findings {
         findings
             .push(Finding::skipped("no recent DSR connection to judge by: connect from outside, and run this again"));
     }
-    or_else_ok(findings, format!("{} lately heard a reply", plural(completed, "DSR client")))
+    or_else_ok(findings, format!("{} recently received a reply", plural(completed, "DSR client")))
 }
 
 fn merging_uplinks(node: &Node, node_ips: [IpAddr; 2]) -> impl Iterator<Item = Finding> {
@@ -99,7 +109,7 @@ fn merging_uplinks(node: &Node, node_ips: [IpAddr; 2]) -> impl Iterator<Item = F
         let is_on = |offload: &&str| active.iter().any(|one| one == offload);
         let offload = ["rx-udp-gro-forwarding", "rx-gro-list"].into_iter().find(is_on).filter(|_| is_on(&"rx-gro"))?;
         Some(Finding::warning(
-            format!("{offload} on {name} can merge encapsulated packets, which shunt cannot take apart"),
+            format!("{offload} on {name} can merge encapsulated packets, which shunt then cannot decapsulate"),
             format!("ethtool -K {name} {offload} off"),
         ))
     })

@@ -31,13 +31,14 @@ pub fn bypassed(node: &Node) -> Findings {
     let (ruleset, targets) = (node.ruleset()?, targets(node)?);
     let before_dnat = (
         Hook::BeforeDnat,
-        "can drop traffic to a frontend, but shunt translates it first",
+        "can drop traffic to a NodePort or load-balancer address, but shunt does DNAT before netfilter, so such a \
+         rule no longer matches",
         "use loadBalancerSourceRanges, NetworkPolicy or a firewall before the node; or keep these rules in force with \
          --mode coexist --external-path kernel",
     );
     let forward = (
         Hook::Forward,
-        "can drop forwarded clients, but shunt sends those for other nodes' backends past it",
+        "can drop forwarded traffic, but outside traffic for a backend on another node skips that chain",
         "run shunt with --routing stack",
     );
     let skips_stack = routing::reason_for_stack(node.facts()?, node.context().routing).is_none();
@@ -100,7 +101,7 @@ fn is_the_hosts(chain: &Chain, hook: Hook) -> bool {
     !(chain.is_kubernetes() || hook == Hook::Forward && chain.name.starts_with("cali-"))
 }
 
-/// As against hygiene, such as dropping invalid packets or those that fail a reverse-path test.
+/// Whether the rule keeps clients out. Other rules only drop invalid packets or those that fail a reverse-path test.
 fn is_access_control(rule: &Rule, hook: Hook) -> bool {
     let names_a_destination = hook == Hook::BeforeDnat && (rule.ports.is_some() || rule.destination.is_some());
     names_a_destination

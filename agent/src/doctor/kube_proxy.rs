@@ -20,7 +20,9 @@ pub fn presence(node: &Node) -> Findings {
     let mode = node.report().map(|report| report.mode);
     let finding = match (node.kube_proxy, mode) {
         (Answer::Healthy, Some(Mode::Replace)) if !is_draining => Finding::warning(
-            format!("kube-proxy answers at {at}, so the agent waits for its ports"),
+            format!(
+                "kube-proxy answers at {at}, so shunt, which is in replace mode, waits for its ports to become free"
+            ),
             "stop kube-proxy, or run shunt with --mode coexist",
         ),
         (Answer::Healthy, None) => Finding::ok("kube-proxy is running: start shunt with --mode coexist"),
@@ -30,19 +32,22 @@ pub fn presence(node: &Node) -> Findings {
             if is_draining {
                 "start kube-proxy, or run `shunt drain --undo`"
             } else {
-                "start kube-proxy, or drop --external-path"
+                "start kube-proxy, or run shunt without --external-path kernel"
             },
         ),
         (Answer::Unhealthy, _) => Finding::warning(
             format!("kube-proxy is unhealthy at {at}, or has not finished its first sync"),
-            "read its log, or remove it",
+            "read kube-proxy's log, or remove kube-proxy",
         ),
         (Answer::Nobody, Some(Mode::Coexist)) if !is_named => Finding::warning(
-            format!("nobody answers at {at}: in coexist mode, load balancers' health checks are kube-proxy's job"),
+            format!(
+                "nobody answers at {at}: in coexist mode, shunt relies on kube-proxy to answer load balancers' \
+                 health checks"
+            ),
             "start kube-proxy, or run shunt with --mode replace",
         ),
-        (Answer::Shunt, _) => Finding::ok(format!("shunt answers in its place at {at}")),
-        (Answer::Nobody, _) => Finding::ok(format!("none at {at}")),
+        (Answer::Shunt, _) => Finding::ok(format!("shunt answers in kube-proxy's place at {at}")),
+        (Answer::Nobody, _) => Finding::ok(format!("no kube-proxy answers at {at}")),
     };
     Ok(vec![finding])
 }

@@ -42,7 +42,7 @@ Examples:
   shunt doctor --kubeconfig ~/.kube/config     Before installing: also try these credentials
   shunt doctor -o json | jq '.findings[] | select(.level != \"ok\")'
 
-Exit status: 0, or 3 if a check fails (with --strict, or warns); 1 on error.";
+Exit status: 0 if no check fails, 3 if one does, 1 on error. With --strict, a warning counts as a failure.";
 
 type Check = fn(&Node) -> Findings;
 
@@ -80,7 +80,7 @@ pub fn doctor(args: &DoctorArgs, places: &Places) -> Result<ExitCode> {
         places,
         state,
     };
-    // Also beside kube-proxy, name what will break once it has gone.
+    // Even while kube-proxy runs, report what will break once it has been removed.
     let context = hazards::Context { has_kube_proxy: node.state.proxy_name().is_some(), ..node.context() };
     let hazards = node.facts().map(|facts| hazards::find(facts, &context)).unwrap_or_default();
     let run = |(check, look): (_, Check)| {

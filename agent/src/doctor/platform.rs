@@ -64,7 +64,10 @@ pub fn cgroup(node: &Node) -> Findings {
     };
     let is_empty = fs::read_to_string(root.join("cgroup.events")).is_ok_and(|events| events.contains("populated 0"));
     Ok(vec![if is_empty {
-        Finding::warning(format!("no process is in or below {}, so no socket meets the hooks", root.display()), remedy)
+        Finding::warning(
+            format!("no process is in or below {}, so shunt's socket hooks see no connections", root.display()),
+            remedy,
+        )
     } else {
         Finding::ok(format!("cgroup v2 at {}", root.display()))
     }])

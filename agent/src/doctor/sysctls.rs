@@ -34,7 +34,7 @@ fn families(node: &Node) -> Result<(bool, bool)> {
 
 pub fn forwarding_and_ports(node: &Node) -> Findings {
     let (mut findings, (v4, v6)) = (Vec::new(), families(node)?);
-    let effect = "so packets cannot go on to a backend";
+    let effect = "so the node cannot forward packets to a backend";
     for (is_used, name) in [(v4, "ipv4/ip_forward"), (v6, "ipv6/conf/all/forwarding")] {
         if is_used && is_off(name) {
             let name = format!("net.{}", name.replace('/', "."));
@@ -52,7 +52,7 @@ pub fn forwarding_and_ports(node: &Node) -> Findings {
     let node_ports =
         config(node)?.map_or(PortRange::EMPTY, |config| config.node_ports).hull(super::firewall::NODE_PORTS);
     findings.extend(port_overlap(node_ports));
-    or_else_ok(findings, "forwarding is on, and sockets keep off the NodePorts")
+    or_else_ok(findings, "forwarding is on, and no ephemeral port is in the NodePort range")
 }
 
 /// The programs would take the first reply to such a UDP socket for a client's packet.
@@ -69,7 +69,10 @@ fn port_overlap(node_ports: PortRange) -> Option<Finding> {
     let mut shared = first.max(node_ports.first)..=last.min(node_ports.last);
     shared.any(|port| !reserved.iter().any(|range| range.contains(&port))).then(|| {
         Finding::warning(
-            format!("sockets get ports from {first} to {last}, so a reply to one can be taken for a NodePort's client"),
+            format!(
+                "the ephemeral ports, {first} to {last}, overlap the NodePorts, so shunt can mistake a reply \
+             to a local UDP socket for a new client of a NodePort"
+            ),
             format!("add {}-{} to net.ipv4.ip_local_reserved_ports", node_ports.first, node_ports.last),
         )
     })
@@ -97,7 +100,7 @@ pub fn bridges(node: &Node) -> Findings {
             }
             Some(_) => continue,
         };
-        let effect = "netfilter sees only one direction of a packet-path flow between two pods";
+        let effect = "netfilter sees only one direction when shunt translates packets between two pods";
         findings.push(Finding::warning(format!("{cause}, so {effect} on {}", some_of(&bridges, 3)), remedy));
     }
     or_else_ok(findings, format!("netfilter sees the traffic on {}", some_of(&bridges, 3)))
