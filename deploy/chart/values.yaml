@@ -6,29 +6,43 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# replace: kube-proxy is gone, and shunt serves its ports. coexist: kube-proxy still runs.
+# replace: kube-proxy is gone or about to go, and shunt takes over its health and metrics ports.
+# coexist: kube-proxy keeps running beside shunt, as during a migration.
 mode: replace
-# The API server's own addresses, such as https://192.0.2.1:6443. Replace mode needs at least one.
+# The API server's own addresses, such as [https://192.0.2.1:6443]. Replace mode needs at least one, because without
+# kube-proxy the `kubernetes` Service does not work until shunt has started.
 apiServers: []
-# The range of all pods' addresses, one for each family, separated by a comma.
+# The range of all pods' addresses, such as 10.244.0.0/16. For dual stack, two ranges with a comma between.
 clusterCIDR: ""
-# Serve only Services with this value of the service.kubernetes.io/service-proxy-name label.
+# Serve only Services with this value of the service.kubernetes.io/service-proxy-name label. Empty means the
+# Services that do not have that label.
 serviceProxyName: ""
 
-# Each is the flag of the same name. Empty means the flag's default.
+# From here to podDeviceWait, each value sets the agent's flag of the same name, and an empty one leaves the flag's
+# default. See docs/configuration.md.
+
+# How outside traffic reaches a backend on another node: snat (the default), dsr, or hybrid, which is DSR for TCP only.
 forwarding: ""
+# How a backend is chosen: random (the default), round-robin, least-connections, source-hash or maglev.
 algorithm: ""
+# Whose connections get their backend inside connect(): auto (the default), all, host or off.
 socketLB: ""
+# Where connected UDP sockets are translated: auto (the default), packet or socket.
 connectedUDP: ""
+# Who serves outside clients: bpf (the default) for shunt, or kernel for kube-proxy. kernel needs coexist mode.
 externalPath: ""
+# Whether packets cross the node's network stack: auto (the default), stack or direct. With direct, NetworkPolicy does
+# not apply to outside clients.
 routing: ""
-# Forward established outside flows from the NIC's driver, where it has native XDP.
+# Forward outside clients' established flows in the NIC's driver, if it has native XDP.
 xdp: false
 # Steer new TCP connections away from backends that refuse them or do not answer. See docs/failover.md.
 failover: true
 # Export metrics for each Service, and for up to 1,000 backends.
 serviceMetrics: false
+# text (the default) or json.
 logFormat: ""
+# error, warn, info (the default), debug or trace.
 logLevel: ""
 # Which externalIPs of Services are served: [all], [none], or ranges such as [203.0.113.0/24]. Empty means all, unless
 # kubeProxyConfig turns the feature gate AllowServiceExternalIPs off.
@@ -36,37 +50,42 @@ externalIPs: []
 # Where to look for a service mesh's control plane, on a kernel without BTF. Empty means istio-system, linkerd,
 # kuma-system and consul.
 meshNamespaces: []
-# Before Linux 6.6, how long an idle new pod's device is left free for the CNI bandwidth plugin. Empty means 2m. Set it
-# to 0s if no pod has bandwidth annotations.
+# Before Linux 6.6, how long to wait before attaching to a new pod that has sent nothing, so that the CNI bandwidth
+# plugin can go first. Empty means 2m. Set it to 0s if no pod has bandwidth annotations.
 podDeviceWait: ""
+
 # Any other flags of `shunt run`, such as --exclude-devices=docker0.
 extraArgs: []
 
 loadBalancer:
   # Give LoadBalancer Services addresses from these ranges, such as [192.168.1.240-192.168.1.250], and announce them on
   # the local network. [nodes] gives them the nodes' own addresses. Empty means off. See docs/load-balancer.md.
+  # With a pool, the agents may also write the status of Services, and Leases in this release's namespace.
   pool: []
 
 # Fields of a KubeProxyConfiguration. Replace mode sets the conntrack sysctls as kube-proxy does, to its defaults unless
 # `conntrack` here says otherwise. For example, `conntrack: {maxPerCore: 0}` leaves nf_conntrack_max alone.
 kubeProxyConfig: {}
 
-# Probes and metrics. Two releases on one node need different ports.
+# The port on each node for the pod's probes and for metrics. Two releases on one node need different ports.
 statusPort: 10266
 
 podMonitor:
-  # Needs the Prometheus operator. Opens the status port on all of the node's addresses.
+  # Create a PodMonitor for the Prometheus operator. This opens statusPort on all of the node's addresses.
   enabled: false
   interval: 30s
   labels: {}
 
-# On the host.
+# Where these are on the nodes.
 hostPaths:
   # The cgroup v2 mount: /sys/fs/cgroup/unified on a host that also has cgroup v1.
   cgroup: /sys/fs/cgroup
+  # The BPF file system, where shunt pins its maps and programs. It must be mounted already.
   bpffs: /sys/fs/bpf
+  # A folder for the agent's lock, its status files and its API socket.
   run: /run/shunt
-  # Where the container runtime mounts pods' network namespaces. Used only if connected UDP is translated at connect.
+  # Where the container runtime mounts pods' network namespaces. Used only with connectedUDP=socket, or with a
+  # serviceProxyName in coexist mode.
   netns: /run/netns
 
 # A second DaemonSet, which removes the rules that a stopped kube-proxy has left on each node. See docs/migration.md.
@@ -76,7 +95,8 @@ removeKubeProxy:
   # How long each node waits for connections that need those rules, as IPVS's do. Those still open then break.
   timeout: 10m
 
-# Run `shunt cleanup` on every node in place of the agent: the first half of uninstalling.
+# Run `shunt cleanup` on every node in place of the agent. Set this before `helm uninstall`, which would otherwise leave
+# shunt's programs in the kernel. Services stop working unless kube-proxy has taken over.
 cleanup: false
 
 resources:
@@ -91,4 +111,5 @@ tolerations:
 affinity: {}
 podAnnotations: {}
 podLabels: {}
+# How many agents restart at a time during an upgrade. Traffic goes on while an agent restarts.
 maxUnavailable: 1
