@@ -29,6 +29,8 @@ jobs:
         with:
           # The upgrade tests build the last release from the history.
           fetch-depth: 0
+      # The container's user does not own the checkout, so git would refuse to read that history.
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: actions/cache@v4
         with:
           key: ${{ runner.arch }}-${{ hashFiles('**/Cargo.lock') }}
