@@ -110,7 +110,8 @@ spec:
             capabilities:
               drop: [ALL]
               # The kernel asks for SYS_ADMIN to open programs and links by id.
-              # Before Linux 6.6, NET_RAW lets the agent see a new pod's first packet, which shows that the CNI is done.
+              # NET_RAW lets the agent send ARP for the load-balancer pool. Before Linux 6.6 it also lets it see a new pod's first
+              # packet, which shows that the CNI is done.
               add: [BPF, NET_ADMIN, NET_RAW, PERFMON, SYS_ADMIN]
             seLinuxOptions:
               type: spc_t
