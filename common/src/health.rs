@@ -256,7 +256,7 @@ impl Survey {
         let concerns_the_same_clients = other.has_other_clients != 0 || self.is_for_all_clients == 0;
         if other.keeps_failing(self.client) && concerns_the_same_clients {
             self.ejected += other.is_ejected() as u32;
-        // If it was failing too when the suspect last did, whatever it has recovered from may be over for both.
+        // One that recovered after the suspect's last failure may have shared its outage, so it does not count.
         } else if other.recovered_at == 0 || time::since(other.recovered_at, now) > time::since(self.failed_at, now) {
             self.working += 1;
         }

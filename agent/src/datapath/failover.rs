@@ -22,7 +22,7 @@ const REPORT_DELAY: Duration = Duration::from_secs(3);
 const QUIET: Duration = Duration::from_secs(600);
 
 /// Forgets the failures of endpoints that have become ready again.
-pub fn pardon(maps: &Maps, readmitted: &[MemberKey]) -> Result<()> {
+pub fn forget_failures(maps: &Maps, readmitted: &[MemberKey]) -> Result<()> {
     for backend in readmitted {
         // Only the programs can change a record without losing a count, so it goes whole.
         if maps.health.get(backend)?.is_some_and(|health| health.failures != 0) {

@@ -112,7 +112,7 @@ pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
     args.common.output.print(&listing, |listing| render(&listing.flows))?;
     pods.note_what_is_missing();
     if listing.flows.is_empty() && args.common.output == Format::Table {
-        output::note("sockets that a hook connected straight to a backend have no flow; `shunt monitor` shows them");
+        output::note("most pods' connections need no NAT and are not listed; `shunt monitor` shows them");
     }
     Ok(ExitCode::SUCCESS)
 }

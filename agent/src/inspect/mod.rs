@@ -31,7 +31,7 @@ pub struct CommonArgs {
     /// The agent with this name [default: the unnamed one, or else the only one]
     #[arg(long, value_name = "NAME", value_parser = parse::proxy_name)]
     service_proxy_name: Option<String>,
-    /// For people or for programs
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t)]
     output: output::Format,
 }

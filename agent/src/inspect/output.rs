@@ -54,7 +54,6 @@ pub fn optional(text: Option<impl Display>) -> Cell {
     text.map(cell).filter(|cell| !cell.text.is_empty()).unwrap_or_else(|| cell("-"))
 }
 
-/// `1 flow`, `2 flows`.
 /// How JSON spells a variant, so that tables use the same word.
 pub fn word(variant: impl Serialize) -> String {
     serde_json::to_value(variant).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()

@@ -204,7 +204,7 @@ impl Status {
             pool.trouble.iter().for_each(|trouble| add(trouble.clone(), remedy));
             pool.addresses.iter().filter_map(Announcement::describe_conflict).for_each(|one| add(one, CONFLICT_REMEDY));
         }
-        // The other two make room by themselves.
+        // `new_flows` and `affinity` evict their oldest entries, so they are never full.
         for (name, usage) in self.maps.iter().filter(|(name, _)| !["new_flows", "affinity"].contains(name)) {
             if let Some(percent) = usage.percent().filter(|&percent| percent >= NEARLY_FULL_PERCENT) {
                 add(format!("the map {name} is {percent}% full"), &format!("raise --max-{}", name.replace('_', "-")));

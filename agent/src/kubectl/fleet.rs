@@ -146,11 +146,14 @@ impl Fleet {
 }
 
 impl Agent {
-    /// The chart's other pods remove kube-proxy's rules, or shunt itself.
+    /// The chart's other pods remove kube-proxy's rules, or shunt itself. Any tenant can copy the labels, but only a
+    /// trusted one can join the node's network.
     fn of(pod: DynamicObject) -> Option<Self> {
         let spec = &pod.data["spec"];
         let container = spec["containers"].as_array()?.iter().find(|container| container["name"] == CONTAINER)?;
-        let is_agent = container["args"][0] != "cleanup" && pod.metadata.deletion_timestamp.is_none();
+        let is_agent = spec["hostNetwork"] == true
+            && container["args"][0] != "cleanup"
+            && pod.metadata.deletion_timestamp.is_none();
         Some(Self { node: spec["nodeName"].as_str().filter(|_| is_agent)?.into(), pod })
     }
 }
@@ -158,4 +161,22 @@ impl Agent {
 /// The worst of the nodes' exit statuses, of which an error is the worst.
 pub fn exit_status(answers: &[Answer]) -> u8 {
     answers.iter().map(|answer| answer.exit_status).max_by_key(|&status| (status == 1, status)).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tenants_pod_with_the_same_labels_is_no_agent() {
+        let node_of = |host_network: bool, command: &str| {
+            let containers = json!([{ "name": CONTAINER, "args": [command] }]);
+            let spec = json!({ "nodeName": "n1", "hostNetwork": host_network, "containers": containers });
+            Agent::of(serde_json::from_value(json!({ "metadata": {}, "spec": spec })).unwrap()).map(|agent| agent.node)
+        };
+        assert_eq!(node_of(true, "run").as_deref(), Some("n1"));
+        assert_eq!([node_of(false, "run"), node_of(true, "cleanup")], [None, None]);
+    }
 }

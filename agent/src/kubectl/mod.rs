@@ -53,7 +53,7 @@ pub struct Cli {
 
 #[derive(Args, Debug)]
 struct Output {
-    /// For people or for programs
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t)]
     output: Format,
 }
@@ -78,7 +78,7 @@ enum Command {
         /// The client: a pod as [NAMESPACE/]NAME, an IP address, `pod`, `node` or `outside`
         #[arg(long, value_name = "CLIENT")]
         from: Option<String>,
-        /// The socket hooks cannot see the client, as with a VM or a sandboxed pod
+        /// Assume a client that cannot be balanced at the socket, such as a VM or a sandboxed pod
         #[arg(long)]
         packet_path: bool,
         #[command(flatten)]

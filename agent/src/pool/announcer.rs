@@ -36,7 +36,7 @@ pub struct Announcer {
     wires: HashMap<u32, Wire>,
     /// Every address, whether or not this node is in its subnet.
     addresses: BTreeMap<IpAddr, Announcement>,
-    seats: BTreeMap<IpAddr, Seat>,
+    contests: BTreeMap<IpAddr, Contest>,
     /// Each member's name, by its MACs.
     members: HashMap<Mac, String>,
     /// When another machine was last heard on each device.
@@ -47,8 +47,8 @@ pub struct Announcer {
     pub needs_api_witness: bool,
 }
 
-/// This node's part in one address.
-struct Seat {
+/// This node's part in the election for one address.
+struct Contest {
     uplink: Uplink,
     election: Election,
     /// Other nodes in the subnet.
@@ -56,7 +56,7 @@ struct Seat {
     foreign_since: Option<Instant>,
 }
 
-impl Seat {
+impl Contest {
     fn entry(&self) -> Announced {
         Announced { ifindex: self.uplink.ifindex, mac: self.uplink.interface.mac.into(), _pad: 0 }
     }
@@ -69,14 +69,14 @@ impl Seat {
 
 impl Announcer {
     pub fn new(node: String, map: Map<Addr, Announced>, heard: mpsc::Sender<Heard>) -> Self {
-        let (wires, addresses, seats, members, witnessed_at) = Default::default();
+        let (wires, addresses, contests, members, witnessed_at) = Default::default();
         Self {
             node,
             map,
             heard,
             wires,
             addresses,
-            seats,
+            contests,
             members,
             witnessed_at,
             api_seen_at: None,
@@ -86,7 +86,7 @@ impl Announcer {
 
     /// Follows a change of the cluster or of the node's devices.
     pub fn update(&mut self, cluster: &Cluster, uplinks: &[Uplink]) -> Result<()> {
-        let (now, mut old_seats) = (Instant::now(), std::mem::take(&mut self.seats));
+        let (now, mut old_contests) = (Instant::now(), std::mem::take(&mut self.contests));
         let interfaces =
             cluster.members.iter().flat_map(|member| member.interfaces.iter().map(move |one| (one, member)));
         self.members = interfaces.map(|(one, member)| (one.mac.into(), member.node.clone())).collect();
@@ -98,48 +98,48 @@ impl Announcer {
             self.addresses
                 .insert(ip, Announcement { address: ip, services, node: None, device, conflict: None, obstacle });
             let Some(uplink) = uplink else { continue };
-            let mut seat = match old_seats.remove(&ip).filter(|seat| seat.uplink == *uplink) {
-                Some(seat) => seat,
-                None => self.new_seat(ip, uplink, now)?,
+            let mut contest = match old_contests.remove(&ip).filter(|contest| contest.uplink == *uplink) {
+                Some(contest) => contest,
+                None => self.new_contest(ip, uplink, now)?,
             };
             // This node's Lease may be behind its device.
             let mac_of = |member: &&Member| match member.node == self.node {
                 true => Some(Mac::from(uplink.interface.mac)),
                 false => member.interface_for(ip).map(|one| one.mac.into()),
             };
-            seat.election.set_candidates(wanted.candidates.iter().filter_map(mac_of).collect(), now);
+            contest.election.set_candidates(wanted.candidates.iter().filter_map(mac_of).collect(), now);
             let others = cluster.members.iter().filter(|member| member.node != self.node);
-            seat.witnesses =
+            contest.witnesses =
                 others.filter_map(|member| member.interface_for(ip)).take(MOST_WITNESSES).copied().collect();
-            self.seats.insert(ip, seat);
+            self.contests.insert(ip, contest);
         }
-        self.wires.retain(|ifindex, _| self.seats.values().any(|seat| seat.uplink.ifindex == *ifindex));
-        for seat in self.seats.values() {
-            if let Entry::Vacant(wire) = self.wires.entry(seat.uplink.ifindex) {
-                wire.insert(Wire::open(seat.uplink.ifindex, &self.heard)?);
+        self.wires.retain(|ifindex, _| self.contests.values().any(|contest| contest.uplink.ifindex == *ifindex));
+        for contest in self.contests.values() {
+            if let Entry::Vacant(wire) = self.wires.entry(contest.uplink.ifindex) {
+                wire.insert(Wire::open(contest.uplink.ifindex, &self.heard)?);
             }
         }
         self.check()
     }
 
     /// An address that the programs are answering for stays here.
-    fn new_seat(&self, ip: IpAddr, uplink: &Uplink, now: Instant) -> Result<Seat> {
+    fn new_contest(&self, ip: IpAddr, uplink: &Uplink, now: Instant) -> Result<Contest> {
         let found = self.map.get(&ip.into())?;
         let election = Election::new(uplink.interface.mac.into(), found.is_some(), now);
-        let mut seat = Seat { uplink: uplink.clone(), election, witnesses: Vec::new(), foreign_since: None };
-        if found.is_some_and(|found| found != seat.entry()) {
-            self.map.put(&ip.into(), &seat.entry())?;
-            seat.election.announce_again(now);
+        let mut contest = Contest { uplink: uplink.clone(), election, witnesses: Vec::new(), foreign_since: None };
+        if found.is_some_and(|found| found != contest.entry()) {
+            self.map.put(&ip.into(), &contest.entry())?;
+            contest.election.announce_again(now);
         }
-        Ok(seat)
+        Ok(contest)
     }
 
     /// Makes the map and the elections agree. The programs remove an address when another machine announces it.
     pub fn check(&mut self) -> Result<()> {
         let mut stale: BTreeMap<IpAddr, _> =
             self.map.entries()?.into_iter().map(|(addr, _)| (addr.into(), addr)).collect();
-        for (ip, seat) in self.seats.iter_mut().filter(|(_, seat)| seat.election.is_mine) {
-            seat.election.is_mine = stale.remove(ip).is_some();
+        for (ip, contest) in self.contests.iter_mut().filter(|(_, contest)| contest.election.is_mine) {
+            contest.election.is_mine = stale.remove(ip).is_some();
         }
         for (ip, addr) in stale {
             self.map.delete(&addr)?;
@@ -154,16 +154,19 @@ impl Announcer {
             return Ok(());
         }
         self.witnessed_at.insert(ifindex, now);
-        let Some(seat) = self.seats.get_mut(&ip) else { return Ok(()) };
-        if message.kind == Kind::Question || seat.uplink.ifindex != ifindex || message.from == seat.entry().mac {
+        let Some(contest) = self.contests.get_mut(&ip) else { return Ok(()) };
+        if message.kind == Kind::Question || contest.uplink.ifindex != ifindex || message.from == contest.entry().mac {
             return Ok(());
         }
-        let (sender, was_mine) =
-            (Sender { mac: message.from, is_member: self.members.contains_key(&message.from) }, seat.election.is_mine);
-        let was_foreign = seat.election.answerer().is_some_and(|last| !last.is_member);
-        seat.foreign_since = (!sender.is_member).then(|| seat.foreign_since.filter(|_| was_foreign).unwrap_or(now));
-        seat.election.hear(sender, message.kind == Kind::Announcement, now);
-        if was_mine && !seat.election.is_mine {
+        let (sender, was_mine) = (
+            Sender { mac: message.from, is_member: self.members.contains_key(&message.from) },
+            contest.election.is_mine,
+        );
+        let was_foreign = contest.election.answerer().is_some_and(|last| !last.is_member);
+        contest.foreign_since =
+            (!sender.is_member).then(|| contest.foreign_since.filter(|_| was_foreign).unwrap_or(now));
+        contest.election.hear(sender, message.kind == Kind::Announcement, now);
+        if was_mine && !contest.election.is_mine {
             tracing::info!("{} has taken over {ip}", Hardware::from(message.from));
             self.map.delete(&message.subject)?;
         }
@@ -171,42 +174,46 @@ impl Announcer {
     }
 
     pub fn due_at(&self) -> Option<Instant> {
-        self.seats.values().map(|seat| seat.election.due_at).min()
+        self.contests.values().map(|contest| contest.election.due_at).min()
     }
 
     /// Takes every step that is due.
     pub fn step(&mut self) -> Result<()> {
-        let (now, mut has_claimed) = (Instant::now(), false);
-        for (&ip, seat) in self.seats.iter_mut().filter(|(_, seat)| seat.election.due_at <= now) {
-            let (ifindex, is_alone) = (seat.uplink.ifindex, seat.witnesses.is_empty());
+        let (now, mut has_claimed, mut outcome) = (Instant::now(), false, Ok(()));
+        for (&ip, contest) in self.contests.iter_mut().filter(|(_, contest)| contest.election.due_at <= now) {
+            let (ifindex, is_alone) = (contest.uplink.ifindex, contest.witnesses.is_empty());
             let witnessed_at =
                 self.witnessed_at.get(&ifindex).copied().max(self.api_seen_at).max(is_alone.then_some(now));
-            let step = seat.election.step(now, witnessed_at);
+            let step = contest.election.step(now, witnessed_at);
             let Some(wire) = self.wires.get(&ifindex) else { continue };
             match step {
-                Step::Ask(to) => wire.send(&seat.message(Kind::Question, ip, to)),
+                Step::Ask(to) => wire.send(&contest.message(Kind::Question, ip, to)),
                 Step::AskWithWitness { is_urgent } => {
-                    wire.send(&seat.message(Kind::Question, ip, BROADCAST));
-                    for witness in &seat.witnesses {
-                        wire.send(&seat.message(Kind::Question, witness.address.addr(), witness.mac.into()));
+                    wire.send(&contest.message(Kind::Question, ip, BROADCAST));
+                    for witness in &contest.witnesses {
+                        wire.send(&contest.message(Kind::Question, witness.address.addr(), witness.mac.into()));
                     }
                     self.needs_api_witness |= is_urgent;
                 }
                 Step::Claim => {
-                    self.map.put(&ip.into(), &seat.entry())?;
-                    wire.send(&seat.message(Kind::Announcement, ip, BROADCAST));
-                    tracing::info!("announcing {ip} on {}", seat.uplink.name);
+                    // A full map must not hold up the other addresses.
+                    if let Err(error) = self.map.put(&ip.into(), &contest.entry()) {
+                        (contest.election.is_mine, outcome) = (false, Err(error));
+                        continue;
+                    }
+                    wire.send(&contest.message(Kind::Announcement, ip, BROADCAST));
+                    tracing::info!("announcing {ip} on {}", contest.uplink.name);
                     has_claimed = true;
                 }
-                Step::Announce => wire.send(&seat.message(Kind::Announcement, ip, BROADCAST)),
+                Step::Announce => wire.send(&contest.message(Kind::Announcement, ip, BROADCAST)),
             }
         }
-        if has_claimed { announced::join_groups(&self.map) } else { Ok(()) }
+        if has_claimed { announced::join_groups(&self.map).and(outcome) } else { outcome }
     }
 
     pub fn report(&self) -> Vec<Announcement> {
         let describe = |(ip, known): (&IpAddr, &Announcement)| {
-            let Some(Seat { election, foreign_since, .. }) = self.seats.get(ip) else { return known.clone() };
+            let Some(Contest { election, foreign_since, .. }) = self.contests.get(ip) else { return known.clone() };
             let other = election.answerer().map(|other| (other.mac, self.members.get(&other.mac)));
             let is_lasting = foreign_since.is_some_and(|since| since.elapsed() >= CONFLICT_DELAY);
             Announcement {

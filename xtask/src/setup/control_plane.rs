@@ -36,7 +36,7 @@ enum Project {
 }
 
 pub const HELM: Tool =
-    Tool { name: "helm", version_args: &["version", "--short"], oldest: (3, 10), project: Project::Helm };
+    Tool { name: "helm", version_args: &["version", "--short"], oldest: (3, 12), project: Project::Helm };
 
 pub const ALL: &[Tool] = &[
     Tool { name: "etcd", version_args: &["--version"], oldest: (3, 4), project: Project::Etcd },

@@ -204,7 +204,11 @@ impl Datapath {
         let (node, planner, mut failed) = (&view.node().name, &backlog.planner, BTreeMap::new());
         for (name, flag) in planner.failed() {
             if !self.reporter.has_failed(name.as_str()) {
-                observer.warn(name, "MapFull", &format!("it does not fit in shunt's maps on {node}: raise {flag}"));
+                observer.warn(
+                    name,
+                    "MapFull",
+                    &format!("this Service does not fit in shunt's maps on {node}: raise {flag}"),
+                );
             }
             failed.insert(name.to_string(), (*flag).to_owned());
         }

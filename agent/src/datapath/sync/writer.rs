@@ -74,7 +74,7 @@ impl Writer {
         if plan.may_take_kernel_flows && self.is_serving() && self.options.mode == Mode::Coexist {
             self.inherit();
         }
-        failover::pardon(&self.maps, &plan.readmitted)?;
+        failover::forget_failures(&self.maps, &plan.readmitted)?;
         let result = plan.apply(&mut self.maps.services);
         // Another pod may get the address.
         self.maps.health.delete_all(&plan.removed_members())?;

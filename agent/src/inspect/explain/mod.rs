@@ -62,7 +62,7 @@ pub struct ExplainArgs {
     /// The client: an IP address, `pod`, `node` or `outside` [default: `pod` for a ClusterIP, otherwise `outside`]
     #[arg(long, value_name = "CLIENT", value_parser = client::origin)]
     from: Option<Origin>,
-    /// The socket hooks cannot see the client, as with a VM or a sandboxed pod
+    /// Assume a client that cannot be balanced at the socket, such as a VM or a sandboxed pod
     #[arg(long)]
     packet_path: bool,
     #[command(flatten)]

@@ -136,16 +136,16 @@ fn detail(endpoint: &Endpoint, has_weights: bool, verdict: Verdict) -> String {
             Exclusion::OnOtherNode => "on another node, and the traffic policy is Local",
             Exclusion::ZeroWeight => "its weight is 0",
             Exclusion::NotInMaps => "it should be, but the maps lack it",
-            Exclusion::NotSelected => "terminating, hinted for elsewhere or of weight 0",
+            Exclusion::NotSelected => "it is terminating, has a topology hint for another place, or has weight 0",
         }
         .into();
     }
     let way = match endpoint.path {
-        Some("socket") => Some("direct"),
+        Some("socket") => Some("connected at the socket"),
         Some("stack") if endpoint.source == Some(Source::Node) => Some("DNAT and SNAT"),
         Some("stack") => Some("DNAT"),
-        Some("direct") => Some("straight into the pod, past netfilter and NetworkPolicy"),
-        Some("snat") => Some("DNAT and SNAT, past netfilter"),
+        Some("direct") => Some("straight into the pod, skipping netfilter and NetworkPolicy"),
+        Some("snat") => Some("DNAT and SNAT, skipping netfilter"),
         Some("node") => Some("DNAT and SNAT"),
         Some("dsr-entry") => Some("DSR: its node replies straight to the client"),
         Some("dsr-backend") => Some("DSR, on this node"),

@@ -46,7 +46,7 @@ const WIDTHS: [usize; 6] = [12, 5, 24, 8, 21, 25];
 pub struct MonitorArgs {
     #[command(flatten)]
     filter: Filter,
-    /// Only drops and refusals
+    /// Only what shunt itself drops or rejects
     #[arg(long)]
     drops: bool,
     /// Stop after this many events

@@ -142,7 +142,10 @@ pub fn from_ranges<'a>(ranges: &Ranges, requests: &'a [Request], reserved: &BTre
                     Err(("AddressUnavailable", format!("it asks for {ip}, which is not in the pool")))
                 }
                 Some(ip) => holders.objection(ip, request).map_or(Ok(ip), |why| {
-                    Err(("AddressUnavailable", format!("it asks for {ip}, but a Service has that, {why}")))
+                    Err((
+                        "AddressUnavailable",
+                        format!("it asks for {ip}, but another Service already has that address, {why}"),
+                    ))
                 }),
                 None => unused[usize::from(family == Family::V6)].find(is_free).ok_or_else(|| {
                     let family = if family == Family::V4 { "IPv4" } else { "IPv6" };
