@@ -41,7 +41,7 @@ spec:
         # Fails unless shunt serves this node and kube-proxy has stopped. Then waits for IPVS's connections.
         - name: wait
           args: [takeover, wait, --timeout=10m]
-          image: "localhost/shunt:0.1.0"
+          image: "localhost/shunt:0.2.0"
           imagePullPolicy: IfNotPresent
           # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
           env:
@@ -98,7 +98,7 @@ spec:
       containers:
         - name: verify
           args: [takeover, verify, --stay]
-          image: "localhost/shunt:0.1.0"
+          image: "localhost/shunt:0.2.0"
           imagePullPolicy: IfNotPresent
           # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
           env:

@@ -92,7 +92,7 @@ spec:
             - --conntrack-max-per-core=32768
             - --conntrack-tcp-timeout-established=24h
             - --conntrack-tcp-timeout-close-wait=1h
-          image: "localhost/shunt:0.1.0"
+          image: "localhost/shunt:0.2.0"
           imagePullPolicy: IfNotPresent
           # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
           env:

@@ -82,7 +82,7 @@ spec:
         - name: cleanup
           args:
             - cleanup
-          image: "localhost/shunt:0.1.0"
+          image: "localhost/shunt:0.2.0"
           imagePullPolicy: IfNotPresent
           # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
           env:
@@ -126,7 +126,7 @@ spec:
           args:
             - cleanup
             - --stay
-          image: "localhost/shunt:0.1.0"
+          image: "localhost/shunt:0.2.0"
           imagePullPolicy: IfNotPresent
           # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
           env:
