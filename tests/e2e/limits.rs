@@ -15,7 +15,14 @@ pub fn scenarios() -> Vec<Scenario> {
     let cramped =
         cramped.map(|scenario| scenario.flags("--max-frontends 64 --max-backends 100 --max-source-ranges 16"));
     let timed = [scenario!(closed_flows_make_room_with_no_agent).flags("--max-tcp-flows 100")];
-    watchful.into_iter().chain(cramped).chain(timed).map(|scenario| scenario.once().shunt_only()).collect()
+    let broken = [scenario!(a_deleted_services_health_port_closes_though_the_sync_fails).bare()];
+    watchful
+        .into_iter()
+        .chain(cramped)
+        .chain(timed)
+        .chain(broken)
+        .map(|scenario| scenario.once().shunt_only())
+        .collect()
 }
 
 const REPAIRS: &str = "shunt_drift_repairs_total";
@@ -53,6 +60,22 @@ fn detached_programs_are_attached_again(lab: &Lab) {
     every_path(lab, &web).iter().for_each(|path| path.becomes("a2"));
     wait_eq("the socket hooks", before, hooks);
     wait_until("the repairs to be counted", || agent.metric(REPAIRS) > repairs);
+}
+
+fn a_deleted_services_health_port_closes_though_the_sync_fails(lab: &Lab) {
+    let agent = lab.start(&lab.n1, &ProxySpec::shunt());
+    let local = || lab.service(&[&lab.a1]).load_balancer(&lab.n1).external_local().submit();
+    let services = [local(), local()];
+    let check = |service: &Service| lab.outside.http_status(service.health_port(&lab.n1, V4), "/");
+    services.iter().for_each(|service| wait_eq("the health port", Some(200), || check(service)));
+    pins::freeze(&lab.n1, "frontends");
+    // The second goes when the agent no longer knows what the maps hold.
+    for service in &services {
+        let address = service.health_port(&lab.n1, V4);
+        service.delete();
+        agent.says("trying again");
+        wait_eq("the closed port", None, || lab.outside.http_status(address, "/"));
+    }
 }
 
 /// Endpoints at which nothing listens.

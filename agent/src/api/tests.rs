@@ -140,6 +140,7 @@ async fn a_fetched_view_equals_the_agents() {
     let agent = Agent::start(&(EVERYTHING.to_owned() + &service(1, 80))).await;
     let mut expected = agent.snapshot();
     assert_eq!(expected.services.len(), 2);
+    expected.slice_ports.insert(ServiceName::new("default", "all"), vec!["/TCP".into()]);
     assert_eq!(fetch(&agent.socket(), None).await.unwrap(), expected);
 
     expected.services.truncate(1);

@@ -198,7 +198,7 @@ impl Announcer {
                 Step::Claim => {
                     // A full map must not hold up the other addresses.
                     if let Err(error) = self.map.put(&ip.into(), &contest.entry()) {
-                        (contest.election.is_mine, outcome) = (false, Err(error));
+                        (contest.election.is_mine, outcome) = (false, Err(error.into()));
                         continue;
                     }
                     wire.send(&contest.message(Kind::Announcement, ip, BROADCAST));

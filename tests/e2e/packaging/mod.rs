@@ -90,6 +90,10 @@ impl Drop for Release<'_> {
 }
 
 fn the_chart_explains_bad_values(lab: &Lab) {
+    let removal_by_shunts_image = format!(
+        "apiServers={{https://192.0.2.1:6443}},removeKubeProxy.image=localhost/shunt:{}",
+        env!("CARGO_PKG_VERSION")
+    );
     for (values, reason) in [
         ("mode=replace", "nothing serves the `kubernetes` Service"),
         ("mode=coexist,forwarding=nat", "forwarding"),
@@ -98,7 +102,7 @@ fn the_chart_explains_bad_values(lab: &Lab) {
         ("mode=coexist,routing=fast", "routing"),
         ("mode=coexist,externalIPs={203.0.113.1}", "externalIPs"),
         ("mode=coexist,removeKubeProxy.image=kube-proxy", "needs mode=replace"),
-        ("apiServers={https://192.0.2.1:6443},removeKubeProxy.image=localhost/shunt:0.1.0", "kube-proxy's own image"),
+        (&*removal_by_shunts_image, "kube-proxy's own image"),
     ] {
         let refusal = admin(lab, &format!("helm install shunt deploy/chart --set {values}")).failure();
         assert!(refusal.contains(reason), "{values}: {refusal}");

@@ -40,6 +40,12 @@ pub fn insert(node: &Node, map: &str, key: &[String], value: &[String]) {
     bpftool("map update", &map_path(node, map), &[&["key".into()], key, &["value".into()], value].concat()).success();
 }
 
+/// From now on, the kernel refuses the agent's writes to this map.
+#[track_caller]
+pub fn freeze(node: &Node, map: &str) {
+    bpftool("map freeze", &map_path(node, map), &[]).success();
+}
+
 #[track_caller]
 pub fn capacity(node: &Node, map: &str) -> u64 {
     bpftool("-j map show", &map_path(node, map), &[]).json()["max_entries"].as_u64().unwrap()

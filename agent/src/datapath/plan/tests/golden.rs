@@ -58,7 +58,7 @@ fn a_bad_annotation_is_described_and_ignored() {
     let (service, mut complaints) = (view.service(view.service_names().next().unwrap()).unwrap(), Vec::new());
     assert!(!Balancing::default().annotated(&service.annotations, |complaint| complaints.push(complaint)).is_annotated);
     let expected = "the annotation shunt.dev/algorithm is \"fastest\", which is none of random, maglev, round-robin, \
-                    source-hash; the default applies";
+                    source-hash, least-connections; the default applies";
     assert_eq!(complaints, [expected]);
 }
 
