@@ -183,9 +183,9 @@ fn a_backend_that_is_ready_again_or_replaced_starts_afresh(lab: &Lab) {
 }
 
 fn the_flag_turns_it_off_and_an_annotation_on(lab: &Lab) {
-    let (web, _broken) = (web(lab, &[&lab.a2, &lab.a3]).create(), break_backend(&lab.a2, RESET));
+    let (web, _broken) = (web(lab, &[&lab.a2, &lab.a3]).create(), break_backend(&lab.a3, RESET));
     assert_eq!(failures(lab.client.dial(web.cluster_ip(V4)), 20), 10);
-    assert_eq!(record(lab, &web, &lab.a2, V4)["refusals"], 10);
+    assert_eq!(record(lab, &web, &lab.a3, V4)["refusals"], 10);
     web.change(|web| web.annotate("failover", "true"));
     assert_eq!(failures(lab.client.dial(web.cluster_ip(V6)), 20), 3);
 }

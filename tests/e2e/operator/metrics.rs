@@ -79,7 +79,8 @@ fn the_dashboard_alerts_and_manual_name_what_is_served(lab: &Lab) {
     let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
     let alerts = ALERTS.split("expr:").skip(1).map(|rest| rest.split("labels:").next().unwrap());
     for query in targets.map(|target| target["expr"].as_str().unwrap()).chain(alerts) {
-        let grouped: Vec<_> = query.split("by (").skip(1).filter_map(|rest| rest.split(')').next()).collect();
+        let groups = query.split("by (").skip(1).filter_map(|rest| rest.split(')').next());
+        let grouped: Vec<_> = groups.flat_map(|labels| labels.split(", ")).collect();
         assert!(!selectors(query).is_empty(), "{query} names no metric");
         for (name, labels) in selectors(query) {
             let known = served.get(name).unwrap_or_else(|| panic!("{name} is not served"));

@@ -124,7 +124,7 @@ fn a_bridge_answers_by_its_port(lab: &Lab) {
     let Addresses { v4, v6 } = lab.n3.addresses;
     let move_uplink = |from: &str, to: &str| {
         format!(
-            "for v in 4 6; do ip -$v route show dev {from} | grep via > /run/lab/routes$v; done
+            "for v in 4 6; do ip -$v route show dev {from} | sed -n '/via/s/ linkdown//;/via/p' > /run/lab/routes$v; done
              ip addr flush dev {from} scope global; ip addr add {v4}/24 dev {to}; ip addr add {v6}/64 dev {to} nodad
              for v in 4 6; do while read -r route; do ip -$v route replace $route dev {to}; done < /run/lab/routes$v; done"
         )

@@ -70,9 +70,19 @@ pub fn detach_everything(node: &Node) {
     );
 }
 
+const COUNTED_FROM_TRAFFIC: [&str; 6] = ["activeConnections", "newFlows", "refusals", "timeouts", "ejected", "failing"];
+
 /// What the maps say of Services: the same for the same cluster, however it came about.
 #[track_caller]
 pub fn programmed(node: &Node, agent: &Proxy) -> Value {
     let counts = ["frontends", "backends"].map(|map| entries(node, map).len());
-    json!({"services": agent.cli("services -o json").json(), "entries": counts})
+    let mut listing = agent.cli("services -o json").json();
+    for frontend in listing["frontends"].as_array_mut().unwrap() {
+        for list in ["backends", "outsideBackends"] {
+            for backend in frontend[list].as_array_mut().into_iter().flatten() {
+                backend.as_object_mut().unwrap().retain(|field, _| !COUNTED_FROM_TRAFFIC.contains(&&**field));
+            }
+        }
+    }
+    json!({"services": listing, "entries": counts})
 }
