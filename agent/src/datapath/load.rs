@@ -38,7 +38,7 @@ pub struct Loaded {
 /// Checks the places that the options name, and changes nothing. Returns the cgroup root.
 pub fn preflight(options: &Options, state: &State) -> Result<Option<PathBuf>> {
     let kernel = Kernel::running()?;
-    if let Some(objection) = kernel.objection().filter(|_| kernel.is_realtime()) {
+    if let Some(objection) = kernel.objection().filter(|_| !kernel.is_safe_to_try()) {
         bail!(objection);
     }
     mounts::check_bpf_root(&options.places.bpf_root)?;

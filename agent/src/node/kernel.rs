@@ -4,6 +4,8 @@ use anyhow::Result;
 use nix::sys::utsname::uname;
 
 const OLDEST: (u32, u32) = (6, 1);
+/// Before this version, aya attaches to a cgroup with no link. Such a program would outlive a failed start.
+const OLDEST_WITH_LINKS: (u32, u32) = (5, 7);
 
 pub struct Kernel {
     pub release: String,
@@ -23,8 +25,17 @@ impl Kernel {
 
     /// A distribution may have given an older kernel all that the programs need.
     pub fn is_old(&self) -> bool {
+        self.is_before(OLDEST)
+    }
+
+    /// Whether the programs may be loaded, to see if they work.
+    pub fn is_safe_to_try(&self) -> bool {
+        !self.is_realtime() && !self.is_before(OLDEST_WITH_LINKS)
+    }
+
+    fn is_before(&self, wanted: (u32, u32)) -> bool {
         let mut numbers = self.release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
-        numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST)
+        numbers.next().zip(numbers.next()).is_some_and(|version| version < wanted)
     }
 
     /// Why it is not supported, and what to do.

@@ -102,10 +102,10 @@ fn an_old_kernel_gets_one_sentence(lab: &Lab) {
         ProxySpec { binary: Some(script), ..ProxySpec::shunt() }
     };
     let sentence = "is older than 6.1, the oldest that shunt supports: upgrade the kernel";
-    // With capabilities it takes them, and aya then attaches them in a way that is too old for shunt.
     for wrapper in ["setpriv --bounding-set -bpf,-sys_admin", ""] {
         let said = Ran::of(&mut lab.prepare(&lab.n1, &on_old_kernel(wrapper)).run_command()).failure();
         let errors: Vec<_> = said.lines().filter(|line| !line.contains("INFO") && !line.is_empty()).collect();
         assert!(matches!(errors[..], [only] if only.contains(sentence)), "{said}");
+        assert_eq!(lab.n1.run(&format!("bpftool cgroup show {}", lab.n1.cgroup_root().display())).trim(), "");
     }
 }
