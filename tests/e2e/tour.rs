@@ -1,5 +1,7 @@
 //! Every program and every path in one short story, for the VM, where starting an agent is slow.
 
+use std::{collections::BTreeSet, fs};
+
 use shunt_lab::*;
 
 use crate::{dsr::wait_for_dsr, support::*};
@@ -8,7 +10,17 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![scenario!(every_path_works_and_outlives_the_agent).shunt_only().also_in_the_vm()]
 }
 
+/// The kernel gives up at a million steps, and versions differ widely in how many they take.
+fn assert_quick_to_verify(agent: &Proxy) {
+    let files = fs::read_dir(format!("/proc/{}/fdinfo", agent.daemon().pid())).unwrap();
+    let facts: String = files.filter_map(|file| fs::read_to_string(file.ok()?.path()).ok()).collect();
+    let steps = facts.lines().filter_map(|line| line.strip_prefix("verified_insns:")?.trim().parse::<u32>().ok());
+    let steps = BTreeSet::from_iter(steps);
+    assert!(steps.last().is_some_and(|&most| most < 200_000), "the verifier took {steps:?} steps");
+}
+
 fn every_path_works_and_outlives_the_agent(lab: &Lab) {
+    assert_quick_to_verify(lab.proxy(&lab.n1));
     let web = lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).create();
     let direct = lab.service(&[&lab.a2]).load_balancer(&lab.n1).annotate("forwarding", "dsr");
     let direct = direct.annotate("algorithm", "maglev").create();

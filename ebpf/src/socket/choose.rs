@@ -12,6 +12,7 @@ use shunt_common::{
 
 use super::call::Call;
 use crate::{
+    kernel,
     maps::{Maps, Table, UNBOUND},
     report,
     select::Choice,
@@ -44,6 +45,22 @@ pub fn is_for_this_path<const V6: bool>(call: &Call<V6>, choice: &Choice, connec
 #[inline(always)]
 pub fn translates_connected_udp<const V6: bool>(call: &Call<V6>) -> bool {
     Maps::get().is_some_and(|maps| policy::translates_connected_udp(&maps, call.is_on_host()))
+}
+
+/// Chooses the backend, or returns why there is none.
+#[inline(always)]
+pub fn pick(choice: &mut Choice) -> Option<Reason> {
+    Some(Reason(shunt_pick(choice) as u8)).filter(|reason| reason.0 != 0)
+}
+
+/// Global, so that the verifier sees the choice as plain memory. On the stack it would track each field through the
+/// nested loops, which takes Linux 6.12 minutes.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shunt_pick(choice: *mut Choice) -> u32 {
+    // SAFETY: it is null or a reference.
+    let choice = unsafe { kernel::used(choice).as_mut() };
+    choice.map_or(Err(Reason::MAPS_INCONSISTENT), Choice::pick).err().map_or(0, |reason| reason.0.into())
 }
 
 #[inline(never)]

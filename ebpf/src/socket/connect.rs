@@ -37,7 +37,7 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
     if !choose::find_frontend(call, &mut choice) || !choose::is_for_this_path(call, &choice, true) {
         return PROCEED;
     }
-    let reason = choice.pick().err();
+    let reason = choose::pick(&mut choice);
     choose::report(call, &choice, reason.unwrap_or(Reason(0)));
     if reason.is_some() {
         return call.reject();

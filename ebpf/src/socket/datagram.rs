@@ -65,7 +65,7 @@ pub fn send<const V6: bool>(call: &Call<V6>) -> i32 {
     {
         return PROCEED;
     }
-    let reason = choice.pick().err();
+    let reason = choose::pick(&mut choice);
     if reason.is_some() || call.datagrams_or_new().is_some_and(|known| start_flow(call, known, &choice)) {
         choose::report(call, &choice, reason.unwrap_or(Reason(0)));
         if reason.is_none() {

@@ -23,11 +23,16 @@ fn services_are_listed_by_name_and_filtered(lab: &Lab) {
 
     let (_, listing) = ask(agent, "services default/web");
     assert_eq!(column(&listing["frontends"], "/kind"), ["ClusterIP", "ExternalIP", "LoadBalancer", "NodePort"]);
-    let named = |pod: &Host| json!({"address": pod.address(V4), "pod": pod.name, "node": pod.node_name});
+    let named = |pod: &Host| {
+        json!({
+            "address": pod.address(V4), "pod": pod.name, "node": pod.node_name, "activeConnections": 0, "newFlows": 0,
+            "refusals": 0, "timeouts": 0, "ejected": false, "failing": null,
+        })
+    };
     let balanced = json!({
         "service": "default/web", "portName": "tcp-80", "kind": "LoadBalancer", "address": web.load_balancer(V4),
         "protocol": "TCP", "trafficPolicy": "Local", "algorithm": "random", "dsr": false, "affinitySeconds": 600,
-        "sourceRanges": ["198.51.100.0/24"], "rejects": false,
+        "sourceRanges": ["198.51.100.0/24"], "rejects": false, "failover": true,
         "backends": [named(&lab.a1), named(&lab.a2)], "outsideBackends": [named(&lab.a1)],
     });
     assert_eq!(listing["frontends"][2], balanced);
