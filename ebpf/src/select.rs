@@ -49,6 +49,7 @@ pub struct Choice {
     pub inside: bool,
     pub purpose: Purpose,
     pub backend: Backend,
+    member_key: MemberKey,
     search: Search,
 }
 
@@ -57,8 +58,6 @@ pub struct Choice {
 struct Search {
     /// The slot that was drawn last.
     candidate: Backend,
-    /// For lookups in the `health` map.
-    key: MemberKey,
     survey: Survey,
     client: ClientId,
     now: Ticks,
@@ -128,11 +127,13 @@ impl Choice {
     /// The id of `backend`.
     #[inline(always)]
     pub fn member_key(&mut self) -> &MemberKey {
-        self.search.key = MemberKey { id: self.frontend.id, address: self.backend.address() };
-        &self.search.key
+        self.member_key = MemberKey { id: self.frontend.id, address: self.backend.address() };
+        &self.member_key
     }
 
     /// Chooses `backend`. For a retry, it fails unless it finds one that is fit.
+    ///
+    /// Each map key below is a copy on the stack: Linux 6.1 takes none from memory that a global function was passed.
     #[inline(always)]
     pub fn pick(&mut self) -> Result<(), Reason> {
         self.search.found = if self.frontend.affinity != 0 && self.recall() { Found::Recalled } else { Found::Nothing };
@@ -157,7 +158,7 @@ impl Choice {
             Algorithm::MAGLEV | Algorithm::SOURCE_HASH if self.frontend.is_sticky() => hash(Port(0)),
             // A socket has no port yet when it connects.
             Algorithm::MAGLEV if self.client_port != Port(0) => hash(self.client_port),
-            Algorithm::ROUND_ROBIN => maps::find(&FRONTENDS, &self.key).map_or(0, |frontend| {
+            Algorithm::ROUND_ROBIN => maps::find(&FRONTENDS, &{ self.key }).map_or(0, |frontend| {
                 frontend.round_robin = frontend.round_robin.wrapping_add(1);
                 frontend.round_robin
             }),
@@ -253,14 +254,13 @@ extern "C" fn consider(round: u32, choice: &mut &mut Choice) -> u64 {
     } else if policy::lack_of_backends(&choice.frontend, choice.inside).is_some() {
         return STOP;
     } else if !choice.draw(round - 1) {
-        let Choice { key, frontend, .. } = &mut **choice;
-        return if maps::read_frontend(key, frontend) { AGAIN } else { STOP };
+        return if maps::read_frontend(&{ choice.key }, &mut choice.frontend) { AGAIN } else { STOP };
     }
     let compares = choice.frontend.algorithm == Algorithm::LEAST_CONNECTIONS && round != 0;
-    choice.search.key = MemberKey { id: choice.frontend.id, address: choice.search.candidate.address() };
+    let key = MemberKey { id: choice.frontend.id, address: choice.search.candidate.address() };
     let needs_health = compares || choice.frontend.has(FrontendFlags::FAILOVER);
     let (mut load, mut found) = (1, Found::Fit);
-    if needs_health && let Some(health) = HEALTH.find(&choice.search.key) {
+    if needs_health && let Some(health) = HEALTH.find(&key) {
         judge_silence(health);
         load += health.load();
         if choice.avoids(health) {
@@ -284,11 +284,11 @@ extern "C" fn consider(round: u32, choice: &mut &mut Choice) -> u64 {
 
 extern "C" fn survey(index: u32, choice: &mut &mut Choice) -> u64 {
     let set = policy::pool(&choice.frontend, choice.inside).set;
-    let search = &mut choice.search;
+    let (id, search) = (choice.frontend.id, &mut choice.search);
     let Some(other) = maps::find(&BACKENDS, &SlotKey { set, index }) else { return STOP };
-    search.key.address = other.address();
-    if search.key.address != search.candidate.address() {
-        search.survey.count(HEALTH.find(&search.key).as_deref(), search.now);
+    let key = MemberKey { id, address: other.address() };
+    if key.address != search.candidate.address() {
+        search.survey.count(HEALTH.find(&key).as_deref(), search.now);
     }
     AGAIN
 }
