@@ -25,6 +25,8 @@ pub enum Part {
     Idle,
     /// The entry node's work for a download, with SNAT and with DSR
     Download,
+    /// How many connections fail when one of three backends is dead
+    Failover,
     /// Nanoseconds per packet in each path of the TC programs
     Paths,
 }

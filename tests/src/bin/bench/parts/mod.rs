@@ -2,6 +2,7 @@
 
 pub mod datapath;
 pub mod download;
+pub mod failover;
 pub mod files;
 pub mod growth;
 pub mod idle;
