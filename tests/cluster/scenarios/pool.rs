@@ -41,12 +41,14 @@ fn an_exposed_service_gets_an_address_that_outside_clients_reach(cluster: &Clust
          ip addr add 172.30.0.1/24 dev bond7; ip -n lan addr add 172.30.0.2/24 dev eth0
          ip addr add 172.30.7.1/24 dev vlan7; ip -n lan addr add 172.30.7.2/24 dev vlan7",
     );
+    // The node's socket hooks cover this namespace too, and would translate a call to port 80 before it sent a packet.
+    let chain = "type nat hook output priority 0; tcp dport 81 dnat to :80;";
+    node.run(&format!("ip netns exec lan nft 'table ip lan {{ chain out {{ {chain} }}; }}'"));
     for address in ["172.30.0.240", "172.30.7.240"] {
         cluster.admin.run(&format!("kubectl annotate --overwrite service exposed shunt.dev/addresses={address}"));
-        let call = format!("ip netns exec lan timeout 5 bash -c 'head -c 4 < /dev/tcp/{address}/80'");
-        eventually(address, || {
-            node.try_run(&call).map_err(drop).and_then(|text| text.starts_with("web").then_some(()).ok_or(()))
-        });
+        let call = format!("ip netns exec lan timeout 5 nc {address} 81 < /dev/null");
+        let greeting = eventually(address, || node.try_run(&call));
+        assert!(greeting.starts_with("web"), "{greeting}");
     }
     node.run("ip link del bond7; ip netns del lan");
     cluster.admin.run("kubectl delete service exposed");
