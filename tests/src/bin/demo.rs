@@ -74,11 +74,13 @@ fn direct_server_return(lab: &Lab, web: &Service) {
 
 fn dead_backend(lab: &Lab) {
     heading("a2 dies, but Kubernetes still lists it as ready. A pod and an outside client connect 90 times each");
+    let cases = [("Without failover, as with kube-proxy", "false"), ("With failover, the default", "true")];
+    let services = cases.map(|(_, failover)| {
+        lab.service(&[&lab.a1, &lab.a2, &lab.a3]).only(V4).node_port().annotate("failover", failover).create()
+    });
+    // Only now, since `create` waits for an answer from a2.
     let _dead = lab.a2.firewall("filter hook input priority 0", &["meta l4proto tcp reject with tcp reset"]);
-    for (label, failover) in [("Without failover, as with kube-proxy", "false"), ("With failover, the default", "true")]
-    {
-        let draft = lab.service(&[&lab.a1, &lab.a2, &lab.a3]).only(V4).node_port().annotate("failover", failover);
-        let service = draft.create();
+    for ((label, failover), service) in cases.into_iter().zip(&services) {
         let dials = [lab.client.dial(service.cluster_ip(V4)), lab.outside.dial(service.node_port(&lab.n1, V4))];
         let [inside, outside] = dials.map(|dial| (0..90).filter(|_| dial.try_tcp().is_err()).count());
         println!("    {label}: {inside} of the pod's fail, and {outside} of the outside client's");
