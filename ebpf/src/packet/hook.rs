@@ -52,7 +52,7 @@ pub fn is_pod_side(ifindex: u32) -> bool {
     maps::find(&DEVICES, &ifindex).is_none_or(|device| device.flags.contains(DeviceFlags::POD_SIDE))
 }
 
-/// A macvlan's frames arrive at its parent first.
+/// A macvlan's frames arrive at its parent first, even those that the node has just translated and sent to a sibling.
 #[inline(always)]
 pub fn is_for_another_device(skb: Skb) -> bool {
     skb.pkt_type() == PACKET_OTHERHOST

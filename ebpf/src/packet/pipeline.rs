@@ -22,7 +22,7 @@ use super::{
     verdict::Verdict,
 };
 use crate::{
-    conntrack::filter,
+    conntrack::{filter, table},
     maps::{self, CONFIG},
     report,
 };
@@ -65,7 +65,10 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     if !INGRESS && tag.is_some() && packet.is_for(config.dsr_port) && !packet.has(Flags::RELATED) {
         return encapsulate::set_outer_source(skb, packet).map_or(Verdict::DROP, |()| Verdict::NEXT);
     }
-    let mut entry = filter::may_have(&packet.tuple).then(|| track::find::<INGRESS>(skb, packet)).flatten();
+    if INGRESS && hook::is_for_another_device(skb) {
+        return Verdict::NEXT;
+    }
+    let mut entry = filter::may_have(&packet.tuple).then(|| table::find(&packet.tuple)).flatten();
     if entry.is_none() && !admit::concerns_us::<INGRESS>(skb, packet, config, &mut values.admission.probe) {
         return Verdict::NEXT;
     }

@@ -1,4 +1,4 @@
-//! Finds a packet's flow, and records the packet in it.
+//! Records a packet in its flow.
 
 use shunt_common::{
     conntrack::{Entry, Queue},
@@ -69,11 +69,6 @@ impl Flow {
         (self.rule, self.service, self.macs) = (entry.rule, entry.service, entry.macs);
         self.moves = entry.watch.moves;
     }
-}
-
-#[inline(always)]
-pub fn find<const INGRESS: bool>(skb: Skb, packet: &Packet) -> Option<&'static mut Entry> {
-    if INGRESS && hook::is_for_another_device(skb) { None } else { table::find(&packet.tuple) }
 }
 
 /// For a packet that [`follow_quietly`] has turned down.

@@ -8,5 +8,6 @@ mod tunnels;
 
 pub fn scenarios() -> Vec<Scenario> {
     let topics = [filters::scenarios(), pods::scenarios(), tunnels::scenarios()];
-    topics.into_iter().flatten().map(|scenario| scenario.once().shunt_only().only_in_the_vm()).collect()
+    let in_guests = topics.into_iter().flatten().map(|scenario| scenario.once().shunt_only().only_in_the_vm());
+    in_guests.chain([pods::macvlan()]).collect()
 }

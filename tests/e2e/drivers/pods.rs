@@ -7,7 +7,12 @@ use shunt_lab::*;
 use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    vec![scenario!(macvlan_pods), scenario!(ipvlan_pods).flags("--masquerade-all"), scenario!(open_vswitch_pods)]
+    vec![scenario!(ipvlan_pods).flags("--masquerade-all"), scenario!(open_vswitch_pods)]
+}
+
+/// This one needs no guest.
+pub fn macvlan() -> Scenario {
+    scenario!(macvlan_pods).once().shunt_only().also_in_the_long_vm_run()
 }
 
 const GATEWAY: &str = "10.244.1.193";
