@@ -34,6 +34,8 @@ pub enum Part {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Contender {
     Shunt,
+    /// shunt with --routing direct
+    Direct,
     /// kube-proxy in nftables mode
     Nftables,
     /// kube-proxy in iptables mode

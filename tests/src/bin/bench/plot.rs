@@ -69,6 +69,7 @@ fn colour(subject: &str) -> RGBColor {
     match subject {
         FLOOR => RGBColor(130, 130, 130),
         "shunt" => RGBColor(0, 114, 178),
+        "shunt direct" => RGBColor(0, 158, 115),
         "kube-proxy nftables" => RGBColor(213, 94, 0),
         _ => RGBColor(204, 121, 167),
     }

@@ -9,7 +9,7 @@ use shunt_lab::*;
 
 use crate::{
     fleet::Fleet,
-    options::{Contender, FEWEST_SERVICES, Part},
+    options::{FEWEST_SERVICES, Part},
     report::Measure,
     run::Run,
     usage::{self, MAP_MEMORY},
@@ -21,6 +21,7 @@ const CPU: Measure = Measure::new("cpu", "CPU", "% of a core");
 pub fn measure(run: &Run, lab: &Lab, fleet: &mut Fleet) {
     fleet.grow(run, lab, FEWEST_SERVICES);
     run.progress.begin("idle: starting the proxies");
+    assert!(run.options.contenders().count() <= lab.nodes().len(), "idle has nodes for only three of --proxies");
     let places = run.options.contenders().zip(lab.nodes());
     let running: Vec<_> = places.map(|(who, node)| (who, node, lab.start(node, &who.spec()))).collect();
     usage::wait_for_quiet();
@@ -37,7 +38,7 @@ pub fn measure(run: &Run, lab: &Lab, fleet: &mut Fleet) {
         column.doing("at rest");
         column.record(CPU, [100.0 * (cpu_time(proxy) - before).div_duration_f64(began.elapsed())]);
         column.record(ANONYMOUS, [usage::anonymous_mib(proxy)]);
-        if *contender == Contender::Shunt {
+        if contender.is_shunt() {
             column.record(MAP_MEMORY, [usage::maps_mib(proxy, node)]);
         }
     }

@@ -38,8 +38,7 @@ pub fn measure(run: &Run, labs: &mut Labs, fleet: &mut Fleet) {
             continue;
         }
         fleet.grow(run, labs.fresh(Wiring::ROUTED), size);
-        let contenders =
-            options.contenders().filter(|&who| who == Contender::Shunt || size <= options.kube_proxy_max_size);
+        let contenders = options.contenders().filter(|who| who.is_shunt() || size <= options.kube_proxy_max_size);
         for contender in [None].into_iter().chain(contenders.map(Some)) {
             let subject = contender.map_or(FLOOR, Contender::name);
             run.attempt(&format!("{subject} at {size} Services"), || {
@@ -88,7 +87,7 @@ impl Stage<'_> {
     }
 
     fn proxy(&self, contender: Contender) {
-        let (options, is_shunt) = (&self.run.options, contender == Contender::Shunt);
+        let (options, is_shunt) = (&self.run.options, contender.is_shunt());
         let columns: Vec<_> = self.scale.iter().chain(&self.datapath).collect();
         let (sink, proxy) = (Sink::new(self.lab), self.lab.prepare(&self.lab.n1, &contender.spec()));
         let starts = if is_shunt && self.scale.is_some() { options.repeats } else { 1 };
