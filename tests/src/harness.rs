@@ -1,4 +1,4 @@
-//! Runs scenarios one after another in a shared lab, with cargo's usual output and filters.
+//! Runs scenarios in shared labs, with cargo's usual output and filters.
 
 use std::{
     collections::BTreeMap,
@@ -13,7 +13,14 @@ use clap::Parser;
 use libtest_mimic::{Arguments, Failed, Trial};
 use serde_json::Value;
 
-use crate::{Lab, Program, ProxySpec, Source, Wiring, isolate, lab_dir, process::last_lines};
+use crate::{
+    Lab, Program, ProxySpec, Source, Wiring, isolate, lab_dir,
+    process::last_lines,
+    shards::{Shard, run_shards},
+};
+
+/// How many labs run at once, unless `--test-threads` says otherwise.
+const LABS: usize = 2;
 
 /// A story, and the lab that it needs. By default it runs on both networks, with shunt on every node.
 #[derive(Clone)]
@@ -122,7 +129,8 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
     let filters: Vec<_> = arguments.filter.take().into_iter().chain(more_filters).collect();
     let in_vm = env::var_os("LAB_VM").is_some();
     let source = if in_vm { Source::Manifests } else { Source::Api };
-    arguments.test_threads = Some(1);
+    // An emulated machine has no time to spare.
+    let labs = arguments.test_threads.replace(1).unwrap_or(if in_vm { 1 } else { LABS });
     let program = env::var("LAB_KUBE_PROXY").map_or(Program::Shunt, |mode| Program::KubeProxy(mode.leak()));
 
     let is_long_run = env::var_os("LAB_VM").is_some_and(|list| list == "all");
@@ -150,9 +158,14 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
     });
     let matches = |name: &str, filter: &String| if arguments.exact { name == filter } else { name.contains(filter) };
     let is_wanted = |trial: &Trial| filters.is_empty() || filters.iter().any(|filter| matches(trial.name(), filter));
-    let trials: Vec<_> = trials.filter(is_wanted).collect();
+    let mut trials: Vec<_> = trials.filter(|trial| is_wanted(trial) && !arguments.is_filtered_out(trial)).collect();
 
-    if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
+    if !arguments.list && !trials.is_empty() {
+        match (Shard::of_this_process(), labs.min(trials.len())) {
+            (Some(shard), _) => trials = shard.select(trials),
+            (None, labs @ 2..) => return run_shards(labs),
+            (None, _) => {}
+        }
         isolate();
         panic::set_hook(Box::new(|panic| PANICS.lock().unwrap().push(panic.to_string())));
     }

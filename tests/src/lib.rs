@@ -41,6 +41,7 @@ mod process;
 mod proxy;
 pub mod sctp;
 mod service;
+mod shards;
 mod socket_maker;
 mod store;
 mod wait;
