@@ -1,5 +1,7 @@
 //! Which node answers for an address.
 
+use std::time::Instant;
+
 use shunt_lab::*;
 
 use super::*;

@@ -4,11 +4,13 @@ use std::{
     collections::BTreeSet,
     io::Read,
     net::{IpAddr, SocketAddr},
-    time::{Duration, Instant},
+    thread,
+    time::Duration,
 };
 
+use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
 use shunt_lab::{
-    socket2::{Domain, Type},
+    socket2::{Domain, SockFilter, Type},
     *,
 };
 
@@ -100,18 +102,30 @@ fn served<'a>(lab: &'a Lab, service: &Service) -> [Dial<'a>; 2] {
     dials
 }
 
+/// Keeps ARP and ICMPv6. The scenario's other traffic would fill the socket's queue while `ip` starts.
+const ONLY_NEIGHBOURS: [SockFilter; 6] = [
+    SockFilter::new((BPF_LD | BPF_H | BPF_ABS) as u16, 0, 0, 12),
+    SockFilter::new((BPF_JMP | BPF_JEQ) as u16, 2, 0, libc::ETH_P_ARP as u32),
+    SockFilter::new((BPF_LD | BPF_B | BPF_ABS) as u16, 0, 0, 20),
+    SockFilter::new((BPF_JMP | BPF_JEQ) as u16, 0, 1, libc::IPPROTO_ICMPV6 as u32),
+    SockFilter::new(BPF_RET as u16, 0, 0, 128),
+    SockFilter::new(BPF_RET as u16, 0, 0, 0),
+];
+
 /// Has the router ask who has the address, and returns the MACs that answer.
 fn answering_macs(lab: &Lab, ip: IpAddr) -> BTreeSet<String> {
     let mut tap = lab.router.socket(Domain::PACKET, Type::RAW, (libc::ETH_P_ALL as u16).to_be().into());
-    tap.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+    tap.attach_filter(&ONLY_NEIGHBOURS).unwrap();
+    tap.set_nonblocking(true).unwrap();
     lab.router.run(&format!("ip neigh flush to {ip}; ip neigh replace {ip} dev fabric use"));
-    let (began, mut macs, mut frame) = (Instant::now(), BTreeSet::new(), [0; 86]);
-    while began.elapsed() < Duration::from_millis(100) {
-        let is_answer = tap.read(&mut frame).is_ok()
-            && match ip {
-                IpAddr::V4(ip) => frame[12..14] == [8, 6] && frame[21] == 2 && frame[28..32] == ip.octets(),
-                IpAddr::V6(ip) => frame[20] == 58 && frame[54] == 136 && frame[62..78] == ip.octets(),
-            };
+    // A second answer would be a fault, so the first does not end the wait.
+    thread::sleep(Duration::from_millis(100));
+    let (mut macs, mut frame) = (BTreeSet::new(), [0; 86]);
+    while tap.read(&mut frame).is_ok() {
+        let is_answer = match ip {
+            IpAddr::V4(ip) => frame[12..14] == [8, 6] && frame[21] == 2 && frame[28..32] == ip.octets(),
+            IpAddr::V6(ip) => frame[20] == 58 && frame[54] == 136 && frame[62..78] == ip.octets(),
+        };
         macs.extend(is_answer.then(|| Vec::from_iter(frame[6..12].iter().map(|byte| format!("{byte:02x}"))).join(":")));
     }
     macs
