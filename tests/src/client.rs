@@ -5,7 +5,7 @@ use std::{
     io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream, UdpSocket},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use socket2::{Domain, SockRef, Socket, Type};
@@ -210,9 +210,12 @@ impl<'a> Dial<'a> {
 
     /// Fails if the SYN had to be sent again.
     pub fn try_tcp_with_no_loss(self) -> io::Result<Stream> {
+        let began = Instant::now();
         let stream = self.try_tcp()?;
         if stream.retransmissions() > 0 {
-            return Err(io::Error::other(format!("{self}: the first SYN got no answer")));
+            // A lost SYN is repeated after a second, and one that the backend turned away at once.
+            let (took, reply) = (began.elapsed(), &stream.reply);
+            return Err(io::Error::other(format!("{self}: the SYN had to be repeated; after {took:?} came {reply:?}")));
         }
         Ok(stream)
     }

@@ -26,26 +26,28 @@ const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 
 struct KernelFlow {
     original: Tuple,
-    backend: AddrPort,
+    reply: Tuple,
     seconds_left: u32,
     is_established_tcp: bool,
 }
 
 /// Tells the programs which flows to leave to the kernel, and the socket hooks which to leave to the packet path.
-/// Returns how many there are.
+/// SNAT also learns which source ports they hold. Returns the number of entries.
 ///
 /// With `only_forget`, it merely drops those that have ended.
 pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
     let now = maps::now();
     let mut wanted = HashMap::new();
-    for KernelFlow { original, backend, seconds_left, .. } in destination_nat_flows()? {
+    for KernelFlow { original, reply, seconds_left, .. } in destination_nat_flows()? {
         let expires_at = now.wrapping_add(time::seconds(seconds_left.min(1 << 21)).min(Inherited::LONGEST));
         if original.proto == Proto::UDP && !only_forget {
             // The programs took its replies for the node's own flow.
             maps.flows.untranslated.delete(&original)?;
         }
-        let flow = Inherited { backend: backend.addr, backend_port: backend.port, _pad: 0, expires_at };
+        let flow = Inherited { backend: reply.src, backend_port: reply.src_port, _pad: 0, expires_at };
         wanted.insert(original, flow);
+        // The programs note a UDP flow's port by themselves, from its packets.
+        wanted.extend((original.proto != Proto::UDP).then_some((reply, flow)));
         wanted.extend(as_a_socket_hook_sees_it(&original).map(|key| (key, flow)));
     }
     for flows::Tracked { key, client, .. } in flows::read_udp(maps)? {
@@ -76,7 +78,7 @@ pub fn remove_stale(maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Ve
     for flow in destination_nat_flows()?.iter().filter(|flow| flow.original.proto == Proto::UDP) {
         let to = flow.original.destination();
         let is_stale = match tables.find_frontend(to, Proto::UDP) {
-            Some((_, frontend)) => !maps.is_serving(frontend.id, flow.backend)?,
+            Some((_, frontend)) => !maps.is_serving(frontend.id, flow.reply.source())?,
             None => {
                 let was = |addr| removed_frontends.contains(&FrontendKey::new(addr, to.port, Proto::UDP));
                 was(to.addr) || was(to.addr.unspecified()) && maps.devices.addresses.get(&to.addr)?.is_some()
@@ -136,8 +138,8 @@ fn flow(attributes: &[ConntrackAttribute]) -> Option<KernelFlow> {
             _ => {}
         }
     }
-    let (original, backend) = (original?, reply?.source());
-    (backend != original.destination()).then_some(KernelFlow { original, backend, seconds_left, is_established_tcp })
+    let flow = KernelFlow { original: original?, reply: reply?, seconds_left, is_established_tcp };
+    (flow.reply.source() != flow.original.destination()).then_some(flow)
 }
 
 fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {

@@ -17,7 +17,7 @@ use shunt_common::{
 use super::{expiry::Sweep, table};
 use crate::{
     kernel::{self, AGAIN, STOP},
-    maps::{self, CONFIG, SETTINGS, SNAT_CURSORS, Table, UNTRANSLATED},
+    maps::{self, CONFIG, INHERITED, SETTINGS, SNAT_CURSORS, Table, UNTRANSLATED},
     report,
 };
 
@@ -219,7 +219,11 @@ pub fn is_untranslated_reply(tuple: &Tuple, now: Ticks) -> bool {
 /// A socket of the node, or a flow that the kernel masquerades, would get these replies.
 #[inline(never)]
 fn is_used_by_others(context: *mut __sk_buff, reply_key: &Tuple, now: Ticks) -> bool {
-    if reply_key.proto == Proto::UDP && is_untranslated_reply(reply_key, now) {
+    let is_kernels = match reply_key.proto {
+        Proto::UDP => is_untranslated_reply(reply_key, now),
+        _ => maps::find(&INHERITED, reply_key).is_some(),
+    };
+    if is_kernels {
         return true;
     }
     if reply_key.proto == Proto::SCTP || !maps::is_own_address(&reply_key.dst) {

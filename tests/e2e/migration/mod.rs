@@ -14,6 +14,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario!(flows_outlive_a_move_from_nftables_and_back).on(Wiring::OVERLAY),
         scenario!(flows_outlive_a_move_from_iptables_and_back).once(),
+        scenario!(snat_avoids_the_ports_of_kube_proxys_connections).once(),
         scenario!(drain_needs_kube_proxy_and_can_be_undone).once(),
         scenario!(cleanup_restores_the_node_exactly),
     ];
@@ -76,6 +77,22 @@ fn flows_outlive_a_move_from_nftables_and_back(lab: &Lab) {
 
 fn flows_outlive_a_move_from_iptables_and_back(lab: &Lab) {
     there_and_back(lab, "iptables");
+}
+
+fn snat_avoids_the_ports_of_kube_proxys_connections(lab: &Lab) {
+    let services = [&lab.a1, &lab.a2].map(|backend| lab.service(&[backend]).node_port().submit());
+    let paths = services.iter().flat_map(|web| FAMILIES.map(|family| lab.outside.dial(web.node_port(&lab.n1, family))));
+    let paths: Vec<_> = paths.collect();
+    let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
+    // So many that each path would draw a taken port several times.
+    let old: Vec<_> = paths.iter().flat_map(|path| (0..600).map(|_| path.tcp())).collect();
+    let _ours = lab.start(&lab.n1, &coexisting());
+    for path in &paths {
+        assert!(!served_by_the_kernel(lab, *path));
+        (0..1000).for_each(|_| path.try_tcp_with_no_loss().unwrap().abort());
+    }
+    old.iter().for_each(|stream| stream.echo(100));
+    old.into_iter().for_each(Stream::abort);
 }
 
 fn drain_needs_kube_proxy_and_can_be_undone(lab: &Lab) {
