@@ -11,7 +11,7 @@ ip link set eth0 name nic0 && ip link set eth1 name nic1
 export LAB_NICS=/nics
 touch $LAB_NICS && mount --bind /proc/self/ns/net $LAB_NICS
 uname -srm
-if e2e --list "$@" | grep -q ': test$'; then
+if e2e --list "$@" | grep ': test$' > /dev/null; then
     e2e "$@" && echo "The scenarios passed"
 else
     echo "No scenario matches"
