@@ -30,7 +30,8 @@ pub struct Handover<'a> {
     /// When the latest offer of the ports began.
     offered: Option<Instant>,
     is_offering: bool,
-    metrics_last_heard: Instant,
+    /// Since when kube-proxy has answered on its health port alone.
+    without_metrics_since: Instant,
 }
 
 /// Why kube-proxy cannot take over yet.
@@ -47,7 +48,7 @@ enum Obstacle {
 
 impl<'a> Handover<'a> {
     pub fn new(maps: &'a Maps, health: SocketAddr, metrics: SocketAddr) -> Self {
-        Self { maps, health, metrics, offered: None, is_offering: false, metrics_last_heard: Instant::now() }
+        Self { maps, health, metrics, offered: None, is_offering: false, without_metrics_since: Instant::now() }
     }
 
     /// Whether shunt had kube-proxy's ports, and has them closed at this moment.
@@ -84,15 +85,15 @@ impl<'a> Handover<'a> {
     }
 
     fn obstacle(&mut self, health: Answer, metrics: Answer) -> Option<Obstacle> {
-        if metrics != Answer::Nobody {
-            self.metrics_last_heard = Instant::now();
+        if metrics != Answer::Nobody || !health.is_kube_proxy() {
+            self.without_metrics_since = Instant::now();
         }
         match (health, metrics) {
             (Answer::Nobody | Answer::Shunt, _) => return Some(Obstacle::Absent),
             (_, Answer::Unhealthy) => return Some(Obstacle::Unsynced),
             (Answer::Unhealthy, _) => return Some(Obstacle::Unhealthy),
             (_, Answer::Healthy) => {}
-            _ if self.metrics_last_heard.elapsed() < BIND_TIME => return Some(Obstacle::NoMetricsYet),
+            _ if self.without_metrics_since.elapsed() < BIND_TIME => return Some(Obstacle::NoMetricsYet),
             _ => {}
         }
         match rules::read() {
@@ -133,7 +134,7 @@ impl<'a> Handover<'a> {
         match obstacle {
             Obstacle::Absent => format!("kube-proxy does not answer at {}", self.health),
             Obstacle::Unhealthy => format!("kube-proxy reports at {} that it is not healthy", self.health),
-            Obstacle::Unsynced => "kube-proxy has not finished its first sync".into(),
+            Obstacle::Unsynced => "kube-proxy has not finished its first sync, or is too busy to say so".into(),
             Obstacle::NoMetricsYet => format!("kube-proxy has no metrics at {} to show its first sync", self.metrics),
             Obstacle::NoRules => "kube-proxy has no rules on this node".into(),
             Obstacle::UnreadableRules(error) => format!("kube-proxy's rules cannot be checked: {error}"),

@@ -20,7 +20,7 @@ const LAST_SYNCED: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
 pub enum Answer {
     Nobody,
     Shunt,
-    /// kube-proxy, either behind or yet to program anything.
+    /// kube-proxy, which is behind, yet to program anything, or too busy to answer.
     Unhealthy,
     Healthy,
 }
@@ -46,7 +46,7 @@ pub fn usual_metrics_address(health: SocketAddr) -> SocketAddr {
 /// kube-proxy calls itself healthy from the moment it starts, so `Healthy` does not mean that it has synced.
 pub fn health(address: SocketAddr) -> Answer {
     // Unlike /healthz, this does not depend on the Node's taints.
-    get(address, "/livez").map_or(Answer::Nobody, |page| match page {
+    get(address, "/livez").map_or_else(judge_failure, |page| match page {
         Page { is_shunt: true, .. } => Answer::Shunt,
         Page { is_ok: true, .. } => Answer::Healthy,
         _ => Answer::Unhealthy,
@@ -55,7 +55,7 @@ pub fn health(address: SocketAddr) -> Answer {
 
 /// `Healthy` if kube-proxy has written its rules since it started, for each IP family that it serves.
 pub fn metrics(address: SocketAddr) -> Answer {
-    get(address, "/metrics").map_or(Answer::Nobody, |page| match page {
+    get(address, "/metrics").map_or_else(judge_failure, |page| match page {
         Page { is_shunt: true, .. } => Answer::Shunt,
         Page { body, .. } => judge_metrics(&body),
     })
@@ -80,6 +80,11 @@ fn get(address: SocketAddr, path: &str) -> io::Result<Page> {
         is_ok: head.split(' ').nth(1) == Some("200"),
         body: body.to_owned(),
     })
+}
+
+/// A kube-proxy that is starved of CPU, as in a large first sync, accepts the connection and then stays silent.
+fn judge_failure(error: io::Error) -> Answer {
+    if error.kind() == io::ErrorKind::WouldBlock { Answer::Unhealthy } else { Answer::Nobody }
 }
 
 fn judge_metrics(page: &str) -> Answer {

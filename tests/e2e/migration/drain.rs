@@ -19,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_kube_proxy_that_starts_late_gets_every_port),
         scenario!(the_ports_come_back_however_drain_ends),
         scenario!(kube_proxys_metrics_may_be_elsewhere),
+        scenario!(a_silent_metrics_port_is_no_sign_of_a_sync),
         scenario!(cleanup_leaves_the_sysctls_to_kube_proxy),
     ]
 }
@@ -148,6 +149,19 @@ fn kube_proxys_metrics_may_be_elsewhere(lab: &Lab) {
     // It has synced, but its rules have been removed since.
     theirs.cli("--cleanup");
     assert!(ours.cli(told).failure().contains("kube-proxy has no rules on this node"));
+}
+
+fn a_silent_metrics_port_is_no_sign_of_a_sync(lab: &Lab) {
+    let ours = lab.start(&lab.n1, &coexisting());
+    let elsewhere = ProxySpec::kube_proxy("nftables").config(json!({"metricsBindAddress": "127.0.0.1:10250"}));
+    let _theirs = lab.start(&lab.n1, &elsewhere);
+    // As a kube-proxy that is starved of CPU does, this accepts connections and never answers.
+    let silent = lab.n1.socket(socket2::Domain::IPV4, socket2::Type::STREAM, 0);
+    silent.set_reuse_address(true).unwrap();
+    silent.bind(&METRICS.into()).unwrap();
+    silent.listen(64).unwrap();
+    assert!(ours.cli("drain --timeout 9s").failure().contains("too busy to say so"));
+    assert_eq!(ours.cli("status -o json").json()["draining"], false);
 }
 
 /// A folder in place of /proc/sys, because the size of the conntrack table is a setting of the whole machine.
