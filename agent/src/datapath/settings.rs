@@ -10,6 +10,7 @@ use shunt_common::{
 use shunt_services::NodeView;
 
 use super::{ConnectedUdp, ExternalPath, Mode, Options, PodDetector, SocketLb};
+use crate::node::links::has_ipvs_device;
 
 const FEWEST_SNAT_PORTS: u32 = 20_000;
 
@@ -37,7 +38,10 @@ impl Options {
         let detects = |v6: bool| by_device || self.pod_ranges(view).iter().any(|range| range.addr().is_ipv6() == v6);
         // Only the packet path can masquerade, or show a sidecar the Service's address.
         let pods_need_packets = view.mesh_detected() && !sees_pod_hooks || self.masquerade_all;
-        let balances_pods = self.socket_lb == SocketLb::All || self.socket_lb == SocketLb::Auto && !pods_need_packets;
+        // If IPVS remembers a pod's port, it gives the backend's replies the Service's address. A socket that is
+        // connected straight to the backend would refuse them.
+        let suits_pods = !pods_need_packets && !has_ipvs_device();
+        let balances_pods = self.socket_lb == SocketLb::All || self.socket_lb == SocketLb::Auto && suits_pods;
         let flags = [
             (ConfigFlags::BALANCE_HOST_SOCKETS, self.socket_lb != SocketLb::Off),
             (ConfigFlags::BALANCE_POD_SOCKETS, balances_pods),

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use crate::node::firewall::{Backend, Chain, Ruleset, Verdict};
+use crate::node::{
+    firewall::{Backend, Chain, Ruleset, Verdict},
+    links::has_ipvs_device,
+};
 
 /// The places that hold kube-proxy's rules: `nftables`, `iptables-nft`, `iptables-legacy` or `IPVS`.
 pub type Places = BTreeSet<&'static str>;
@@ -22,8 +25,7 @@ pub fn places(ruleset: &Ruleset) -> Places {
         Backend::Nftables if chain.table.name == "kube-proxy" => "nftables",
         Backend::Nftables => "iptables-nft",
     };
-    let has_ipvs = nix::net::if_::if_nametoindex("kube-ipvs0").is_ok();
-    chains.map(place).chain(has_ipvs.then_some("IPVS")).collect()
+    chains.map(place).chain(has_ipvs_device().then_some("IPVS")).collect()
 }
 
 /// Whether a NAT rule of this family, `ip` or `ip6`, will be left once kube-proxy's are gone.

@@ -11,6 +11,13 @@ use netlink_packet_route::{
 
 use crate::netlink::Netlink;
 
+/// kube-proxy's IPVS mode puts every ClusterIP on this device.
+pub const IPVS_DEVICE: &str = "kube-ipvs0";
+
+pub fn has_ipvs_device() -> bool {
+    nix::net::if_::if_nametoindex(IPVS_DEVICE).is_ok()
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub name: String,

@@ -1,5 +1,7 @@
 //! The checks around the removal of kube-proxy's rules.
 
+use std::net::SocketAddr;
+
 use shunt_lab::*;
 
 use crate::coexistence::coexisting;
@@ -9,6 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_rules_stay_until_shunt_can_serve_alone),
         scenario!(connections_are_awaited_only_if_no_other_nat_rule_keeps_them),
         scenario!(ipvs_connections_are_awaited).only_in_the_vm(),
+        scenario!(a_pod_may_reuse_a_port_that_ipvs_remembers).only_in_the_vm(),
     ]
 }
 
@@ -71,10 +74,9 @@ fn connections_are_awaited_only_if_no_other_nat_rule_keeps_them(lab: &Lab) {
     is_awaited(&ours, old);
 }
 
-fn ipvs_connections_are_awaited(lab: &Lab) {
-    let web = lab.service(&[&lab.a1]).only(V4).submit();
-    let (frontend, backend) = (web.cluster_ip(V4), lab.a1.address(V4));
-    let ipvs = lab.n1.temporarily(
+/// What kube-proxy's IPVS mode sets up on n1.
+fn virtual_server(lab: &Lab, frontend: SocketAddr, backend: SocketAddr) -> Undo {
+    lab.n1.temporarily(
         &format!(
             "ip link add kube-ipvs0 type dummy && ip address add {} dev kube-ipvs0
              ipvsadm -A -t {frontend} -s rr && ipvsadm -a -t {frontend} -r {backend} -m
@@ -82,7 +84,34 @@ fn ipvs_connections_are_awaited(lab: &Lab) {
             frontend.ip()
         ),
         "ipvsadm --clear && ip link delete kube-ipvs0",
-    );
+    )
+}
+
+fn a_pod_may_reuse_a_port_that_ipvs_remembers(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).only(V4).submit();
+    let dial = lab.client.dial(web.cluster_ip(V4));
+    let ipvs = virtual_server(lab, dial.to, lab.a2.address(V4));
+    // The pod has one source port, and no TIME_WAIT to keep it from using that again.
+    let _one_port = [("ip_local_port_range", "45000 45000"), ("tcp_max_tw_buckets", "0")].map(|(name, value)| {
+        let path = format!("/proc/sys/net/ipv4/{name}");
+        let old = lab.client.run(&format!("cat {path}"));
+        lab.client.temporarily(&format!("echo {value} > {path}"), &format!("echo {} > {path}", old.trim()))
+    });
+    dial.tcp().close();
+
+    let ours = lab.start(&lab.n1, &coexisting().flags("--check-interval 1s"));
+    assert!(lab.n1.run("ipvsadm --list --connection --numeric").contains(":45000"));
+    dial.tcp().echo(100);
+    let socket_lb = || ours.cli("status -o json").json()["socketLb"].clone();
+    assert_eq!(socket_lb(), "host");
+    drop(ipvs);
+    wait_eq("pods to take the socket path", "all", socket_lb);
+}
+
+fn ipvs_connections_are_awaited(lab: &Lab) {
+    let web = lab.service(&[&lab.a1]).only(V4).submit();
+    let frontend = web.cluster_ip(V4);
+    let ipvs = virtual_server(lab, frontend, lab.a1.address(V4));
     let dial = lab.vm.dial(frontend);
     let old = dial.tcp();
     let ours = lab.start(&lab.n1, &ProxySpec::shunt());

@@ -20,8 +20,6 @@ use crate::{
     },
 };
 
-/// kube-proxy's IPVS mode puts every ClusterIP on this device.
-const IPVS_DEVICE: &str = "kube-ipvs0";
 const LOOPBACK_RANGE: IpNet = IpNet::V4(Ipv4Net::new_assert(std::net::Ipv4Addr::new(127, 0, 0, 0), 8));
 
 /// The options that concern devices.
@@ -173,7 +171,7 @@ impl Topology<'_> {
     }
 
     pub fn addresses(&self) -> HashMap<Addr, AddressFlags> {
-        let ips = self.links.values().filter(|link| link.name != IPVS_DEVICE).flat_map(|link| &link.addresses);
+        let ips = self.links.values().filter(|link| link.name != links::IPVS_DEVICE).flat_map(|link| &link.addresses);
         let ranges = || self.selection.node_ports.ranges.iter().filter(|range| range.addr().is_ipv4());
         let covers_loopback = ranges().next().is_none() || ranges().any(|range| range.contains(&LOOPBACK_RANGE));
         let flags = |ip: IpAddr| match self.serves_node_ports(ip) {
