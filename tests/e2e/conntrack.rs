@@ -187,11 +187,9 @@ fn flows_that_collide_after_dnat_are_kept_apart(lab: &Lab) {
 }
 
 fn few_ports_serve_many_connections_to_one_backend(lab: &Lab) {
-    let range = "/proc/sys/net/ipv4/ip_local_port_range";
     let mut random = fastrand::Rng::with_seed(setting("LAB_SEED", 1));
     for client in [&lab.client, &lab.n1] {
-        let _narrow =
-            client.temporarily(&format!("echo 40000 40399 > {range}"), &format!("echo 32768 60999 > {range}"));
+        let _narrow = client.temporary_sysctl("ipv4/ip_local_port_range", "40000 40399");
         for backend in [&lab.a1, &lab.a2, &lab.n1, &lab.n3] {
             let web = lab.service(&[backend]).load_balancer(&lab.n3).create();
             let targets = [web.cluster_ip(V4), web.load_balancer(V4), web.node_port(&lab.n1, V4), backend.address(V4)];

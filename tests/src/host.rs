@@ -115,6 +115,14 @@ impl Host {
         self.temporarily(&add, &format!("nft delete table {table}"))
     }
 
+    /// Sets a sysctl below /proc/sys/net, until the result is dropped.
+    #[track_caller]
+    pub fn temporary_sysctl(&self, key: &str, value: &str) -> Undo {
+        let old = self.run(&format!("cat /proc/sys/net/{key}"));
+        let write = |value: &str| format!("echo '{}' > /proc/sys/net/{key}", value.trim());
+        self.temporarily(&write(value), &write(&old))
+    }
+
     /// Writes `key=value` settings below /proc/sys/net, which belong to this namespace alone.
     pub fn sysctl(&self, settings: &[&str]) {
         self.enter(|| {

@@ -92,11 +92,8 @@ fn a_pod_may_reuse_a_port_that_ipvs_remembers(lab: &Lab) {
     let dial = lab.client.dial(web.cluster_ip(V4));
     let ipvs = virtual_server(lab, dial.to, lab.a2.address(V4));
     // The pod has one source port, and no TIME_WAIT to keep it from using that again.
-    let _one_port = [("ip_local_port_range", "45000 45000"), ("tcp_max_tw_buckets", "0")].map(|(name, value)| {
-        let path = format!("/proc/sys/net/ipv4/{name}");
-        let old = lab.client.run(&format!("cat {path}"));
-        lab.client.temporarily(&format!("echo {value} > {path}"), &format!("echo {} > {path}", old.trim()))
-    });
+    let _one_port = lab.client.temporary_sysctl("ipv4/ip_local_port_range", "45000 45000");
+    let _no_time_wait = lab.client.temporary_sysctl("ipv4/tcp_max_tw_buckets", "0");
     dial.tcp().close();
 
     let ours = lab.start(&lab.n1, &coexisting().flags("--check-interval 1s"));

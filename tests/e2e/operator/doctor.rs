@@ -105,11 +105,7 @@ fn the_agent_and_its_api_access_are_checked(lab: &Lab) {
 fn sysctls_and_bridges_are_checked(lab: &Lab) {
     let agent = lab.proxy(&lab.n1);
     lab.service(&[&lab.a2]).create();
-    let set = |name: &str, value: &str| {
-        let old = lab.n1.run(&format!("cat /proc/sys/net/{name}"));
-        let write = |value: &str| format!("echo '{}' > /proc/sys/net/{name}", value.trim());
-        lab.n1.temporarily(&write(value), &write(&old))
-    };
+    let set = |key, value| lab.n1.temporary_sysctl(key, value);
     for (name, value, check, parts) in [
         ("ipv4/ip_forward", "0", "sysctls", ["failure", "sysctl -w net.ipv4.ip_forward=1"]),
         ("ipv6/conf/all/forwarding", "0", "sysctls", ["failure", "net.ipv6.conf.all.forwarding=1"]),
