@@ -145,5 +145,5 @@ fn a_bridge_answers_by_its_port(lab: &Lab) {
         dial.reaches(&["a3"]);
         assert_eq!(lab.n3.dial(dial.to).connected_udp().ask().backend, "a3");
     }
-    wait_eq("the device", "uplink", || status(&agents[2])["loadBalancer"]["addresses"][0]["device"].take());
+    wait_eq("the device", "uplink", || status(&agents[2])["loadBalancer"]["addresses"][0]["device"].clone());
 }
