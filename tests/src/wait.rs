@@ -52,7 +52,8 @@ pub type Probe<'a> = Box<dyn FnMut() -> io::Result<()> + Send + 'a>;
 pub fn without_a_failure<T>(mut probes: Vec<Probe<'_>>, disturbance: impl FnOnce() -> T) -> T {
     let mut round = move || probes.iter_mut().try_for_each(|probe| probe());
     round().expect("a probe failed before the disturbance");
-    let over = AtomicBool::new(false);
+    let (over, began) = (AtomicBool::new(false), Instant::now());
+    let mut round = move || round().map_err(|error| format!("after {:.1?}, {error}", began.elapsed()));
     let (outcome, traffic) = thread::scope(|scope| {
         let traffic = scope.spawn(|| {
             while !over.load(Ordering::Relaxed) {
