@@ -208,7 +208,8 @@ pub struct Device {
 pub struct Inherited {
     pub backend: Addr,
     pub backend_port: Port,
-    pub _pad: u16,
+    /// 1 if its TCP handshake was still under way, so that the client may yet repeat its SYN.
+    pub is_opening: u16,
     pub expires_at: Ticks,
 }
 

@@ -28,7 +28,11 @@ pub fn coexisting() -> ProxySpec {
 
 /// Whether netfilter, which is to say kube-proxy, translates a new connection on n1.
 pub fn served_by_the_kernel(lab: &Lab, dial: Dial) -> bool {
-    let stream = dial.tcp();
+    carried_by_the_kernel(lab, dial, &dial.tcp())
+}
+
+/// The same for a connection that is open already.
+pub fn carried_by_the_kernel(lab: &Lab, dial: Dial, stream: &Stream) -> bool {
     let (family, port) = (Family::of(dial.to.ip()).pick("ipv4", "ipv6"), stream.socket.local_addr().unwrap().port());
     // Closed connections linger in the table, and one of them may have had this port.
     let query = format!(

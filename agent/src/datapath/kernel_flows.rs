@@ -19,16 +19,20 @@ use shunt_common::{
 };
 
 use super::{Maps, flows, maps};
-use crate::netlink::Netlink;
+use crate::{netlink::Netlink, node::links::has_ipvs_device};
 
 const CTA_STATUS_MASK: u16 = 26;
+const TCP_CONNTRACK_SYN_SENT: u8 = 1;
+const TCP_CONNTRACK_SYN_RECV: u8 = 2;
 const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 
 struct KernelFlow {
     original: Tuple,
     reply: Tuple,
     seconds_left: u32,
-    is_established_tcp: bool,
+    tcp_state: Option<u8>,
+    /// IPVS changes a flow's destination without giving it the DNAT status.
+    is_ipvs: bool,
 }
 
 /// Tells the programs which flows to leave to the kernel, and the socket hooks which to leave to the packet path.
@@ -38,13 +42,17 @@ struct KernelFlow {
 pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
     let now = maps::now();
     let mut wanted = HashMap::new();
-    for KernelFlow { original, reply, seconds_left, .. } in destination_nat_flows()? {
+    let mut kernel_flows = if has_ipvs_device() { translated_flows(Vec::new())? } else { destination_nat_flows()? };
+    // Left to IPVS, a UDP flow would go unserved once its virtual server is removed.
+    kernel_flows.retain(|flow| !(flow.is_ipvs && flow.original.proto == Proto::UDP));
+    for KernelFlow { original, reply, seconds_left, tcp_state, .. } in kernel_flows {
         let expires_at = now.wrapping_add(time::seconds(seconds_left.min(1 << 21)).min(Inherited::LONGEST));
         if original.proto == Proto::UDP && !only_forget {
             // The programs took its replies for the node's own flow.
             maps.flows.untranslated.delete(&original)?;
         }
-        let flow = Inherited { backend: reply.src, backend_port: reply.src_port, _pad: 0, expires_at };
+        let is_opening = matches!(tcp_state, Some(TCP_CONNTRACK_SYN_SENT | TCP_CONNTRACK_SYN_RECV)).into();
+        let flow = Inherited { backend: reply.src, backend_port: reply.src_port, is_opening, expires_at };
         wanted.insert(original, flow);
         // The programs note a UDP flow's port by themselves, from its packets.
         wanted.extend((original.proto != Proto::UDP).then_some((reply, flow)));
@@ -52,7 +60,7 @@ pub fn inherit(maps: &mut Maps, only_forget: bool) -> Result<usize> {
     }
     for flows::Tracked { key, client, .. } in flows::read_udp(maps)? {
         let (to, expires_at) = (client.rule.delivered(), now.wrapping_add(client.timeout(&client.direction)));
-        let flow = Inherited { backend: to.dst, backend_port: to.dst_port, _pad: 0, expires_at };
+        let flow = Inherited { backend: to.dst, backend_port: to.dst_port, is_opening: 0, expires_at };
         if matches!(client.rule.path, Path::STACK | Path::HAIRPIN | Path::NODE) {
             wanted.extend(as_a_socket_hook_sees_it(&key).map(|key| (key, flow)));
         }
@@ -94,12 +102,17 @@ pub fn remove_stale(maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Ve
 
 /// The open TCP connections whose destination the kernel translates, as their clients address them.
 pub fn established_tcp() -> Result<Vec<Tuple>> {
-    Ok(destination_nat_flows()?.into_iter().filter(|flow| flow.is_established_tcp).map(|flow| flow.original).collect())
+    let is_established = |flow: &KernelFlow| flow.tcp_state == Some(TCP_CONNTRACK_ESTABLISHED);
+    Ok(destination_nat_flows()?.into_iter().filter(is_established).map(|flow| flow.original).collect())
 }
 
 fn destination_nat_flows() -> Result<Vec<KernelFlow>> {
     let mask = DefaultNla::new(CTA_STATUS_MASK, Status::DstNat.bits().to_be_bytes().into());
-    let filter = vec![ConntrackAttribute::CtaStatus(Status::DstNat), ConntrackAttribute::Other(mask)];
+    translated_flows(vec![ConntrackAttribute::CtaStatus(Status::DstNat), ConntrackAttribute::Other(mask)])
+}
+
+/// The flows that the kernel sends to another destination than their client's. With no `filter`, it lists every flow.
+fn translated_flows(filter: Vec<ConntrackAttribute>) -> Result<Vec<KernelFlow>> {
     let mut flows = Vec::new();
     let dump = Netlink::open(NETLINK_NETFILTER).and_then(|netlink| {
         netlink.visit(
@@ -124,22 +137,24 @@ fn message(family: NetfilterProtoFamily, request: ConntrackMessage) -> Netfilter
 
 fn flow(attributes: &[ConntrackAttribute]) -> Option<KernelFlow> {
     let (mut original, mut reply, mut seconds_left) = (None, None, 0);
-    let mut is_established_tcp = false;
+    let (mut tcp_state, mut is_ipvs) = (None, false);
     for attribute in attributes {
         match attribute {
             ConntrackAttribute::CtaTupleOrig(parts) => original = tuple(parts),
             ConntrackAttribute::CtaTupleReply(parts) => reply = tuple(parts),
             ConntrackAttribute::CtaTimeout(seconds) => seconds_left = *seconds,
-            ConntrackAttribute::CtaProtoInfo(parts) => {
-                let state = ProtoInfoTCP::State(TCP_CONNTRACK_ESTABLISHED);
-                is_established_tcp =
-                    parts.iter().any(|part| matches!(part, ProtoInfo::TCP(tcp) if tcp.contains(&state)));
-            }
+            ConntrackAttribute::CtaStatus(status) => is_ipvs = !status.contains(Status::DstNat),
+            ConntrackAttribute::CtaProtoInfo(parts) => tcp_state = parts.iter().find_map(state_of),
             _ => {}
         }
     }
-    let flow = KernelFlow { original: original?, reply: reply?, seconds_left, is_established_tcp };
+    let flow = KernelFlow { original: original?, reply: reply?, seconds_left, tcp_state, is_ipvs };
     (flow.reply.source() != flow.original.destination()).then_some(flow)
+}
+
+fn state_of(part: &ProtoInfo) -> Option<u8> {
+    let ProtoInfo::TCP(fields) = part else { return None };
+    fields.iter().find_map(|field| if let ProtoInfoTCP::State(state) = field { Some(*state) } else { None })
 }
 
 fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {

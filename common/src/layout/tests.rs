@@ -74,7 +74,7 @@ fn the_pinned_bytes_are_as_released() {
         AddrPair { v4 v6 }
         Config { flags epoch node_ports reserved_ports dsr_port redirect_tag clock_offset host_netns node udp_ports }
         Device { flags mtu routed_as source }
-        Inherited { backend backend_port expires_at }
+        Inherited { backend backend_port is_opening expires_at }
         Routing { flags mark_mask marked_mtu }
         Selector { src src_mask ports ports_mask mark mark_mask proto protects }
         Counters { new_flows xdp_packets drops table_full }

@@ -293,7 +293,8 @@ fn is_left_to_kernel(packet: &Packet, now: Ticks, choice: &mut Choice) -> bool {
         return is_udp && open::is_untranslated_reply(&packet.tuple, now);
     };
     if !is_udp {
-        return !packet.has(Flags::OPENS);
+        // If shunt took a repeated SYN, two backends would answer, and the client might accept the wrong one.
+        return !packet.has(Flags::OPENS) || flow.is_opening != 0 && flow.is_current(now);
     }
     let backend = AddrPort::new(flow.backend, flow.backend_port);
     let is_live = flow.is_current(now) && choice.read_member(&backend).contains(BackendFlags::SERVING);

@@ -3,10 +3,12 @@
 mod drain;
 mod takeover;
 
+use std::thread;
+
 use shunt_lab::*;
 
 use crate::{
-    coexistence::{coexisting, served_by_the_kernel, wait_for_rules},
+    coexistence::{carried_by_the_kernel, coexisting, served_by_the_kernel, wait_for_rules},
     support::{foreign::ForeignProgram, *},
 };
 
@@ -15,6 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(flows_outlive_a_move_from_nftables_and_back).on(Wiring::OVERLAY),
         scenario!(flows_outlive_a_move_from_iptables_and_back).once(),
         scenario!(snat_avoids_the_ports_of_kube_proxys_connections).once(),
+        scenario!(a_handshake_that_kube_proxy_began_stays_with_it).once(),
         scenario!(drain_needs_kube_proxy_and_can_be_undone).once(),
         scenario!(cleanup_restores_the_node_exactly),
     ];
@@ -93,6 +96,28 @@ fn snat_avoids_the_ports_of_kube_proxys_connections(lab: &Lab) {
     }
     old.iter().for_each(|stream| stream.echo(100));
     old.into_iter().for_each(Stream::abort);
+}
+
+/// Before Linux 6.6, shunt's own start can lose a packet of the handshake, since adding a qdisc drops some.
+fn a_handshake_that_kube_proxy_began_stays_with_it(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).node_port().submit();
+    let dials = FAMILIES.map(|family| lab.outside.dial(web.node_port(&lab.n1, family)));
+    let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
+    dials.iter().for_each(|dial| dial.becomes("a2"));
+    let loss = lab.a2.firewall("filter hook input priority 0", &["meta l4proto tcp drop"]);
+    thread::scope(|scope| {
+        let clients = dials.map(|dial| scope.spawn(move || dial.patience(2 * PATIENCE).tcp()));
+        for (family, dial) in ["ipv4", "ipv6"].into_iter().zip(dials) {
+            let query = format!("conntrack -L -f {family} -p tcp --state SYN_SENT --dport {}", dial.to.port());
+            wait_until("kube-proxy to take the SYN", || !lab.n1.run(&query).trim().is_empty());
+        }
+        let _ours = lab.start(&lab.n1, &coexisting());
+        drop(loss);
+        for (client, dial) in clients.into_iter().zip(dials) {
+            assert!(carried_by_the_kernel(lab, dial, &client.join().unwrap()), "shunt took {dial}'s repeated SYN");
+            assert!(!served_by_the_kernel(lab, dial));
+        }
+    });
 }
 
 fn drain_needs_kube_proxy_and_can_be_undone(lab: &Lab) {

@@ -11,6 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_rules_stay_until_shunt_can_serve_alone),
         scenario!(connections_are_awaited_only_if_no_other_nat_rule_keeps_them),
         scenario!(ipvs_connections_are_awaited).only_in_the_vm(),
+        scenario!(ipvs_keeps_its_connections_under_dsr_with_maglev).only_in_the_vm(),
         scenario!(a_pod_may_reuse_a_port_that_ipvs_remembers).only_in_the_vm(),
     ]
 }
@@ -103,6 +104,21 @@ fn a_pod_may_reuse_a_port_that_ipvs_remembers(lab: &Lab) {
     assert_eq!(socket_lb(), "host");
     drop(ipvs);
     wait_eq("pods to take the socket path", "all", socket_lb);
+}
+
+/// With these two settings, shunt takes on any packet in mid-stream that it does not know to be the kernel's.
+fn ipvs_keeps_its_connections_under_dsr_with_maglev(lab: &Lab) {
+    let web = lab.service(&[&lab.a1]).only(V4).node_port();
+    let web = web.annotate("forwarding", "dsr").annotate("algorithm", "maglev").submit();
+    let (dial, backend) = (lab.outside.dial(web.node_port(&lab.n1, V4)), lab.a2.address(V4));
+    let _ipvs = virtual_server(lab, dial.to, backend);
+    let masquerade = format!("ip daddr {} masquerade", backend.ip());
+    let _masquerade = lab.n1.firewall("nat hook postrouting priority 100", &[&masquerade]);
+    let old = dial.tcp();
+    let _ours = lab.start(&lab.n1, &coexisting());
+    dial.becomes("a1");
+    old.echo(100);
+    old.close();
 }
 
 fn ipvs_connections_are_awaited(lab: &Lab) {
