@@ -152,12 +152,18 @@ fn lock(follower: &Mutex<Follower>) -> MutexGuard<'_, Follower> {
 fn follow(events: &Socket, wakeups: &Epoll, follower: &Weak<Mutex<Follower>>) {
     let (mut is_behind, mut patience) = (false, LINK_CHECK);
     loop {
-        is_behind |= wakeups.wait(&mut [EpollEvent::empty()], patience.as_millis() as u16 + 1) != Ok(0);
-        netlink::discard_events(events);
+        let mut woken = [EpollEvent::empty()];
+        if wakeups.wait(&mut woken, patience.as_millis() as u16 + 1) != Ok(0) && woken[0].data() != waiting::TAP {
+            netlink::discard_events(events);
+            is_behind = true;
+        }
         let Some(follower) = follower.upgrade() else { return };
         let mut follower = lock(&follower);
         if follower.is_stopped {
             return;
+        }
+        if let Some(waiting) = &mut follower.waiting {
+            waiting.read_taps();
         }
         let is_due = is_behind || follower.has_missed_a_change();
         if is_due {

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use etherparse::{LaxSlicedPacket, TransportSlice};
 use libc::{
     BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_PKTTYPE, SKF_AD_PROTOCOL,
 };
@@ -21,12 +22,16 @@ use crate::{
     node::{links, packet_socket},
 };
 
+/// The data of a tap's epoll event.
+pub const TAP: u64 = 1;
+
 /// More than the announcements that a device sends while it is being set up.
 const PACKETS_OF_A_RUNNING_POD: u64 = 64;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
-/// Adding a qdisc makes a device drop packets for an instant, which must not be the one of the pod's first exchange.
-const AFTER_FIRST_PACKET: Duration = Duration::from_secs(1);
+const FIRST_EXCHANGE: Duration = Duration::from_secs(1);
+/// The longest IP and TCP headers.
+const HEADERS: usize = 120;
 
 const fn load(size: u32, offset: i32) -> SockFilter {
     SockFilter::new((BPF_LD | size | BPF_ABS) as u16, 0, 0, offset.cast_unsigned())
@@ -54,9 +59,19 @@ const FROM_A_CONTAINER: [SockFilter; 14] = [
     skip_if(libc::IPPROTO_TCP, 2, 0),
     skip_if(libc::IPPROTO_UDP, 1, 0),
     skip_if(libc::IPPROTO_SCTP, 0, 1),
-    keep(1),
+    keep(HEADERS as u32),
     keep(0),
 ];
+
+/// How long after this packet from a pod to attach, at the latest. The device drops packets while its qdisc is added,
+/// so that instant should be a quiet one.
+fn delay_after(packet: &[u8]) -> Duration {
+    match LaxSlicedPacket::from_ip(packet).map(|packet| packet.transport) {
+        // Usually the answer to a readiness probe. A Service's traffic is about to follow.
+        Ok(Some(TransportSlice::Tcp(tcp))) if tcp.syn() && tcp.ack() => Duration::ZERO,
+        _ => FIRST_EXCHANGE,
+    }
+}
 
 struct Wait {
     until: Instant,
@@ -93,14 +108,19 @@ impl Waiting {
             }
         }
         let now = Instant::now();
-        for wait in self.devices.values_mut() {
-            if wait.tap.take_if(|tap| tap.read(&mut [0]).is_ok()).is_some() {
-                wait.until = wait.until.min(now + AFTER_FIRST_PACKET);
-            }
-        }
         let over = self.devices.extract_if(.., |index, wait| wait.until <= now || !new.contains(index));
         self.released.extend(over.map(|(index, _)| index));
         self.devices.keys().copied().collect()
+    }
+
+    /// Takes a packet from each tap that has one, and shortens that device's wait.
+    pub fn read_taps(&mut self) {
+        let mut packet = [0; HEADERS];
+        for wait in self.devices.values_mut() {
+            if let Some(Ok(length)) = wait.tap.as_mut().map(|tap| tap.read(&mut packet)) {
+                wait.until = wait.until.min(Instant::now() + delay_after(&packet[..length]));
+            }
+        }
     }
 
     /// Until the first of the waits ends.
@@ -112,7 +132,7 @@ impl Waiting {
         let tap = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), None)?;
         tap.attach_filter(&FROM_A_CONTAINER)?;
         packet_socket::bind(&tap, ifindex, libc::ETH_P_ALL as u16)?;
-        self.wakeups.add(&tap, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        self.wakeups.add(&tap, EpollEvent::new(EpollFlags::EPOLLIN, TAP))?;
         Ok(tap)
     }
 
@@ -120,6 +140,33 @@ impl Waiting {
         if error.kind() == io::ErrorKind::PermissionDenied && !std::mem::replace(&mut self.has_warned, true) {
             let limit = self.limit;
             tracing::warn!("without the capability NET_RAW, each new pod's device waits {limit:?} for its programs");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep};
+
+    use super::*;
+
+    #[test]
+    fn only_a_pod_that_accepts_a_connection_is_attached_at_once() {
+        let families: [fn() -> PacketBuilderStep<IpHeaders>; 2] =
+            [|| PacketBuilder::ipv4([1; 4], [2; 4], 64), || PacketBuilder::ipv6([1; 16], [2; 16], 64)];
+        for ip in families {
+            let tcp = || ip().tcp(8080, 40000, 1, 1000);
+            let [mut accepts, mut opens, mut refuses, mut datagram] = <[Vec<u8>; 4]>::default();
+            tcp().syn().ack(1).write(&mut accepts, &[]).unwrap();
+            tcp().syn().write(&mut opens, &[]).unwrap();
+            // No container need be running for this one, so the CNI may still be at work.
+            tcp().rst().ack(1).write(&mut refuses, &[]).unwrap();
+            ip().udp(40000, 53).write(&mut datagram, &[0xff; 32]).unwrap();
+
+            assert_eq!(delay_after(&accepts), Duration::ZERO);
+            for packet in [&opens[..], &refuses, &datagram, &accepts[..24], &[]] {
+                assert_eq!(delay_after(packet), Duration::from_secs(1), "{packet:x?}");
+            }
         }
     }
 }
