@@ -113,7 +113,10 @@ fn state(cluster: &Cluster) -> String {
         text += &format!("\n\n--- {command}\n{}{}", ran.stdout, ran.stderr);
     }
     for node in &cluster.nodes {
-        let logs = node.try_run("tail -n 5 /var/log/containerd.log /var/log/kubelet.log | cut -c -400");
+        let logs = node.try_run(
+            "wget -T 10 -qO- http://127.0.0.1:10249/metrics | grep '^shunt_drops_total.* [1-9]' || true
+             tail -n 5 /var/log/containerd.log /var/log/kubelet.log | cut -c -400",
+        );
         text += &format!("\n\n--- {}\n{}{}", node.name, node.console(), logs.unwrap_or_else(|error| error.to_string()));
     }
     text
