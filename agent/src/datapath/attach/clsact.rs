@@ -160,7 +160,7 @@ impl Clsact {
         self.netlink.change(header.message(libc::RTM_DELTFILTER, &[]), 0)
     }
 
-    fn ensure_qdisc(&self, ifindex: u32) -> Result<()> {
+    pub fn ensure_qdisc(&self, ifindex: u32) -> Result<()> {
         match ingress_qdisc::add_clsact(&self.netlink, ifindex) {
             Ok(()) => Ok(fs::create_dir_all(self.marks.join(ifindex.to_string()))?),
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {

@@ -85,6 +85,11 @@ impl Tc {
         Ok(sys::update_link(sys::open_link(&entry)?.as_fd(), program)?)
     }
 
+    /// The only step of attaching a filter that makes the device drop packets.
+    pub fn add_qdisc(&self, ifindex: u32) -> Result<()> {
+        self.clsact.ensure_qdisc(ifindex)
+    }
+
     /// Goes before other programs, which still run: a verdict of theirs could otherwise hide packets from shunt.
     /// `hook` is what was there a moment ago.
     pub fn attach(

@@ -162,9 +162,7 @@ fn follow(events: &Socket, wakeups: &Epoll, follower: &Weak<Mutex<Follower>>) {
         if follower.is_stopped {
             return;
         }
-        if let Some(waiting) = &mut follower.waiting {
-            waiting.read_taps();
-        }
+        follower.add_urgent_qdiscs();
         let is_due = is_behind || follower.has_missed_a_change();
         if is_due {
             let result = follower.reconcile();
@@ -182,6 +180,14 @@ fn follow(events: &Socket, wakeups: &Epoll, follower: &Weak<Mutex<Follower>>) {
 }
 
 impl Follower {
+    /// On a busy node, reconciling takes longer than a pod needs to get from its readiness probe into a Service.
+    fn add_urgent_qdiscs(&mut self) {
+        for index in self.waiting.iter_mut().flat_map(Waiting::read_taps) {
+            // Attaching tries again, and reports a failure.
+            let _ = self.tc.add_qdisc(index);
+        }
+    }
+
     fn has_missed_a_change(&self) -> bool {
         match &self.waiting {
             Some(waiting) => waiting.time_left().is_some_and(|left| left.is_zero()),

@@ -113,14 +113,18 @@ impl Waiting {
         self.devices.keys().copied().collect()
     }
 
-    /// Takes a packet from each tap that has one, and shortens that device's wait.
-    pub fn read_taps(&mut self) {
-        let mut packet = [0; HEADERS];
-        for wait in self.devices.values_mut() {
+    /// Takes a packet from each tap that has one, and shortens that device's wait. Returns the devices whose wait
+    /// such a packet has ended.
+    pub fn read_taps(&mut self) -> Vec<u32> {
+        let (mut packet, mut urgent) = ([0; HEADERS], Vec::new());
+        for (&index, wait) in &mut self.devices {
             if let Some(Ok(length)) = wait.tap.as_mut().map(|tap| tap.read(&mut packet)) {
-                wait.until = wait.until.min(Instant::now() + delay_after(&packet[..length]));
+                let delay = delay_after(&packet[..length]);
+                wait.until = wait.until.min(Instant::now() + delay);
+                urgent.extend(delay.is_zero().then_some(index));
             }
         }
+        urgent
     }
 
     /// Until the first of the waits ends.
