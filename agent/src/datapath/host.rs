@@ -7,7 +7,7 @@ use std::{
     os::fd::AsFd,
     sync::{Arc, Mutex, PoisonError},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context as _, Result};
@@ -29,6 +29,7 @@ use super::{
     hazards::{self, Context, Hazard},
     nftables::{Part, Table},
     routing,
+    throttle::Throttle,
 };
 use crate::{
     netlink,
@@ -42,7 +43,7 @@ use crate::{
     },
 };
 
-/// After reading the firewall, its thread rests this many times as long: a CNI may change its rules all the time.
+/// Reading the firewall gets one part in this many of a CPU: a CNI may change its rules all the time.
 const FIREWALL_REST_FACTOR: u32 = 20;
 
 /// What the rest of the agent needs to know.
@@ -154,6 +155,7 @@ impl Host {
         read: fn(&Self) -> Result<()>,
     ) -> Result<()> {
         let (host, timeout) = (Arc::downgrade(&self.0), PollTimeout::try_from(period).unwrap_or(PollTimeout::MAX));
+        let mut throttle = Throttle::new(rest_factor, period);
         let follow = move || {
             loop {
                 let mut waiting: Vec<_> =
@@ -161,9 +163,9 @@ impl Host {
                 // After any outcome, it is right to look again.
                 let _ = poll(&mut waiting, timeout);
                 events.iter().for_each(netlink::discard_events);
-                let (Some(host), began) = (host.upgrade(), Instant::now()) else { return };
-                read(&Self(host)).unwrap_or_else(|error| tracing::error!("cannot follow the node's {name}: {error:#}"));
-                thread::sleep(period.min(rest_factor * began.elapsed()));
+                let Some(host) = host.upgrade() else { return };
+                let report = |error| tracing::error!("cannot follow the node's {name}: {error:#}");
+                thread::sleep(throttle.run(|| read(&Self(host)).unwrap_or_else(report)));
             }
         };
         thread::Builder::new().name(name.into()).spawn(follow)?;

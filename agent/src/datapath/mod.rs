@@ -30,6 +30,7 @@ mod state;
 mod stats;
 mod sweeper;
 mod sync;
+mod throttle;
 
 pub use load::Loaded;
 pub use maps::Maps;
