@@ -17,19 +17,31 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
+/// Another machine in the nodes' subnet.
+fn join_fabric(lab: &Lab, name: &str, v4: &str, v6: &str) -> Host {
+    let host = Host::new(name, Addresses::new(v4, v6), None);
+    lab.router.run(&format!("ip link add to-{name} master fabric up type veth peer name eth0 netns {name}"));
+    host.run(&format!("ip link set eth0 up; ip addr add {v4}/24 dev eth0; ip addr add {v6}/64 dev eth0 nodad"));
+    host
+}
+
 fn one_node_answers_through_restarts_and_an_api_outage(lab: &Lab) {
     let (agents, _permissions) = start(lab, POOL);
     let ranges = ["198.51.100.0/24", "2001:db8:100::/64", "192.0.2.0/24", "2001:db8:2::/64"];
     let web = lab.service(&[&lab.a2]).pending().source_ranges(&ranges).submit();
     let dials = served(lab, &web);
-    let owners = || dials.map(|dial| announcer(lab, dial).name.clone());
-    let (before, owner) = (owners(), &agents[announcer(lab, dials[0]).number as usize - 1]);
+    let before = dials.map(|dial| vec![announcer(lab, dial).name.clone()]);
+    let owner = &agents[announcer(lab, dials[0]).number as usize - 1];
+    // The router carries the probes, so it cannot be the one to ask.
+    let asker = join_fabric(lab, "asker", "192.0.2.199", "2001:db8:2::199");
+    let owners = || dials.map(|dial| answerers_to(lab, &asker, "eth0", dial.to.ip()));
+    wait_eq("the asker to be answered", before.clone(), owners);
     for dial in dials {
         // Its own kernel must be answered too.
         announcer(lab, dial).reaches(dial.to, &["a2"]);
     }
     for agent in &agents {
-        let expected = format!("{} is announced by {}", dials[0].to.ip(), before[0]);
+        let expected = format!("{} is announced by {}", dials[0].to.ip(), before[0][0]);
         wait_until("`explain` to name the node", || {
             agent.cli(&format!("explain {}", dials[0].to)).stdout.contains(&expected)
         });
@@ -49,6 +61,7 @@ fn one_node_answers_through_restarts_and_an_api_outage(lab: &Lab) {
         lab.api().start();
     });
     assert_eq!(owners(), before);
+    lab.router.run("ip link del to-asker");
     agents.iter().for_each(Proxy::remove);
     assert!(lab.nodes().iter().all(|node| !node.run("ip -6 address").contains("autojoin")));
 }
@@ -101,10 +114,7 @@ fn dsr_connections_survive_the_death_of_the_announcing_node(lab: &Lab) {
 
 /// A host stands in for MetalLB's speaker, whose controller has written the status.
 fn another_machines_address_is_reported_and_then_taken_over(lab: &Lab) {
-    let holder = Host::new("speaker", Addresses::new("192.0.2.201", "2001:db8:2::201"), None);
-    lab.router.run("ip link add to-speaker master fabric up type veth peer name eth0 netns speaker");
-    holder
-        .run("ip link set eth0 up; ip addr add 192.0.2.201/24 dev eth0; ip addr add 2001:db8:2::201/64 dev eth0 nodad");
+    let holder = join_fabric(lab, "speaker", "192.0.2.201", "2001:db8:2::201");
     let web = lab.service(&[&lab.a2]).pending().submit();
     let written = json!({"status": {"loadBalancer": {"ingress": [{"ip": holder.ip(V4)}, {"ip": holder.ip(V6)}]}}});
     lab.api().call("PATCH", &format!("{}/status", path_of(&web)), Some(&written));

@@ -113,11 +113,13 @@ const ONLY_NEIGHBOURS: [SockFilter; 6] = [
 ];
 
 /// Has the router ask who has the address, and returns the MACs that answer.
-fn answering_macs(lab: &Lab, ip: IpAddr) -> BTreeSet<String> {
-    let mut tap = lab.router.socket(Domain::PACKET, Type::RAW, (libc::ETH_P_ALL as u16).to_be().into());
+///
+/// This flushes the asker's neighbour entry, which can drop a packet that it is sending to `ip`.
+fn answering_macs(asker: &Host, device: &str, ip: IpAddr) -> BTreeSet<String> {
+    let mut tap = asker.socket(Domain::PACKET, Type::RAW, (libc::ETH_P_ALL as u16).to_be().into());
     tap.attach_filter(&ONLY_NEIGHBOURS).unwrap();
     tap.set_nonblocking(true).unwrap();
-    lab.router.run(&format!("ip neigh flush to {ip}; ip neigh replace {ip} dev fabric use"));
+    asker.run(&format!("ip neigh flush to {ip}; ip neigh replace {ip} dev {device} use"));
     // A second answer would be a fault, so the first does not end the wait.
     thread::sleep(Duration::from_millis(100));
     let (mut macs, mut frame) = (BTreeSet::new(), [0; 86]);
@@ -132,11 +134,15 @@ fn answering_macs(lab: &Lab, ip: IpAddr) -> BTreeSet<String> {
 }
 
 /// The same by the nodes' names.
-fn answerers(lab: &Lab, ip: IpAddr) -> Vec<String> {
+fn answerers_to(lab: &Lab, asker: &Host, device: &str, ip: IpAddr) -> Vec<String> {
     let name = |mac: String| {
         lab.nodes().iter().find(|node| node.run("ip link").contains(&mac)).map_or(mac.clone(), |node| node.name.clone())
     };
-    answering_macs(lab, ip).into_iter().map(name).collect()
+    answering_macs(asker, device, ip).into_iter().map(name).collect()
+}
+
+fn answerers(lab: &Lab, ip: IpAddr) -> Vec<String> {
+    answerers_to(lab, &lab.router, "fabric", ip)
 }
 
 #[track_caller]
