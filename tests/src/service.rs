@@ -44,7 +44,8 @@ impl<'a> Draft<'a> {
     pub(crate) fn new(lab: &'a dyn Site, serial: u32) -> Self {
         Self {
             lab,
-            name: format!("svc-{serial}"),
+            // The pool orders Services of the same second by name, so names must sort as they were made.
+            name: format!("svc-{serial:05}"),
             serial,
             families: FAMILIES.into(),
             protocols: vec!["TCP", "UDP"],
