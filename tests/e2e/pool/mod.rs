@@ -112,7 +112,7 @@ const ONLY_NEIGHBOURS: [SockFilter; 6] = [
     SockFilter::new(BPF_RET as u16, 0, 0, 0),
 ];
 
-/// Has the router ask who has the address, and returns the MACs that answer.
+/// Has `asker` ask who has the address, and returns the MACs that answer.
 ///
 /// This flushes the asker's neighbour entry, which can drop a packet that it is sending to `ip`.
 fn answering_macs(asker: &Host, device: &str, ip: IpAddr) -> BTreeSet<String> {
