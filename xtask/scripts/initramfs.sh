@@ -8,7 +8,7 @@ set -eu
 /busybox --install -s /bin
 export PATH=/bin
 mount -t devtmpfs dev /dev
-for module in /*.ko; do insmod "$module"; done
+for module in /*.ko; do [ ! -e "$module" ] || insmod "$module"; done
 
 mount -t ext4 -o noatime,noinit_itable /dev/vda /guest
 mount -t ext4 -o ro /dev/vdb /guest/usr/lib/modules

@@ -6,7 +6,7 @@ set --
 while read -r filter; do set -- "$@" "$filter"; done < /payload/filters
 # shellcheck source=/dev/null
 . /payload/environment
-modprobe -a br_netfilter tun virtio_net
+[ ! -e /proc/modules ] || modprobe -a br_netfilter tun virtio_net
 ip link set eth0 name nic0 && ip link set eth1 name nic1
 export LAB_NICS=/nics
 touch $LAB_NICS && mount --bind /proc/self/ns/net $LAB_NICS

@@ -65,7 +65,8 @@ pub fn run(Options { stages, all, harness_args }: &Options) -> Result<()> {
 
 fn every_guest() -> Result<()> {
     for &kernel in Kernel::value_variants() {
-        vm_test::run(vm_test::Options { kernel, all: true, ..Default::default() })?;
+        // The kernel without BTF lacks the drivers that the long list needs.
+        vm_test::run(vm_test::Options { kernel, all: kernel != Kernel::WithoutBtf, ..Default::default() })?;
     }
     let other = if Arch::host()? == Arch::Amd64 { Arch::Arm64 } else { Arch::Amd64 };
     vm_test::run(vm_test::Options { arch: Some(other), ..Default::default() })

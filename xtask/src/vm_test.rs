@@ -38,14 +38,13 @@ pub fn run(options: Options) -> Result<()> {
     }
     payload.script("shunt-without-btf", include_str!("../scripts/shunt-without-btf.sh"))?;
     payload.write("filters", options.filters.iter().map(|filter| format!("{filter}\n")).collect::<String>())?;
-    let (agent, btf) =
-        if kernel == Kernel::Linux6_1 { ("shunt-without-btf", "hidden from") } else { ("shunt", "shown to") };
+    let agent = if kernel == Kernel::Linux6_1 { "shunt-without-btf" } else { "shunt" };
     let list = if options.all { "all" } else { "1" };
     let environment = format!("SHUNT_BIN=/payload/{agent} SHUNT_RELEASED_BIN=/payload/shunt-released LAB_VM={list}");
     payload.write("environment", format!("export {environment}\n"))?;
 
     let guest = Guest::new(arch, kernel, &PACKAGES, &payload)?;
-    shell::step(format!("Booting Linux {kernel} for {}, with its BTF {btf} the agent", arch.go_name()));
+    shell::step(format!("Booting Linux {kernel} for {}", arch.go_name()));
     ensure!(guest.prints("The scenarios passed")?, "the scenarios did not pass on Linux {kernel}");
     Ok(())
 }

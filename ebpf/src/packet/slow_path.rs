@@ -1,7 +1,8 @@
 //! The stages that only some packets need, in their order.
 //!
 //! The `extern` functions are global, so the verifier checks each once, not once for every way that leads to it. They
-//! can take only the context, numbers and pointers that may be null, and so find the other values themselves.
+//! can take only the context, numbers and pointers that may be null, and so find the other values themselves. On a
+//! kernel without BTF the agent makes them static, and knows them by their parameter `context`.
 
 use aya_ebpf::bindings::__sk_buff;
 use shunt_common::{conntrack::Entry, report::Reason};

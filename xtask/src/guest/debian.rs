@@ -63,7 +63,11 @@ impl Apt {
         let relations = self.command("apt-cache").args(["depends", metapackage]).read()?;
         let target = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
         let target = target.with_context(|| format!("Debian's {metapackage} depends on nothing"))?;
-        self.command("apt-get").args(["download", target]).read()?;
+        self.unpack_only(target, to)
+    }
+
+    pub fn unpack_only(self, package: &str, to: &Path) -> Result<()> {
+        self.command("apt-get").args(["download", package]).read()?;
         self.unpack_downloads(to)
     }
 

@@ -23,6 +23,9 @@ pub enum Kernel {
     /// Has TCX
     #[value(name = "6.12")]
     Linux6_12,
+    /// Linux 6.12 without BTF, as Raspberry Pi OS has it. The first run builds it, for this machine's architecture
+    #[value(name = "no-btf")]
+    WithoutBtf,
 }
 
 impl fmt::Display for Kernel {
@@ -48,6 +51,7 @@ impl Kernel {
         let package = match self {
             Self::Linux6_1 => format!("linux-image-{}", arch.go_name()),
             Self::Linux6_12 => format!("linux-image-6.12-{}", arch.go_name()),
+            Self::WithoutBtf => return super::own_kernel::files(arch),
         };
         let recipe = format!("{KEPT_FOLDERS:?} {BOOT_MODULES:?}");
         cached(&format!("linux-{self}-{}", arch.go_name()), &recipe, |scratch, made| {

@@ -7,6 +7,7 @@ mod cache;
 mod debian;
 mod disk;
 mod kernel;
+mod own_kernel;
 mod payload;
 mod qemu;
 mod root;

@@ -1,6 +1,7 @@
 //! The embedded bytecode, and where its maps are pinned.
 
 use std::{
+    borrow::Cow,
     cell::LazyCell,
     os::fd::AsFd,
     path::{Path, PathBuf},
@@ -11,8 +12,9 @@ use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapData},
 };
-use aya_obj::Object;
+use aya_obj::{Object, generated::BTF_KIND_FUNC};
 use bytemuck::bytes_of;
+use object::{Object as _, ObjectSection, read::elf::ElfFile64};
 use shunt_common::{
     layout::{self, Size},
     offsets::KernelOffsets,
@@ -22,6 +24,7 @@ use super::{
     sys,
     table::{outer_pin, repair_slot},
 };
+use crate::node::btf;
 
 pub static BYTECODE: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/shunt.bpf.o"));
 
@@ -63,9 +66,28 @@ pub fn load(folder: &Path, layout1: Option<&Path>, Constants { trace, offsets }:
     {
         loader.map_pin_path(name, old.join(pin));
     }
-    let ebpf = loader.load(BYTECODE).context("the kernel refused the programs' maps (shunt needs root, or CAP_BPF)")?;
+    let bytecode = if btf::kernel_has_it() { Cow::Borrowed(BYTECODE) } else { with_static_stages()?.into() };
+    let ebpf =
+        loader.load(&bytecode).context("the kernel refused the programs' maps (shunt needs root, or CAP_BPF)")?;
     fill_slots(&ebpf, folder)?;
     Ok(ebpf)
+}
+
+/// The verifier can check a global function that takes the context only against the kernel's own BTF. Static ones need
+/// none, but take it longer, since it checks them again at each call.
+fn with_static_stages() -> Result<Vec<u8>> {
+    const LINKAGE_AT: usize = 4;
+    let elf = ElfFile64::<object::LittleEndian>::parse(BYTECODE)?;
+    let section = elf.section_by_name(".BTF").context("the bytecode has no types")?;
+    let (start, _) = section.file_range().unwrap_or_default();
+    let records: Vec<_> = btf::records(section.data()?).into_iter().flatten().collect();
+    let mut bytecode = BYTECODE.to_vec();
+    for function in records.iter().filter(|record| record.kind == BTF_KIND_FUNC) {
+        if records[function.size as usize - 1].first_parameter() == Some(b"context") {
+            bytecode[start as usize + function.at + LINKAGE_AT] = 0;
+        }
+    }
+    Ok(bytecode)
 }
 
 /// aya leaves an outer map empty. Its first map is made as its template was, with the same types.
