@@ -11,6 +11,7 @@ mod devices;
 mod differential;
 mod drivers;
 mod dsr;
+mod failed_writes;
 mod failover;
 mod fast_paths;
 mod faults;
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
     all.extend(differential::scenarios());
     all.extend(dsr::scenarios());
     all.extend(drivers::scenarios());
+    all.extend(failed_writes::scenarios());
     all.extend(failover::scenarios());
     all.extend(fast_paths::scenarios());
     all.extend(faults::scenarios());

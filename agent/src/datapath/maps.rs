@@ -71,6 +71,16 @@ pub struct Maps {
     folder: PathBuf,
 }
 
+impl ServiceMaps {
+    pub fn repair_pins(&self) -> Result<()> {
+        self.frontends.repair_pin()?;
+        self.backends.repair_pin()?;
+        self.pages.repair_pin()?;
+        self.members.repair_pin()?;
+        self.ports.repair_pin()
+    }
+}
+
 impl FlowMaps {
     pub fn open(folder: &Path) -> Result<Self> {
         Ok(Self {

@@ -37,6 +37,7 @@ impl Need {
         ("bpftool", "bpftool"),
         ("sysctl", "procps"),
         ("runc", "runc"),
+        ("strace", "strace"),
     ]);
 
     pub const SHELLCHECK: Need = Need::Programs(&[("shellcheck", "shellcheck")]);

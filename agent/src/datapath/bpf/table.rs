@@ -48,6 +48,9 @@ pub fn outer_pin(folder: &Path, name: &str) -> PathBuf {
 
 /// Replaces whatever is at `pin`, with no moment at which nothing is.
 fn repin(map: &MapData, pin: &Path) -> Result<()> {
+    if MapData::from_pin(pin).and_then(|pinned| pinned.info()).ok().map(|info| info.id()) == Some(map.info()?.id()) {
+        return Ok(());
+    }
     let mut next = pin.to_owned().into_os_string();
     next.push("_next");
     let _ = fs::remove_file(&next);
@@ -67,8 +70,7 @@ pub fn repair_slot(folder: &Path, spec: &MapSpec, create: impl FnOnce(u32) -> Re
             map
         }
     };
-    let pinned = MapData::from_pin(&pin).and_then(|pinned| pinned.info());
-    if pinned.ok().map(|info| info.id()) == Some(map.info()?.id()) { Ok(()) } else { repin(&map, &pin) }
+    repin(&map, &pin)
 }
 
 impl<K: Pod, V: Pod> Table<K, V> {
@@ -90,8 +92,13 @@ impl<K: Pod, V: Pod> Table<K, V> {
     fn swap(&mut self, next: Map<K, V>) -> Result<Map<K, V>> {
         self.outer.put(&PRESENT, &raw(next.as_fd()))?;
         let old = std::mem::replace(&mut self.map, next);
-        repin(&MapData::from_fd(self.map.as_fd().try_clone_to_owned()?)?, &self.pin)?;
-        Ok(old)
+        self.repair_pin().map(|()| old)
+    }
+
+    /// Follows a resize that failed after the programs had their new map. Everyone else opens the pin.
+    pub fn repair_pin(&self) -> Result<()> {
+        let map = MapData::from_fd(self.as_fd().try_clone_to_owned()?)?;
+        repin(&map, &self.pin).with_context(|| format!("cannot pin {}", self.pin.display()))
     }
 
     /// Returns once every program that is running now has ended, which the kernel waits for when a slot is written.
@@ -147,6 +154,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
     where
         K: Eq + Hash,
     {
+        self.repair_pin()?;
         let mut unwanted = Vec::new();
         self.scan(|key, value| match wanted.get(key) {
             Some(same) if bytes_of(same) == bytes_of(value) => drop(wanted.remove(key)),

@@ -166,6 +166,7 @@ impl Datapath {
 
     /// Returns how many entries it changed.
     fn sync_everything(&mut self, view: &NodeView, observer: &mut impl Observer) -> Result<usize> {
+        self.maps().services.repair_pins()?;
         let is_first_ever = !self.writer.is_serving();
         let inherited = if is_first_ever { self.writer.inherit() } else { 0 };
         let mut changed = self.write_node(view)? + self.writer.peers(view)?;
@@ -181,10 +182,8 @@ impl Datapath {
         changed += backlog.finish(view, &mut self.writer, observer)?;
         self.writer.config.set_summary(backlog.planner.summary())?;
         self.writer.config.update(|config| config.flags |= ConfigFlags::PROGRAMMED)?;
-        if !self.reporter.has_synced() {
-            // The last agent may have died between a change and its consequences.
-            self.writer.disturb_udp(&[])?;
-        }
+        // The last sync, or the last agent, may have ended between a change and its consequences.
+        self.writer.disturb_udp(&[])?;
         if is_first_ever && (inherited > 0 || self.writer.options.mode == Mode::Coexist) {
             // Flows that began while the maps were being written.
             self.writer.inherit();

@@ -35,10 +35,6 @@ impl Reporter {
         Self { state, report, is_written: false }
     }
 
-    pub fn has_synced(&self) -> bool {
-        self.is_written
-    }
-
     pub fn has_failed(&self, service: &str) -> bool {
         self.report.failed_services.contains_key(service)
     }
