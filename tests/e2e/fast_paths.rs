@@ -131,7 +131,7 @@ fn assert_xdp_carries(agent: &Proxy, paths: &[Dial], devices: &[&str]) {
 }
 
 fn start_with_services(lab: &Lab) -> ([Proxy; 3], [Service<'_>; 2]) {
-    let specs = [ProxySpec::released(), ProxySpec::shunt(), ProxySpec::shunt()];
+    let specs = [ProxySpec::released("0.1.0"), ProxySpec::shunt(), ProxySpec::shunt()];
     let agents = [0, 1, 2].map(|index| lab.start(lab.nodes()[index], &specs[index]));
     // A node's address is reached by the uplink on every network.
     let services =

@@ -26,7 +26,7 @@ fn layouts(node: &Node) -> [bool; 2] {
 }
 
 fn all_that_the_release_stored_is_carried_over(lab: &Lab) {
-    let agents = lab.start_everywhere(&ProxySpec::released());
+    let agents = lab.start_everywhere(&ProxySpec::released("0.1.0"));
     let sticky = lab.service(&[&lab.a1, &lab.a2, &lab.b2, &lab.a3]).load_balancer(&lab.n1).affinity(600).submit();
     let direct = lab.service(&[&lab.a2, &lab.a3]).load_balancer(&lab.n1).annotate("forwarding", "dsr").submit();
     let mut paths = every_path(lab, &web(lab, &agents));
@@ -52,7 +52,7 @@ fn all_that_the_release_stored_is_carried_over(lab: &Lab) {
 }
 
 fn a_kill_at_any_step_leaves_a_datapath_that_serves(lab: &Lab) {
-    let agents = lab.start_everywhere(&ProxySpec::released());
+    let agents = lab.start_everywhere(&ProxySpec::released("0.1.0"));
     let (paths, agent) = (every_path(lab, &web(lab, &agents)), &agents[0]);
     // So many that copying and moving them takes a while.
     let idle: Vec<_> = (0..300).flat_map(|_| &paths).map(|path| path.tcp()).collect();
@@ -76,13 +76,13 @@ fn a_kill_at_any_step_leaves_a_datapath_that_serves(lab: &Lab) {
 }
 
 fn a_failed_start_leaves_the_release_in_charge(lab: &Lab) {
-    let agents = lab.start_everywhere(&ProxySpec::released());
+    let agents = lab.start_everywhere(&ProxySpec::released("0.1.0"));
     let (web, agent) = (web(lab, &agents), &agents[0]);
     undisturbed(&every_path(lab, &web), || {
         agent.spawn_as(&ProxySpec::shunt().flags("--bind-address-hard-fail --healthz-bind-address 192.0.2.77:10256"));
         assert!(!agent.daemon().wait().success());
         assert_eq!(layouts(&lab.n1), [true, false]);
-        agent.restart_as(&ProxySpec::released());
+        agent.restart_as(&ProxySpec::released("0.1.0"));
     });
     web.submit(|web| web.backends(&[&lab.b2]));
     lab.settle_for(&agents);
@@ -93,12 +93,12 @@ fn the_way_back_is_cleanup_and_the_old_release(lab: &Lab) {
     let agents = lab.start_everywhere(&ProxySpec::shunt());
     let (paths, agent) = (every_path(lab, &web(lab, &agents)), &agents[0]);
     undisturbed(&paths, || {
-        agent.spawn_as(&ProxySpec::released());
+        agent.spawn_as(&ProxySpec::released("0.1.0"));
         assert!(!agent.daemon().wait().success());
         assert!(agent.log().contains("layout version 2"), "{}", agent.log());
     });
     agent.spawn_as(&ProxySpec::shunt());
     agent.remove();
-    agent.restart_as(&ProxySpec::released());
+    agent.restart_as(&ProxySpec::released("0.1.0"));
     paths.iter().for_each(|path| path.reaches(&["a1", "a2", "n3"]));
 }

@@ -51,10 +51,10 @@ impl ProxySpec {
         Self { program: Program::Shunt, flags: Vec::new(), config: json!({}), environment: Vec::new(), binary: None }
     }
 
-    /// The last release of shunt: `$SHUNT_RELEASED_BIN`.
-    pub fn released() -> Self {
-        let binary = env::var_os("SHUNT_RELEASED_BIN").expect("SHUNT_RELEASED_BIN=$(cargo xtask released) is not set");
-        Self { binary: Some(binary.into()), ..Self::shunt() }
+    /// A release of shunt, such as `0.1.0`, from the folder `$SHUNT_RELEASES`.
+    pub fn released(version: &str) -> Self {
+        let folder = env::var_os("SHUNT_RELEASES").expect("SHUNT_RELEASES=$(cargo xtask released) is not set");
+        Self { binary: Some(Path::new(&folder).join(version).join("shunt")), ..Self::shunt() }
     }
 
     pub fn kube_proxy(mode: &'static str) -> Self {
@@ -189,11 +189,8 @@ impl Proxy {
         if spec.program == Program::Shunt {
             command.args(&spec.flags);
             // The lab has no bandwidth plugin to wait for, unless a story brings one.
-            let is_released = spec
-                .binary
-                .as_ref()
-                .is_some_and(|binary| *binary == env::var_os("SHUNT_RELEASED_BIN").unwrap_or_default());
-            if env::var_os("LAB_VM").is_some() && spec.flag("--pod-device-wait").is_none() && !is_released {
+            let lacks_the_flag = spec.binary.as_ref().is_some_and(|binary| binary.ends_with("0.1.0/shunt"));
+            if env::var_os("LAB_VM").is_some() && spec.flag("--pod-device-wait").is_none() && !lacks_the_flag {
                 command.args(["--pod-device-wait", "0s"]);
             }
             if from_files && spec.flag("--manifests").is_none() {

@@ -35,7 +35,7 @@ enum Task {
         #[arg(long)]
         release: bool,
     },
-    /// Build the last release's agent, which the tests upgrade from, and print its path
+    /// Build each release's agent, which the tests upgrade from, and print their folder
     Released,
     /// Show shunt at work in a few network namespaces, with no cluster
     Demo(lab::Demo),
@@ -68,7 +68,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup => setup::ensure(setup::Need::ALL),
         Task::Build { release } => build::agent(release).map(|binary| println!("{}", binary.display())),
-        Task::Released => released::agent().map(|binary| println!("{}", binary.display())),
+        Task::Released => released::agents().map(|folder| println!("{}", folder.display())),
         Task::Demo(options) => lab::demo(options),
         Task::Lint => lint::run(),
         Task::Test(options) => test::run(&options),

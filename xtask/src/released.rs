@@ -1,6 +1,9 @@
-//! The last release's agent, built from the repository's history, for the tests of an upgrade.
+//! Each release's agent, built from the repository's history, for the tests of an upgrade.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
@@ -11,29 +14,39 @@ use crate::{
     shell::{self, Run},
 };
 
-/// It stores layout 1.
-const COMMIT: &str = "0cb6c139c1ab726a294d2b56f378f284bb46c529";
+/// Each release's version and commit.
+const RELEASES: [(&str, &str); 2] =
+    [("0.1.0", "0cb6c139c1ab726a294d2b56f378f284bb46c529"), ("0.2.0", "d75a993e5d8c7dbc112bbf94e46b1856e8a52185")];
 
-/// A static binary, so that a guest can run it too. It is built once.
-pub fn agent() -> Result<PathBuf> {
-    let folder = shell::cache_dir().join("releases").join(COMMIT);
+/// A folder that has each release's agent as `<version>/shunt`.
+pub fn agents() -> Result<PathBuf> {
+    let folder = shell::cache_dir().join("releases");
+    RELEASES.iter().try_for_each(|(version, commit)| build_once(&folder.join(version), commit))?;
+    Ok(folder)
+}
+
+pub fn versions() -> [&'static str; RELEASES.len()] {
+    RELEASES.map(|(version, _)| version)
+}
+
+/// A static binary, so that a guest can run it too.
+fn build_once(folder: &Path, commit: &str) -> Result<()> {
     let (binary, source) = (folder.join("shunt"), folder.join("source"));
     if binary.is_file() {
-        return Ok(binary);
+        return Ok(());
     }
     setup::ensure(&[Need::BpfToolchain])?;
-    shell::step("Building the last release, to upgrade from it");
+    shell::step(format!("Building the release at {commit}, to upgrade from it"));
     shell::remove_dir(&source)?;
     fs::create_dir_all(&source)?;
     let archive = folder.join("source.tar");
-    let exported = shell::command("git").args(["archive", COMMIT, "--output"]).arg(&archive).run();
-    exported.context("this checkout lacks the last release's commit: run `git fetch --unshallow`")?;
+    let exported = shell::command("git").args(["archive", commit, "--output"]).arg(&archive).run();
+    exported.context("this checkout lacks a release's commit: run `git fetch --unshallow`")?;
     shell::command("tar").arg("-xf").arg(&archive).current_dir(&source).run()?;
 
     let mut cargo = build::static_cargo(Arch::host()?, &["--package", "shunt", "--bin", "shunt"])?;
     cargo.current_dir(&source).env("CARGO_TARGET_DIR", source.join("target")).env("CARGO_PROFILE_DEV_DEBUG", "false");
     fs::rename(build::executable(&mut cargo, "shunt")?, &binary)?;
     fs::remove_file(archive)?;
-    shell::remove_dir(&source)?;
-    Ok(binary)
+    shell::remove_dir(&source)
 }

@@ -90,11 +90,11 @@ fn end_to_end(harness_args: &[String]) -> Result<()> {
     let arch = Arch::host()?;
     let binary = build::static_agent(arch)?;
     let image = image::write(arch, &binary, image::DEFAULT_NAME)?;
-    let released = released::agent()?;
+    let released = released::agents()?;
     shell::step("Running the end-to-end tests");
     let mut test = cargo_test()?;
     test.env("SHUNT_BIN", binary)
-        .env("SHUNT_RELEASED_BIN", released)
+        .env("SHUNT_RELEASES", released)
         .env("SHUNT_IMAGE", image)
         .args(["--package", "shunt-lab", "--"])
         .args(harness_args)

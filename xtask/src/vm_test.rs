@@ -34,13 +34,15 @@ pub fn run(options: Options) -> Result<()> {
     payload.copy("shunt", &lab::agent(|| build::static_agent(arch))?)?;
     payload.copy("e2e", &lab::static_executable(arch, lab::PACKAGE, "--test", "e2e")?)?;
     if arch == Arch::host()? {
-        payload.copy("shunt-released", &released::agent()?)?;
+        for version in released::versions() {
+            payload.copy(&format!("{version}/shunt"), &released::agents()?.join(version).join("shunt"))?;
+        }
     }
     payload.script("shunt-without-btf", include_str!("../scripts/shunt-without-btf.sh"))?;
     payload.write("filters", options.filters.iter().map(|filter| format!("{filter}\n")).collect::<String>())?;
     let agent = if kernel == Kernel::Linux6_1 { "shunt-without-btf" } else { "shunt" };
     let list = if options.all { "all" } else { "1" };
-    let environment = format!("SHUNT_BIN=/payload/{agent} SHUNT_RELEASED_BIN=/payload/shunt-released LAB_VM={list}");
+    let environment = format!("SHUNT_BIN=/payload/{agent} SHUNT_RELEASES=/payload LAB_VM={list}");
     payload.write("environment", format!("export {environment}\n"))?;
 
     let guest = Guest::new(arch, kernel, &PACKAGES, &payload)?;

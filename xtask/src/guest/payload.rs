@@ -22,7 +22,9 @@ impl Payload {
     }
 
     pub fn copy(&self, name: &str, file: &Path) -> Result<()> {
-        fs::copy(file, self.0.path().join(name)).map(drop).with_context(|| format!("cannot copy {}", file.display()))
+        let copy = self.0.path().join(name);
+        copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::copy(file, copy).map(drop).with_context(|| format!("cannot copy {}", file.display()))
     }
 }
 
