@@ -7,6 +7,8 @@ use netlink_packet_core::{
     NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_sys::{Socket, SocketAddr};
+use nix::sys::socket::{setsockopt, sockopt::SndBufForce};
+use socket2::{SockFilter, SockRef};
 
 pub struct Netlink(Socket);
 
@@ -25,11 +27,29 @@ impl Netlink {
         self.exchange(request, NLM_F_ACK | flags, |_: Raw| {})
     }
 
-    /// Sends the requests in one write, as an nftables transaction must be. Only one of them may ask for a verdict.
+    /// What the kernel names as the sender of the changes that this socket asks for.
+    pub fn port_id(&self) -> io::Result<u32> {
+        let mut address = SocketAddr::new(0, 0);
+        self.0.get_address(&mut address).map(|()| address.port_number())
+    }
+
+    /// Sends the requests in one write, as an nftables transaction must be. Fails with the first error.
     pub fn transact<T: NetlinkSerializable>(&self, requests: impl IntoIterator<Item = (T, u16)>) -> io::Result<()> {
         let bytes: Vec<u8> = requests.into_iter().flat_map(|(request, flags)| encode(request, flags)).collect();
+        // The kernel adds its own overhead to this. Without the capability, most transactions still fit.
+        let _ = setsockopt(&self.0, SndBufForce, &bytes.len().max(1 << 20));
         self.0.send(&bytes, 0)?;
-        self.receive(|_: Raw| {})
+        // It has answered by now. Nothing may be left for the next request to find.
+        let (mut result, mut answer) = (Ok(()), [0; 20]);
+        loop {
+            let code = match self.0.recv(&mut &mut answer[..], libc::MSG_DONTWAIT) {
+                Ok(_) => -bytemuck::pod_read_unaligned::<i32>(&answer[16..]),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return result,
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => libc::ENOBUFS,
+                Err(error) => return Err(error),
+            };
+            result = result.and(if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) });
+        }
     }
 
     /// Sends a request that has one answer.
@@ -111,6 +131,36 @@ pub fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<Socket> {
     socket.set_non_blocking(true)?;
     groups.iter().try_for_each(|&group| socket.add_membership(group))?;
     Ok(socket)
+}
+
+/// Keeps the events that this sender causes from the socket.
+pub fn ignore_sender(socket: &Socket, port_id: u32) -> io::Result<()> {
+    const SENDER_AT: u32 = 12;
+    let step = |code: u32, if_not, operand| SockFilter::new(code as u16, 0, if_not, operand);
+    SockRef::from(socket).attach_filter(&[
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, SENDER_AT),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, port_id.to_be()),
+        step(libc::BPF_RET | libc::BPF_K, 0, 0),
+        step(libc::BPF_RET | libc::BPF_K, 0, u32::MAX),
+    ])
+}
+
+/// Shows `visit` the events that have arrived. Returns whether those were all.
+pub fn read_events(socket: &Socket, mut visit: impl FnMut(Raw)) -> bool {
+    let (mut bytes, mut is_complete) = (Vec::with_capacity(32 << 10), true);
+    loop {
+        bytes.clear();
+        match socket.recv(&mut bytes, 0) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => is_complete = false,
+            Err(error) => return is_complete && error.kind() == io::ErrorKind::WouldBlock,
+            Ok(_) => {}
+        }
+        let mut rest = &bytes[..];
+        while let Ok(event) = NetlinkBuffer::new_checked(&rest) {
+            visit(Raw { kind: event.message_type(), payload: event.payload().into() });
+            rest = rest.get((event.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
 }
 
 /// Discards what has arrived. Events only say to look again, so an overrun loses nothing.

@@ -1,4 +1,4 @@
-//! Connection tracking. A flow is two entries that point at each other: the original, for the client's packets, and
+//! shunt's own connection tracking, for DSR and `--routing direct`. A flow is two entries that point at each other: the original, for the client's packets, and
 //! the reply. `docs/architecture.md` has the states and the invariants.
 
 use bytemuck::{Pod, Zeroable};
@@ -29,6 +29,23 @@ pub const CLOSED_TIMEOUT: Ticks = seconds(70);
 /// A UDP flow that is still talking after this long is a stream, not one question and its answer.
 const STREAM_AGE: Ticks = seconds(2);
 
+/// The kernel's own timeouts, which the agent copies from its sysctls.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Timeouts {
+    pub established: Ticks,
+    /// One side's FIN has been acknowledged.
+    pub close_wait: Ticks,
+    pub udp: Ticks,
+    pub udp_stream: Ticks,
+}
+
+impl Timeouts {
+    /// As under kube-proxy.
+    pub const USUAL: Self =
+        Self { established: seconds(24 * 3600), close_wait: seconds(3600), udp: seconds(30), udp_stream: seconds(120) };
+}
+
 codes! {
     /// What a flow counts as when room is short.
     State {
@@ -45,7 +62,7 @@ codes! {
     }
 }
 
-/// One direction of a flow. With its key it fills a 256-byte allocation, so the spare word costs nothing.
+/// One direction of a flow. With its key it fills a 256-byte allocation.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Entry {
@@ -66,8 +83,9 @@ pub struct Entry {
     pub shortcut: Shortcut,
     /// In the original entry only.
     pub watch: Watch,
-    /// Zero. A later release may cache here whatever it can also find without.
-    pub spare: u32,
+    /// [`Rule::seal`], or zero in an entry from layout 2. The kernel reuses a removed entry's memory at once, even under
+    /// a reader, who can tell by this that its copy of the rule is another flow's.
+    pub seal: u32,
 }
 
 /// In these methods `other` is the opposite direction; for a one-way flow, the entry's own again.
@@ -84,12 +102,12 @@ impl Entry {
 
     /// How long the flow may be idle.
     #[inline(always)]
-    pub const fn timeout(&self, other: &Direction) -> Ticks {
+    pub const fn timeout(&self, other: &Direction, timeouts: &Timeouts) -> Ticks {
         let (either, both) = (self.direction.flags.union(other.flags), self.direction.flags.intersection(other.flags));
         let is_confirmed = either.contains(DirectionFlags::CONFIRMED);
         let is_cheap_to_lose = self.rule.is_one_way() && self.rule.has(FlowFlags::ADOPTED);
         if self.rule.to.proto.0 == Proto::UDP.0 {
-            if is_confirmed { seconds(120) } else { seconds(30) }
+            if is_confirmed { timeouts.udp_stream } else { timeouts.udp }
         } else if either.contains(DirectionFlags::RESET) {
             seconds(10)
         } else if both.contains(DirectionFlags::FIN) && !self.rule.is_one_way() {
@@ -100,10 +118,13 @@ impl Entry {
             if self.rule.is_one_way() { seconds(30) } else { seconds(120) }
         } else if self.rule.to.proto.0 == Proto::SCTP.0 || is_cheap_to_lose {
             seconds(600)
+        } else if !self.rule.is_one_way() && (self.direction.awaits(other) || other.awaits(&self.direction)) {
+            // Its sender would have repeated it by then, if it were still there.
+            if either.contains(DirectionFlags::FIN) { seconds(120) } else { seconds(300) }
         } else if either.contains(DirectionFlags::FIN) {
-            seconds(3600)
+            timeouts.close_wait
         } else {
-            seconds(24 * 3600)
+            timeouts.established
         }
     }
 
@@ -114,8 +135,8 @@ impl Entry {
     }
 
     #[inline(always)]
-    pub const fn has_expired(&self, other: &Direction, now: Ticks) -> bool {
-        self.idle(other, now) >= self.timeout(other)
+    pub const fn has_expired(&self, other: &Direction, timeouts: &Timeouts, now: Ticks) -> bool {
+        self.idle(other, now) >= self.timeout(other, timeouts)
     }
 
     /// Whether a packet of this direction shows that the flow is real. Ask before it is recorded.
@@ -166,7 +187,7 @@ impl Entry {
 
     #[inline(always)]
     pub const fn is_dsr_tcp(&self) -> bool {
-        self.rule.is_one_way() && self.rule.to.proto.0 == Proto::TCP.0
+        self.rule.encapsulates() && self.rule.to.proto.0 == Proto::TCP.0
     }
 
     /// An original entry's flow has done its work, as far as the node can tell.
@@ -180,7 +201,7 @@ impl Entry {
     #[inline(always)]
     pub const fn next_queue(&self, from: Queue, now: Ticks) -> Queue {
         if self.is_finished(now) {
-            let may_be_open = self.rule.is_one_way() && !self.direction.flags.contains(DirectionFlags::RESET);
+            let may_be_open = self.rule.encapsulates() && !self.direction.flags.contains(DirectionFlags::RESET);
             if may_be_open && from.0 <= Queue::CLOSED.0 { Queue::HALF_CLOSED } else { Queue::CLOSED }
         } else if matches!(self.state(), State::ESTABLISHED | State::ASSUMED) {
             Queue::LIVE

@@ -8,7 +8,7 @@ use crate::{
     wire::Proto,
 };
 
-/// The bit of a backend's port that is flipped, so that netfilter has a DNAT to make.
+/// The bit of a backend's port that a flow with [`FlowFlags::PORT_FLIPPED`] has flipped.
 pub const FLIPPED_PORT_BIT: Port = Port::new(0x8000);
 
 codes! {
@@ -63,10 +63,18 @@ impl Tuple {
     pub const fn is_v6(&self) -> bool {
         !self.dst.is_v4()
     }
+
+    /// A quick hash, which tells one flow's memory from another's. It is never zero.
+    #[inline(always)]
+    pub const fn digest(&self) -> u32 {
+        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+        let source = (self.src.head ^ self.src.tail ^ self.ports() as u64).wrapping_mul(ODD);
+        ((source ^ source >> 32 ^ self.dst.head ^ self.dst.tail).wrapping_mul(ODD) >> 32) as u32 | 1
+    }
 }
 
 codes! {
-    /// What to do with a packet of a flow.
+    /// What to do with a packet of a flow. Only flows from layouts 1 and 2 have `REFLECT`, `INJECT` or `REENTER`.
     Action {
         /// Translate, and let it go on.
         PASS = 0, "pass";
@@ -82,6 +90,8 @@ codes! {
         ENCAPSULATE = 5, "encapsulate";
         /// Translate, and make it arrive at the device that leads to its new source.
         REENTER = 6, "reenter";
+        /// Leave it to netfilter. The entry only counts the flow for least-connections.
+        COUNT = 7, "count";
     }
 }
 
@@ -89,16 +99,17 @@ codes! {
     /// The way that a flow takes through the node.
     Path {
         SOCKET = 0, "socket";
-        /// DNAT, then the node's network stack.
+        /// Netfilter translates it.
         STACK = 1, "stack";
+        /// The same, from a pod to itself.
         HAIRPIN = 2, "hairpin";
-        /// From the node itself, caught on its way out.
+        /// The same, from the node itself.
         NODE = 3, "node";
         /// DNAT and SNAT, straight from device to device.
         SNAT = 4, "snat";
         DSR_ENTRY = 5, "dsr-entry";
         DSR_BACKEND = 6, "dsr-backend";
-        /// The second stage of a `stack` flow: SNAT on the way out.
+        /// In layouts 1 and 2, the second stage of a `stack` flow: SNAT on the way out.
         MASQUERADE = 7, "masquerade";
         /// Someone else's flow, moved to another port because a translated flow has its tuple.
         REMAP = 8, "remap";
@@ -119,7 +130,7 @@ flags! {
     FlowFlags: u16 {
         /// This entry is for packets from the backend.
         const REPLY = 1;
-        /// The flow gets a [`Path::MASQUERADE`] stage.
+        /// From layout 1 or 2: the flow has a [`Path::MASQUERADE`] stage.
         const MASQUERADE = 1 << 1;
         /// It was picked up in mid-stream.
         const ADOPTED = 1 << 2;
@@ -128,14 +139,8 @@ flags! {
         const NODE_PORT = 1 << 4;
         /// No port was free, so it took one that the backend may still hold in TIME_WAIT.
         const REUSES_PORT = 1 << 5;
-        /// The translated port has [`FLIPPED_PORT_BIT`] flipped, for netfilter to flip back.
+        /// From layout 2: the translated port has [`FLIPPED_PORT_BIT`] flipped, which the kernel's entry flips back.
         const PORT_FLIPPED = 1 << 6;
-        /// It skipped the stack until the node's routing changed, and keeps the source port that it had.
-        const REROUTED = 1 << 7;
-        /// It goes from the node straight to one of its pods, so no mark or IPsec policy can concern it.
-        const STAYS_ON_NODE = 1 << 8;
-        /// A reply entry whose flow is being rerouted. It serves until the new flow takes its place.
-        const ORPHAN = 1 << 9;
         /// An early copy of a flow that layout 1's programs are still serving. It only reserves the tuples.
         const PROVISIONAL = 1 << 10;
         /// It skips the stack on its way to a local pod. Netfilter could not pick it up later, so it always will.
@@ -167,24 +172,27 @@ impl Rule {
         self.has(FlowFlags::REPLY)
     }
 
-    /// An encapsulated flow's replies never come this way, so it has no reply entry.
+    #[inline(always)]
+    pub const fn encapsulates(&self) -> bool {
+        self.action.0 == Action::ENCAPSULATE.0
+    }
+
+    /// The programs have nothing to do with its replies, so it has no reply entry.
     #[inline(always)]
     pub const fn is_one_way(&self) -> bool {
-        self.action.0 == Action::ENCAPSULATE.0
+        self.encapsulates() || self.action.0 == Action::COUNT.0
+    }
+
+    /// What [`crate::conntrack::Entry::seal`] holds for this rule at `key`.
+    #[inline(always)]
+    pub const fn seal(&self, key: &Tuple) -> u32 {
+        key.digest().wrapping_mul(self.to.digest())
     }
 
     /// Whether this is the rule of the entry opposite the one at `key`, not of a later flow that took its place.
     #[inline(always)]
     pub fn points_to(&self, key: &Tuple) -> bool {
         self.to.ports() == key.ports().rotate_left(16) && self.to.src == key.dst && self.to.dst == key.src
-    }
-
-    /// A client's packet as it leaves the stack.
-    #[inline(always)]
-    pub const fn delivered(&self) -> Tuple {
-        let mut to = self.to;
-        to.dst_port = self.backend().port;
-        to
     }
 
     /// Where a client's packets end up.

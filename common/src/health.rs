@@ -54,7 +54,7 @@ pub const fn client_id(client: &Addr) -> ClientId {
 
 flags! {
     WatchFlags: u16 {
-        /// This node chose the flow's backend.
+        /// This node chose the flow's backend, and counts the flow.
         const WATCHED = 1;
         /// Its handshake is over, one way or the other.
         const SETTLED = 1 << 1;
@@ -80,6 +80,7 @@ pub struct Watch {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Connection {
+    /// From the frontend to itself, if netfilter is to translate.
     pub translation: Translation,
     pub backend: MemberKey,
     pub watch: Watch,

@@ -5,14 +5,14 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     addr::{Addr, Port},
     macros::flags,
-    time::{self, Ticks},
+    time::Ticks,
     wire::Proto,
 };
 
 /// The same in every network namespace.
 pub const LOOPBACK_IFINDEX: u32 = 1;
 
-/// The `SO_PRIORITY` of the agent's API connections, which must not depend on maps that may be stale.
+/// The `SO_PRIORITY` of the agent's own sockets. They reach a load balancer as an outsider would, not by stale maps.
 pub const AGENT_SOCKET_PRIORITY: u32 = 0x5348_0000;
 
 flags! {
@@ -26,8 +26,8 @@ flags! {
         const MASQUERADE_ALL = 1 << 5;
         const DETECTS_V4_PODS = 1 << 6;
         const DETECTS_V6_PODS = 1 << 7;
-        /// Some frontend adopts flows, so a stray TCP segment is worth a frontend lookup.
-        const ADOPTS_FLOWS = 1 << 8;
+        /// Some frontend [looks at TCP segments in mid-stream](crate::service::Frontend::sees_mid_stream).
+        const SEES_MID_STREAM = 1 << 8;
         const WATCHING_PEERS = 1 << 9;
         const COUNT_BY_SERVICE = 1 << 10;
         /// A pod that has netfilter output hooks, as for a sidecar, takes the packet path.
@@ -90,6 +90,11 @@ pub struct AddrPair {
 }
 
 impl AddrPair {
+    pub fn first_of(ips: impl Iterator<Item = core::net::IpAddr> + Clone) -> Self {
+        let first = |v6: bool| ips.clone().find(|ip| ip.is_ipv6() == v6).map_or(Addr::ZERO, Addr::from);
+        Self { v4: first(false), v6: first(true) }
+    }
+
     #[inline(always)]
     pub const fn of(&self, v6: bool) -> Addr {
         if v6 { self.v6 } else { self.v4 }
@@ -114,15 +119,15 @@ pub struct Config {
     pub clock_offset: Ticks,
     pub host_netns: u64,
     pub node: AddrPair,
-    /// Covers the UDP frontends that are not NodePorts, since any datagram may start a flow.
-    pub udp_ports: PortFilter,
+    /// Covers the frontends that look at every packet: those of UDP, and those that see mid-stream.
+    pub watched_ports: PortFilter,
 }
 
 impl Config {
     /// Whether any frontend could have this port.
     #[inline(always)]
     pub const fn may_serve(&self, port: Port, proto: Proto) -> bool {
-        proto.0 != Proto::UDP.0 || self.udp_ports.may_contain(port) || self.node_ports.contains(port)
+        proto.0 != Proto::UDP.0 || self.watched_ports.may_contain(port) || self.node_ports.contains(port)
     }
 }
 
@@ -144,6 +149,10 @@ pub mod control {
     pub const GENERATION: u32 = 6;
     /// Changes whenever a backend is ejected.
     pub const EJECTIONS: u32 = 7;
+    /// Non-zero: shunt's nftables table has the rules that DSR needs.
+    pub const DSR_RULES: u32 = 8;
+    /// Counts the agent's looks at the `affinity` map that found it full.
+    pub const AFFINITY_FULL: u32 = 9;
     pub const LEN: usize = 16;
     /// No deadline is set further ahead.
     pub const LONGEST_LEASE: crate::time::Ticks = crate::time::seconds(600);
@@ -179,8 +188,6 @@ flags! {
         const STACKED = 1 << 8;
         /// It hands a packet for an ipvlan's address to that ipvlan, before the stack sees it.
         const IPVLAN_PARENT = 1 << 9;
-        /// Someone else's BPF program is on it, and may enforce a policy.
-        const FILTERED = 1 << 10;
         /// It gets its programs once the CNI is done with it.
         const WAITING = 1 << 11;
         /// It is a veth whose other end is in a pod.
@@ -198,27 +205,6 @@ pub struct Device {
     /// The device that routes name: its bridge, or itself.
     pub routed_as: u32,
     pub _pad: u32,
-    /// The source of packets masqueraded out of it.
+    /// The source of packets masqueraded out of it. Zero where that depends on their destination.
     pub source: AddrPair,
-}
-
-/// A flow that the kernel's own NAT was translating when shunt arrived.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Inherited {
-    pub backend: Addr,
-    pub backend_port: Port,
-    /// 1 if its TCP handshake was still under way, so that the client may yet repeat its SYN.
-    pub is_opening: u16,
-    pub expires_at: Ticks,
-}
-
-impl Inherited {
-    /// No flow is inherited for longer than this at a time.
-    pub const LONGEST: Ticks = time::seconds(1 << 20);
-
-    #[inline(always)]
-    pub const fn is_current(&self, now: Ticks) -> bool {
-        time::is_pending(self.expires_at, now, 2 * Self::LONGEST)
-    }
 }

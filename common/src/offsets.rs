@@ -7,8 +7,6 @@ use bytemuck::{Pod, Zeroable};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct KernelOffsets {
     pub hooks: HookOffsets,
-    /// `IP_RECVERR`, then `IPV6_RECVERR`.
-    pub recverr: [SocketBit; 2],
     /// Non-zero if the kernel can tell the subflow of an MPTCP socket.
     pub has_mptcp: u32,
 }
@@ -26,14 +24,4 @@ pub struct HookOffsets {
     pub only_ops: u32,
     /// In `struct nf_hook_ops`.
     pub priority: u32,
-}
-
-/// One bit of a socket's state.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct SocketBit {
-    /// Where the socket has a pointer to the struct with the bit. Zero if the bit is in the socket itself.
-    pub pointer: u32,
-    /// In bits. Zero if it is unknown.
-    pub bit: u32,
 }

@@ -124,6 +124,13 @@ impl Frontend {
     pub fn adopts_flows(&self) -> bool {
         self.flags.contains(FrontendFlags::DSR) && self.algorithm == Algorithm::MAGLEV
     }
+
+    /// A segment whose flow this node may never have seen needs a choice by the programs. For other frontends,
+    /// nftables has one ready.
+    #[inline(always)]
+    pub fn sees_mid_stream(&self) -> bool {
+        self.adopts_flows() || self.flags.contains(FrontendFlags::SOURCE_RANGES)
+    }
 }
 
 /// A slot of a backend set, or a page of its lookup table.
@@ -213,6 +220,8 @@ impl RangeKey {
     pub const NODES: u64 = 2;
     /// The pod ranges of the cluster's nodes.
     pub const CLUSTER_PODS: u64 = 3;
+    /// The destinations that the node's IPsec policies may protect.
+    pub const IPSEC: u64 = 4;
     /// Lists above this belong to Service ports.
     pub const LAST_RESERVED: u64 = 255;
     const LIST_BITS: u32 = 96;
@@ -285,7 +294,7 @@ pub struct OverflowKey {
     pub address: AddrPort,
 }
 
-/// The first translations of a UDP socket. A later one hides an earlier one.
+/// The translations that layout 1 or 2 made for an unconnected UDP socket. A later one hides an earlier one.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Translations {

@@ -16,10 +16,6 @@ codes! {
     Exit {
         /// There is no shortcut.
         NONE = 0, "none";
-        /// On to the device's other programs, then the stack.
-        NEXT = 1, "next";
-        /// On to the stack.
-        ACCEPT = 2, "accept";
         /// Straight into the pod behind a veth.
         PEER = 3, "peer";
         /// Out of a device.
@@ -35,7 +31,7 @@ pub struct Shortcut {
     /// The [`crate::node::control::GENERATION`] in which it was made.
     pub generation: u32,
     pub made_at: Ticks,
-    /// The device at which it applies.
+    /// The device at which it applies. A reply entry keeps it without a shortcut too, as the one that replies come by.
     pub ifindex: u32,
     pub exit_ifindex: u32,
     /// What the new addresses, and the new ports, add to a checksum.
@@ -53,12 +49,6 @@ pub struct Shortcut {
 impl Shortcut {
     #[inline(always)]
     pub const fn is_current(&self, generation: u32, now: Ticks) -> bool {
-        self.generation == generation && self.exit.0 != Exit::NONE.0 && time::since(self.made_at, now) < LIFETIME
-    }
-
-    /// The packet skips the stack.
-    #[inline(always)]
-    pub const fn redirects(&self) -> bool {
-        self.exit.0 >= Exit::PEER.0
+        self.generation == generation && self.exit.0 >= Exit::PEER.0 && time::since(self.made_at, now) < LIFETIME
     }
 }

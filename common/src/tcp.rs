@@ -92,9 +92,9 @@ pub struct Direction {
     pub flags: DirectionFlags,
     /// The end of the furthest segment sent.
     pub next_seq: u32,
-    /// The latest acknowledgement sent.
+    /// The furthest acknowledgement sent.
     pub acked: u32,
-    /// When `next_seq` last moved.
+    /// When `next_seq` last moved; for UDP with DSR, when netfilter last admitted the flow.
     pub advanced_at: Ticks,
 }
 
@@ -113,11 +113,20 @@ impl Direction {
     /// Records a segment's numbers. This is all that a plain segment of an open flow needs.
     #[inline(always)]
     pub fn advance(&mut self, segment: &Segment, now: Ticks) {
-        self.acked = segment.ack;
+        // Only one that was overtaken is just behind. The first may be anywhere.
+        if self.acked.wrapping_sub(segment.ack) >= MAX_JUMP || self.acked == 0 {
+            self.acked = segment.ack;
+        }
         if segment.end().wrapping_sub(self.next_seq).wrapping_sub(1) < MAX_JUMP {
             self.next_seq = segment.end();
             self.advanced_at = now;
         }
+    }
+
+    /// Something that went this way has not been acknowledged.
+    #[inline(always)]
+    pub const fn awaits(&self, other: &Self) -> bool {
+        self.next_seq.wrapping_sub(other.acked).cast_signed() > 0
     }
 
     /// `segment` repeats data that was first sent long ago.
@@ -158,7 +167,7 @@ impl Direction {
             // A repeated SYN-ACK, or a new connection on the tuple. Neither makes the flow less real.
             let flags = self.flags & DirectionFlags::CONFIRMED | DirectionFlags::SEEN;
             *self = Self { flags, ..Self::starting_with(segment, now) };
-            (other.flags, other.next_seq) = (flags, segment.ack);
+            (other.flags, other.next_seq, other.acked) = (flags, segment.ack, 0);
         } else if segment.has(TcpFlags::ACK) {
             if !seen {
                 *self = Self::starting_with(segment, now);

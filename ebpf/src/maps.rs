@@ -2,27 +2,30 @@
 //!
 //! A map whose size can change sits in a slot of an outer map, so that the agent can swap it for all programs at once.
 
+use core::{
+    ffi::c_void,
+    ptr::{from_ref, read_volatile},
+};
+
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
     btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage},
     helpers::generated as helpers,
     macros::btf_map,
 };
-use core::{
-    ffi::c_void,
-    ptr::{from_ref, read_volatile},
-};
 use shunt_common::{
-    Addr,
-    conntrack::{Entry, FILTER_SLOTS, Settings, TicketKey, TicketPage, Usage},
+    Addr, AddrPort,
+    conntrack::{Entry, FILTER_SLOTS, Settings, TicketKey, TicketPage, Timeouts, Usage},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
     health::{Connection, Health, MOST_RECORDS},
     neighbour::{Announced, MOST_ANNOUNCED},
-    node::{AddrPair, AddressFlags, Config, Device, Inherited, control},
+    netfilter::BackendId,
+    node::{AddrPair, AddressFlags, Config, Device, control},
     policy::Tables,
+    recent::{MOST_RECENT, Recent, Unanswered},
     report::{self, Counters, Event},
-    routing::{Routing, RoutingFlags, Selectors},
+    routing::{Routing, RoutingFlags},
     service::{
         Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, OverflowKey, Page, PortId, PortInfo,
         RangeKey, SlotKey, Translation, Translations,
@@ -50,6 +53,7 @@ maps! {
     "pages" PAGES: Slots<Sparse<SlotKey, Page>>;
     "members" MEMBERS: Slots<Sparse<MemberKey, Backend>>;
     "ports" PORTS: Slots<Sparse<PortId, PortInfo>>;
+    "backend_ids" BACKEND_IDS: Slots<Sparse<AddrPort, BackendId>>;
     "ranges" RANGES: LpmTrie<[u32; 7], u32, { 1 << 24 }>;
 
     "config" CONFIG: Array<Config, 1>;
@@ -58,23 +62,23 @@ maps! {
     "devices" DEVICES: Slots<Sparse<u32, Device>>;
     "nodes" NODES: Slots<Sparse<NodeId, AddrPair>>;
     "greetings" GREETINGS: Lru<Addr, Ticks, 1024>;
-    "inherited" INHERITED: Slots<Sparse<Tuple, Inherited>>;
     "routing" ROUTING: Array<Routing, 1>;
-    "ipsec" IPSEC: LpmTrie<[u32; 7], Selectors, { 1 << 20 }>;
 
     "conntrack" CONNTRACK: Slots<Sparse<Tuple, Entry>, 2>;
     "tickets" TICKETS: Slots<Sparse<TicketKey, TicketPage>, 2>;
     "flow_usage" USAGE: Array<Usage, 2>;
     "flow_settings" SETTINGS: Array<Settings, 1>;
+    "timeouts" TIMEOUTS: Array<Timeouts, 1>;
     "server_filter" SERVER_FILTER: Array<u32, { FILTER_SLOTS as usize }>;
     "snat_cursors" SNAT_CURSORS: Array<Cursor, { CURSORS as usize }>;
     "untranslated" UNTRANSLATED: Lru<Tuple, Ticks, 8192>;
     "datagram_ports" DATAGRAM_PORTS: Lru<DatagramKey, Datagram, 4096>;
     "datagram_count" DATAGRAM_COUNT: Array<u32, 1>;
 
+    "recent" RECENT: Lru<Tuple, Recent, { MOST_RECENT as usize }>;
     "health" HEALTH: Sparse<MemberKey, Health, { MOST_RECORDS as usize }>;
     "announced" ANNOUNCED: Sparse<Addr, Announced, { MOST_ANNOUNCED as usize }>;
-    "affinity" AFFINITY: Slots<Lru<AffinityKey, Affinity>>;
+    "affinity" AFFINITY: Slots<Sparse<AffinityKey, Affinity>>;
     "connected" CONNECTED: SkStorage<Translation>;
     "connections" CONNECTIONS: SkStorage<Connection>;
     "udp_sockets" UDP_SOCKETS: Sparse<u64, Translation, { 1 << 15 }>;
@@ -83,7 +87,6 @@ maps! {
 
     "counters" COUNTERS: PerCpuArray<Counters, 1>;
     "monitors" MONITORS: Array<u32, { 2 * report::MONITORS as usize }>;
-    "unbound" UNBOUND: Lru<u64, u32, 512>;
     "events0" EVENTS_0: Events;
     "events1" EVENTS_1: Events;
     "events2" EVENTS_2: Events;
@@ -92,6 +95,7 @@ maps! {
     "events5" EVENTS_5: Events;
     "events6" EVENTS_6: Events;
     "events7" EVENTS_7: Events;
+    "unanswered" UNANSWERED: RingBuf<Unanswered, { 1 << 16 }>;
     "wakeups" WAKEUPS: RingBuf<u64, { 1 << 12 }>;
 }
 
@@ -169,7 +173,7 @@ pub fn find<M: Table, const N: usize>(slots: &Slots<M, N>, key: &M::Key) -> Opti
     slots.get(0)?.find(key)
 }
 
-/// While the agent resizes a map that the programs write, the second slot has the old one.
+/// Once the agent has resized a map that the programs write, the second slot has the old one until that is empty.
 const PREVIOUS: u32 = 1;
 
 /// Finds the entry in the present map, or in the one that it is replacing.
@@ -178,7 +182,13 @@ pub fn find_in_either<M: Table>(slots: &Slots<M, 2>, key: &M::Key) -> Option<&'s
     find(slots, key).or_else(|| slots.get(PREVIOUS)?.find(key))
 }
 
-/// The old map goes first: the agent looks there again after it has copied an entry.
+/// Returns whether the key was in neither map, and there was room.
+#[inline(always)]
+pub fn put_new_in_first<M: Table>(slots: &Slots<M, 2>, key: &M::Key, value: &M::Value) -> bool {
+    slots.get(PREVIOUS).is_none_or(|map| map.find(key).is_none())
+        && slots.get(0).is_some_and(|map| map.put_new(key, value))
+}
+
 #[inline(always)]
 pub fn delete_from_both<M: Table>(slots: &Slots<M, 2>, key: &M::Key) -> bool {
     let delete = |slot| slots.get(slot).is_some_and(|map| map.delete(key));
@@ -233,7 +243,7 @@ impl Tables for Maps {
 
     #[inline(always)]
     fn is_draining(&self) -> bool {
-        CONTROL.get(control::DRAINING).is_some_and(|draining| *draining != 0)
+        control_word(control::DRAINING) != 0
     }
 
     #[inline(always)]
@@ -263,9 +273,19 @@ impl Tables for Maps {
 fn is_ready_for_dsr(node: &AddrPair) -> bool {
     let now = now();
     let has_greeted = |addr| GREETINGS.find(addr).is_some_and(|at| time::since(*at, now) < control::LONGEST_LEASE);
-    !CONTROL.get(control::DSR_STARTING_UNTIL).is_some_and(|&until| time::is_pending(until, now, control::LONGEST_LEASE))
-        || has_greeted(&node.v4)
-        || has_greeted(&node.v6)
+    let is_starting = time::is_pending(control_word(control::DSR_STARTING_UNTIL), now, control::LONGEST_LEASE);
+    control_word(control::DSR_RULES) != 0 && (!is_starting || has_greeted(&node.v4) || has_greeted(&node.v6))
+}
+
+#[inline(always)]
+pub fn control_word(index: u32) -> u32 {
+    CONTROL.get(index).copied().unwrap_or(0)
+}
+
+/// How netfilter knows this backend. The agent gives each its id before any frontend leads to it.
+#[inline(never)]
+pub fn backend_id(backend: &AddrPort) -> Option<BackendId> {
+    find(&BACKEND_IDS, backend).copied()
 }
 
 #[inline(never)]

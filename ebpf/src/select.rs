@@ -1,5 +1,6 @@
 //! Finds the frontend for a destination and a backend for a new flow, for both paths.
 
+use bytemuck::Zeroable;
 use shunt_common::{
     Addr, AddrPort, Port,
     flow::Tuple,
@@ -66,6 +67,8 @@ struct Search {
     /// The load of [`Choice::backend`], once it would have this flow too.
     load: u32,
     found: Found,
+    /// The `affinity` map has no room for this client, so only a hash can keep it with one backend.
+    is_unremembered: bool,
 }
 
 #[repr(u8)]
@@ -136,6 +139,7 @@ impl Choice {
     /// Each map key below is a copy on the stack: Linux 6.1 takes none from memory that a global function was passed.
     #[inline(always)]
     pub fn pick(&mut self) -> Result<(), Reason> {
+        self.search.is_unremembered = false;
         self.search.found = if self.frontend.affinity != 0 && self.recall() { Found::Recalled } else { Found::Nothing };
         if self.frontend.has(FrontendFlags::FAILOVER) {
             (self.search.client, self.search.now) = (client_id(&self.client), maps::now());
@@ -155,6 +159,7 @@ impl Choice {
     fn position(&self, nth: u32) -> u32 {
         let hash = |port| hash::endpoint(&self.client, port, nth.into());
         match self.frontend.algorithm {
+            _ if self.search.is_unremembered => hash(Port(0)),
             Algorithm::MAGLEV | Algorithm::SOURCE_HASH if self.frontend.is_sticky() => hash(Port(0)),
             // A socket has no port yet when it connects.
             Algorithm::MAGLEV if self.client_port != Port(0) => hash(self.client_port),
@@ -191,7 +196,13 @@ impl Choice {
     #[inline(never)]
     fn recall(&mut self) -> bool {
         let key = AffinityKey { id: self.frontend.id, client: self.client };
-        let Some(last) = maps::find(&AFFINITY, &key) else { return false };
+        let Some(table) = AFFINITY.get(0) else { return false };
+        let Some(last) = table.find(&key) else {
+            // Another CPU may be quicker.
+            let place = Affinity { used_at: maps::now(), ..Affinity::zeroed() };
+            self.search.is_unremembered = !table.put_new(&key, &place) && table.find(&key).is_none();
+            return false;
+        };
         if time::since(last.used_at, maps::now()) >= self.frontend.affinity {
             return false;
         }
@@ -237,10 +248,9 @@ impl Choice {
     #[inline(never)]
     fn remember(&self) {
         if self.frontend.affinity != 0
-            && let Some(affinity) = AFFINITY.get(0)
+            && let Some(last) = maps::find(&AFFINITY, &AffinityKey { id: self.frontend.id, client: self.client })
         {
-            let last = Affinity { addr: self.backend.addr, port: self.backend.port, _pad: 0, used_at: maps::now() };
-            affinity.put(&AffinityKey { id: self.frontend.id, client: self.client }, &last);
+            *last = Affinity { addr: self.backend.addr, port: self.backend.port, _pad: 0, used_at: maps::now() };
         }
     }
 }

@@ -9,25 +9,28 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use shunt_common::{flow::Path, node::control, tcp::DirectionFlags, wire::Proto};
+use shunt_common::{node::control, tcp::DirectionFlags, wire::Proto};
 
 use super::{console::say, handover::Handover};
 use crate::{
     config::parse,
-    datapath::{Maps, Mode, Places, State, flows, kernel_flows},
-    kube_proxy::{self, ports},
+    datapath::{Maps, Mode, Places, State, flows::tracked, services::netfilter},
+    inspect::flows::is_carried,
+    kube_proxy,
+    kube_proxy::ports,
 };
 
 pub const EXAMPLES: &str = "\
 Examples:
-  shunt drain --timeout 10m     Hand new connections to kube-proxy, and wait for shunt's open ones to end
+  shunt drain --timeout 10m     Hand new connections to kube-proxy, and wait for those that need shunt to end
   shunt drain --undo            Have shunt handle new connections again
 
 drain first waits until kube-proxy is healthy and has synced, and refuses if that takes longer than --timeout. Without
 --timeout, kube-proxy has 30 seconds to answer and 5 minutes to sync. Until then shunt keeps serving.
+Only connections that shunt translates itself are waited for, as with DSR: netfilter keeps the others going.
 To remove shunt afterwards, stop the agent and run `shunt cleanup`.
 
-Exit status: 0 once no connection is left, 1 on refusal or error, 2 on timeout.";
+Exit status: 0 once no connection needs shunt, 1 on refusal or error, 2 on timeout.";
 
 /// The agent looks for requests once a second.
 const AGENT_DELAY: Duration = Duration::from_secs(2);
@@ -60,12 +63,10 @@ pub struct DrainArgs {
 
 pub fn drain(args: &DrainArgs, places: &Places) -> Result<ExitCode> {
     let state = State::new(places, args.service_proxy_name.as_deref());
-    let mut maps = state.open_maps()?;
+    let maps = state.open_maps()?;
     if args.undo {
-        kernel_flows::inherit(&mut maps, false)?;
-        maps.control.put(&control::DRAINING, &0)?;
+        netfilter::set_draining(&state, &maps, false)?;
         ports::withdraw(&maps)?;
-        kernel_flows::inherit(&mut maps, false)?;
         say("shunt handles new connections again.");
         return Ok(ExitCode::SUCCESS);
     }
@@ -110,7 +111,7 @@ fn start_draining(args: &DrainArgs, state: &State, maps: &Maps) -> Result<()> {
     if !args.force {
         handover.wait(args.timeout)?;
     }
-    maps.control.put(&control::DRAINING, &1)?;
+    netfilter::set_draining(state, maps, true)?;
     // An agent of an older release closes kube-proxy's ports only on this request, not on DRAINING.
     ports::request(maps)?;
     if state.read_report().is_some_and(|report| report.mode == Mode::Replace) {
@@ -124,12 +125,13 @@ fn start_draining(args: &DrainArgs, state: &State, maps: &Maps) -> Result<()> {
     Ok(())
 }
 
+/// Those in the kernel's conntrack go on under kube-proxy, so only shunt's own count.
 fn live_connections(maps: &Maps) -> Result<usize> {
-    let is_live = |flow: &&flows::Tracked| {
-        // An unanswered SYN is not a connection. A MASQUERADE entry is the SNAT of a flow that is counted already.
+    let is_live = |flow: &&tracked::Tracked| {
+        // An unanswered SYN is not a connection.
         let is_answered =
             flow.is_live() || !flow.client.rule.is_one_way() && flow.reply.flags.contains(DirectionFlags::SEEN);
-        flow.key.proto == Proto::TCP && is_answered && !flow.is_closed() && flow.client.rule.path != Path::MASQUERADE
+        flow.key.proto == Proto::TCP && is_answered && !flow.is_closed() && is_carried(flow)
     };
-    Ok(flows::read(maps)?.iter().filter(is_live).count())
+    Ok(tracked::read(maps)?.iter().filter(is_live).count())
 }

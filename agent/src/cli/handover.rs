@@ -11,7 +11,8 @@ use anyhow::{Result, bail};
 use super::console::say;
 use crate::{
     datapath::Maps,
-    kube_proxy::{self, Answer, BIND_TIME, ports, rules},
+    kube_proxy,
+    kube_proxy::{Answer, BIND_TIME, ports, rules},
 };
 
 const POLL: Duration = Duration::from_millis(250);

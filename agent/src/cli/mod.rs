@@ -72,7 +72,7 @@ enum Command {
     /// List the frontends in the kernel's maps, with their backends
     #[command(after_help = services::EXAMPLES)]
     Services(services::ServicesArgs),
-    /// List the flows of the packet path
+    /// List the flows that netfilter or shunt translates
     #[command(after_help = flows::EXAMPLES)]
     Flows(flows::FlowsArgs),
     /// Say what becomes of a client's traffic to an address, and why
@@ -207,7 +207,9 @@ fn run(args: RunArgs, places: Places, log: &mut LogArgs) -> Result<()> {
         return fs::write(&path, yaml).with_context(|| format!("cannot write {}", path.display()));
     }
     if instead.init_only == Some(true) {
-        settings.host.apply(&settings.datapath.places.run_dir_of(settings.datapath.proxy_name.as_deref()));
+        settings
+            .host
+            .apply_without_table(&settings.datapath.places.run_dir_of(settings.datapath.proxy_name.as_deref()));
         return Ok(());
     }
     crate::run::run(settings)

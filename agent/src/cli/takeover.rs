@@ -13,9 +13,10 @@ use shunt_common::node::control;
 use super::console::{say, wait_for_termination};
 use crate::{
     config::parse,
-    datapath::{Mode, Places, State},
+    datapath::{Mode, Places, State, services::netfilter},
     inspect::output::plural,
-    kube_proxy::{self, connections, rules},
+    kube_proxy,
+    kube_proxy::{connections, rules},
     node::firewall::{Ruleset, Summary},
 };
 
@@ -64,9 +65,8 @@ fn wait(state: &State, kube_proxy_address: SocketAddr, timeout: Duration) -> Res
     let (began, mut last_shown) = (Instant::now(), None);
     loop {
         // Check on every pass, because the operator may start to roll back during the wait.
-        let ruleset = Ruleset::read()?;
-        check(state, kube_proxy_address, &ruleset).context("kube-proxy's rules must stay for now")?;
-        let left = connections::at_risk(&ruleset)?;
+        check(state, kube_proxy_address).context("kube-proxy's rules must stay for now")?;
+        let left = connections::at_risk()?;
         if left == 0 {
             say("No connection needs kube-proxy's rules, so they can be removed.");
             return Ok(());
@@ -83,10 +83,11 @@ fn wait(state: &State, kube_proxy_address: SocketAddr, timeout: Duration) -> Res
     }
 }
 
-fn check(state: &State, kube_proxy_address: SocketAddr, ruleset: &Ruleset) -> Result<()> {
+fn check(state: &State, kube_proxy_address: SocketAddr) -> Result<()> {
     let report = state.read_report().filter(|_| state.is_agent_running() && state.is_serving());
     let report = report.context("no shunt agent is serving this node's Services; `shunt status` says more")?;
     ensure!(report.mode == Mode::Replace, "shunt runs in coexist mode; restart it with --mode replace");
+    ensure!(netfilter::is_installed(&state.scope), "shunt's nftables table is missing; `shunt doctor` says more");
     ensure!(state.open_maps()?.read_control(control::DRAINING)? == 0, "shunt is draining; run `shunt drain --undo`");
     if let Some((service, remedy)) = report.failed_services.first_key_value() {
         bail!("shunt could not program Service {service}: {remedy}");
@@ -95,7 +96,7 @@ fn check(state: &State, kube_proxy_address: SocketAddr, ruleset: &Ruleset) -> Re
         !kube_proxy::health(kube_proxy_address).is_kube_proxy(),
         "kube-proxy still answers at {kube_proxy_address}; stop it first"
     );
-    if let Some(chain) = Summary::of(ruleset).needs_kube_proxy {
+    if let Some(chain) = Summary::of(&Ruleset::read()?).needs_kube_proxy {
         bail!(
             "{chain} jumps to kube-proxy's KUBE-MARK-MASQ, so its packets would no longer be masqueraded; have the \
              program that wrote it use a masquerade rule of its own"

@@ -4,11 +4,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use super::{file, settings::Settings, source::EXTERNAL_IPS_GATE, source::SourceArgs};
-use crate::{
-    datapath::{self, PodDetector},
-    pool,
+use super::{
+    file,
+    settings::Settings,
+    source::{EXTERNAL_IPS_GATE, SourceArgs},
 };
+use crate::{datapath, datapath::PodDetector, pool};
 
 /// A KubeProxyConfiguration that asks for these settings. `mode` names the kube-proxy mode whose defaults apply.
 pub(super) fn kube_proxy_config(settings: &Settings, source: &SourceArgs, mode: &str) -> Value {

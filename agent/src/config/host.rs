@@ -1,8 +1,9 @@
-//! The kernel settings that kube-proxy would have made: conntrack sysctls and the OOM score.
+//! The kernel settings that kube-proxy would have made: sysctls and the OOM score.
 
 use std::{
     collections::BTreeMap,
     fs, io,
+    net::{IpAddr, Ipv4Addr},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -10,18 +11,23 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
 
 use super::{file::File, parse, switch::GoSwitch};
+use crate::{
+    datapath::{Mode, NodePortAddresses, Options},
+    kube_proxy,
+};
 
 /// In the run directory: what `restore` needs.
 const JOURNAL: &str = "sysctls.json";
+/// Lets a packet for 127.0.0.1 go to a backend. shunt's table has the rule that keeps other hosts from using it.
+const ROUTE_LOCALNET: &str = "net/ipv4/conf/all/route_localnet";
 
 #[derive(Args, Clone, Debug)]
-#[command(
-    next_help_heading = "Host settings (replace mode; defaults apply with --config or under the name kube-proxy)"
-)]
+#[command(next_help_heading = "Host settings (replace mode)")]
 pub struct HostArgs {
     /// Raise the kernel's conntrack limit to this many flows for each core; 0 leaves it [default: 32768]
     #[arg(long, value_name = "N", value_parser = parse::count)]
@@ -44,12 +50,12 @@ pub struct HostArgs {
     /// The kernel's timeout for answered UDP flows; 0 leaves it
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     conntrack_udp_timeout_stream: Option<Duration>,
-    /// The agent's oom_score_adj [default: -999]
+    /// The agent's oom_score_adj [default: -999 with --config or under the name kube-proxy]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = parse::oom_score)]
     oom_score_adj: Option<i32>,
     /// Where the host's /proc/sys is mounted, for a container whose own is read-only
     #[arg(long, value_name = "DIR", default_value = "/proc/sys")]
-    sysctl_root: PathBuf,
+    pub(super) sysctl_root: PathBuf,
 }
 
 impl HostArgs {
@@ -64,35 +70,42 @@ impl HostArgs {
         file.fill(&mut self.oom_score_adj, "oomScoreAdj", parse::oom_score)
     }
 
-    pub(super) fn unchanged(self) -> Host {
-        Host {
-            sysctl_root: self.sysctl_root,
-            conntrack: Conntrack::default(),
-            oom_score_adj: None,
-            oom_score_is_default: true,
+    pub(super) fn resolve(self, options: &Options, is_kube_proxy: bool) -> Host {
+        let mut host = Host {
+            sysctl_root: self.sysctl_root.clone(),
+            routes_localnet: serves_localhost(&options.node_port_addresses),
+            oom_score_is_default: self.oom_score_adj.is_none(),
+            ..Host::default()
+        };
+        if options.mode == Mode::Replace {
+            host.conntrack = self.conntrack(true);
+            host.asked_for = self.conntrack(is_kube_proxy);
+            host.oom_score_adj = self.oom_score_adj.or(is_kube_proxy.then_some(-999));
         }
+        host
     }
 
-    pub(super) fn resolve(self, kube_proxy_defaults: bool) -> Host {
+    fn conntrack(&self, with_defaults: bool) -> Conntrack {
         let seconds = |given: Option<Duration>, default| {
-            given.map_or(if kube_proxy_defaults { default } else { 0 }, |timeout| timeout.as_secs())
+            given.map_or(if with_defaults { default } else { 0 }, |timeout| timeout.as_secs())
         };
-        let limit_wanted = kube_proxy_defaults || self.conntrack_min.is_some();
-        Host {
-            sysctl_root: self.sysctl_root,
-            conntrack: Conntrack {
-                max_per_core: self.conntrack_max_per_core.unwrap_or(if limit_wanted { 32_768 } else { 0 }),
-                min: self.conntrack_min.unwrap_or(131_072),
-                tcp_established_seconds: seconds(self.conntrack_tcp_timeout_established, 24 * 3600),
-                tcp_close_wait_seconds: seconds(self.conntrack_tcp_timeout_close_wait, 3600),
-                tcp_be_liberal: self.conntrack_tcp_be_liberal.unwrap_or(false),
-                udp_seconds: seconds(self.conntrack_udp_timeout, 0),
-                udp_stream_seconds: seconds(self.conntrack_udp_timeout_stream, 0),
-            },
-            oom_score_adj: self.oom_score_adj.or(kube_proxy_defaults.then_some(-999)),
-            oom_score_is_default: self.oom_score_adj.is_none(),
+        let limit_wanted = with_defaults || self.conntrack_min.is_some();
+        Conntrack {
+            max_per_core: self.conntrack_max_per_core.unwrap_or(if limit_wanted { 32_768 } else { 0 }),
+            min: self.conntrack_min.unwrap_or(131_072),
+            tcp_established_seconds: seconds(self.conntrack_tcp_timeout_established, 24 * 3600),
+            tcp_close_wait_seconds: seconds(self.conntrack_tcp_timeout_close_wait, 3600),
+            tcp_be_liberal: self.conntrack_tcp_be_liberal.unwrap_or(false),
+            udp_seconds: seconds(self.conntrack_udp_timeout, 0),
+            udp_stream_seconds: seconds(self.conntrack_udp_timeout_stream, 0),
         }
     }
+}
+
+fn serves_localhost(NodePortAddresses { primary, ranges, localhost }: &NodePortAddresses) -> bool {
+    let mut ranges = ranges.iter().filter(|range| range.addr().is_ipv4()).peekable();
+    let has_loopback = |range: &IpNet| range.addr().is_loopback() || range.contains(&IpAddr::from(Ipv4Addr::LOCALHOST));
+    *localhost && (!primary && ranges.peek().is_none() || ranges.any(has_loopback))
 }
 
 /// Zero and false leave the kernel's setting as it is.
@@ -107,10 +120,13 @@ pub struct Conntrack {
     pub udp_stream_seconds: u64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Host {
     pub sysctl_root: PathBuf,
     pub conntrack: Conntrack,
+    /// The part of `conntrack` that is worth a warning if it cannot be set.
+    pub asked_for: Conntrack,
+    pub routes_localnet: bool,
     pub oom_score_adj: Option<i32>,
     /// Nobody asked for this score, so it is no fault that a container without CAP_SYS_RESOURCE keeps the kubelet's.
     pub oom_score_is_default: bool,
@@ -154,7 +170,18 @@ impl Conntrack {
 
 impl Host {
     /// Makes the settings, and notes in `run_dir` how to undo them. shunt works without them, so it only warns.
+    ///
+    /// Call it only once shunt's nftables table is there.
     pub fn apply(&self, run_dir: &Path) {
+        self.apply_without_table(run_dir);
+        if !self.routes_localnet {
+            restore_localnet(run_dir).unwrap_or_else(|error| warn!("{error:#}"));
+        } else if let Err(error) = self.set(ROUTE_LOCALNET, 1, false, run_dir) {
+            warn!("cannot set route_localnet, so NodePorts on 127.0.0.1 serve only plain TCP sockets: {error:#}");
+        }
+    }
+
+    pub fn apply_without_table(&self, run_dir: &Path) {
         if let Some(score) = self.oom_score_adj
             && let Err(error) = fs::write("/proc/self/oom_score_adj", score.to_string())
         {
@@ -163,57 +190,69 @@ impl Host {
                 false => warn!("cannot set oom_score_adj to {score}: {error}"),
             }
         }
-        for sysctl in self.conntrack.sysctls(host_cores()) {
-            if let Err(error) = self.set(&sysctl, run_dir) {
-                warn!("cannot set net.netfilter.{} to {}: {error:#}", sysctl.name, sysctl.value);
+        for Sysctl { name, value, is_floor } in self.conntrack.sysctls(host_cores()) {
+            if let Err(error) = self.set(&format!("net/netfilter/{name}"), value, is_floor, run_dir) {
+                match self.asked_for.sysctls(host_cores()).any(|asked| asked.name == name) {
+                    true => warn!("cannot set net.netfilter.{name} to {value}: {error:#}"),
+                    false => debug!("keeping net.netfilter.{name}, as {value} cannot be set: {error:#}"),
+                }
             }
         }
     }
 
-    fn set(&self, sysctl: &Sysctl, run_dir: &Path) -> Result<()> {
-        let path = self.sysctl_root.join("net/netfilter").join(sysctl.name);
+    fn set(&self, name: &str, value: u64, is_floor: bool, run_dir: &Path) -> Result<()> {
+        let path = self.sysctl_root.join(name);
         let current = read_number(&path)?;
-        if current == sysctl.value || (sysctl.is_floor && current > sysctl.value) {
+        if current == value || (is_floor && current > value) {
             return Ok(());
         }
         let mut journal = read_journal(run_dir)?;
         let ours = journal.get(&path).filter(|earlier| earlier.written == current);
         let original = ours.map_or(current, |earlier| earlier.original);
         // The journal goes first, so that a crash cannot lose the original.
-        journal.insert(path.clone(), Change { original, written: sysctl.value });
+        journal.insert(path.clone(), Change { original, written: value });
         write_journal(run_dir, &journal)?;
-        fs::write(&path, sysctl.value.to_string())?;
+        fs::write(&path, value.to_string())?;
         // The kernel rounds the number of buckets up.
         journal.insert(path.clone(), Change { original, written: read_number(&path)? });
         write_journal(run_dir, &journal)?;
-        info!("set net.netfilter.{} to {}, from {current}", sysctl.name, sysctl.value);
+        info!("set {} to {value}, from {current}", name.replace('/', "."));
         Ok(())
     }
 }
 
 /// Puts back the sysctls that `Host::apply` changed, except those that someone has changed since.
 ///
-/// Under kube-proxy they all stay. It makes its settings only when it starts, and found these in place.
+/// Under kube-proxy the conntrack sysctls stay. It makes its settings only when it starts, and found these in place.
 pub fn restore(run_dir: &Path) -> Result<()> {
-    restore_unless(run_dir, crate::kube_proxy::is_present)
+    restore_localnet(run_dir)?;
+    restore_unless(run_dir, |_| true, kube_proxy::is_present)
 }
 
-fn restore_unless(run_dir: &Path, has_kube_proxy: impl FnOnce() -> bool) -> Result<()> {
-    let journal = read_journal(run_dir)?;
+/// Only kube-proxy's iptables mode needs `route_localnet`, and has a rule that makes it safe.
+pub fn restore_localnet(run_dir: &Path) -> Result<()> {
+    let has_iptables = || kube_proxy::rules::read().is_ok_and(|all| all.iter().any(|one| one.starts_with("iptables")));
+    restore_unless(run_dir, |path| path.ends_with(ROUTE_LOCALNET), has_iptables)
+}
+
+fn restore_unless(run_dir: &Path, is_meant: fn(&Path) -> bool, is_needed: impl FnOnce() -> bool) -> Result<()> {
+    let (meant, rest): (Journal, Journal) = read_journal(run_dir)?.into_iter().partition(|(path, _)| is_meant(path));
     let is_ours = |(path, change): &(&PathBuf, &Change)| read_number(path).is_ok_and(|now| now == change.written);
-    let ours: Vec<_> = journal.iter().filter(is_ours).collect();
-    if !ours.is_empty() && has_kube_proxy() {
-        info!("keeping the conntrack sysctls as they are, because kube-proxy is on this node and relies on them");
+    let ours: Vec<_> = meant.iter().filter(is_ours).collect();
+    if !ours.is_empty() && is_needed() {
+        let names = ours.iter().filter_map(|(path, _)| path.file_name()?.to_str());
+        info!("keeping sysctls that kube-proxy on this node relies on: {}", Vec::from_iter(names).join(", "));
     } else {
         for (path, change) in ours {
             let restored = fs::write(path, change.original.to_string());
             restored.with_context(|| format!("cannot put {} back to {}", path.display(), change.original))?;
         }
     }
-    if !journal.is_empty() {
-        fs::remove_file(run_dir.join(JOURNAL))?;
+    match (meant.is_empty(), rest.is_empty()) {
+        (true, _) => Ok(()),
+        (false, true) => Ok(fs::remove_file(run_dir.join(JOURNAL))?),
+        (false, false) => write_journal(run_dir, &rest),
     }
-    Ok(())
 }
 
 /// All of the machine's, whatever share of them this container has.
@@ -275,12 +314,11 @@ mod tests {
         }
 
         fn apply(&self, conntrack: Conntrack) {
-            Host { sysctl_root: self.0.path().into(), conntrack, oom_score_adj: None, oom_score_is_default: true }
-                .apply(self.0.path());
+            Host { sysctl_root: self.0.path().into(), conntrack, ..Host::default() }.apply(self.0.path());
         }
 
         fn restore(&self) {
-            restore_unless(self.0.path(), || false).unwrap();
+            restore_unless(self.0.path(), |_| true, || false).unwrap();
         }
     }
 
@@ -322,9 +360,28 @@ mod tests {
         for (has_kube_proxy, expected) in [(true, 131_072), (false, 65_536)] {
             let kernel = Kernel::with(&[("max", 65_536)]);
             kernel.apply(Conntrack { max_per_core: 1, min: 131_072, ..Conntrack::default() });
-            restore_unless(kernel.0.path(), || has_kube_proxy).unwrap();
+            restore_unless(kernel.0.path(), |_| true, || has_kube_proxy).unwrap();
             assert_eq!(kernel.get("max"), expected);
         }
+    }
+
+    #[test]
+    fn route_localnet_is_put_back_apart_from_the_conntrack_sysctls() {
+        let kernel = Kernel::with(&[("udp_timeout", 30)]);
+        let (root, conntrack) = (kernel.0.path(), Conntrack { udp_seconds: 45, ..Conntrack::default() });
+        let localnet = root.join(ROUTE_LOCALNET);
+        fs::create_dir_all(localnet.parent().unwrap()).unwrap();
+        fs::write(&localnet, "0").unwrap();
+        let host = Host { sysctl_root: root.into(), conntrack, routes_localnet: true, ..Host::default() };
+        let values = || (read_number(&localnet).unwrap(), kernel.get("udp_timeout"));
+        host.apply_without_table(root);
+        assert_eq!(values(), (0, 45));
+        host.apply(root);
+        assert_eq!(values(), (1, 45));
+        restore_unless(root, |path| path.ends_with(ROUTE_LOCALNET), || false).unwrap();
+        assert_eq!(values(), (0, 45));
+        kernel.restore();
+        assert_eq!(values(), (0, 30));
     }
 
     #[test]

@@ -27,9 +27,9 @@ use self::{
 };
 pub use self::{notes::Notes, settings::Settings, source::SourceArgs};
 use crate::{
+    datapath,
     datapath::{
-        self, Algorithm, ConnectedUdp, ExternalPath, Forwarding, Mode, Places, PodDetector, Routing, SizeOverrides,
-        SocketLb,
+        Algorithm, ConnectedUdp, ExternalPath, Forwarding, Mode, Places, PodDetector, Routing, SizeOverrides, SocketLb,
     },
     health,
     logging::{Format, LogArgs},
@@ -83,7 +83,7 @@ pub struct InsteadOfRunning {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Datapath")]
 struct DatapathArgs {
-    /// Whose connections get their backend inside connect(). For the others, shunt translates each packet
+    /// Whose connections get their backend inside connect(). Netfilter translates for the others
     #[arg(long, value_name = "WHOSE", value_enum, default_value_t)]
     socket_lb: SocketLb,
     /// Where connected UDP sockets are translated
@@ -92,10 +92,10 @@ struct DatapathArgs {
     /// Who serves clients outside the cluster
     #[arg(long, value_name = "WHO", value_enum, default_value_t)]
     external_path: ExternalPath,
-    /// Whether translated packets cross the node's network stack, with its firewall, marks and IPsec
+    /// Whether outside clients' packets cross the node's network stack, with its firewall, marks and IPsec
     #[arg(long, value_name = "HOW", value_enum, default_value_t)]
     routing: Routing,
-    /// Forward outside clients' established flows in the NIC's driver, if it has native XDP
+    /// Forward the established flows of DSR and --routing direct in the NIC's driver, if it has native XDP
     #[arg(long, go_switch())]
     xdp: Option<bool>,
     /// How outside traffic reaches a backend on another node, unless shunt.dev/forwarding says otherwise
@@ -161,10 +161,7 @@ impl RunArgs {
         let requests = health.api_requests.clone();
         view.on_request = Some(Arc::new(move |verb, code, took| requests.record(verb, code, took)));
 
-        let host = match self.mode {
-            Mode::Replace => self.host.resolve(self.as_kube_proxy || config.is_some()),
-            Mode::Coexist => self.host.unchanged(),
-        };
+        let host = self.host.resolve(&datapath, self.as_kube_proxy || config.is_some());
         let mut settings = Settings { source: self.source.source(), view, datapath, health, host, pool };
         settings.health.kube_proxy_config =
             effective::kube_proxy_config(&settings, &self.source, self.traffic.mode_name());
@@ -209,6 +206,8 @@ impl RunArgs {
             pod_detector: traffic.pod_detector()?,
             masquerade_all: traffic.masquerade_all(),
             node_port_addresses: traffic.node_port_addresses()?,
+            accept_forwarding: traffic.mode_name() != "nftables",
+            sysctl_root: self.host.sysctl_root.clone(),
             sizes: self.sizes,
             check_interval: args.check_interval.unwrap_or(traffic.sync_period()),
             service_metrics: args.service_metrics.unwrap_or(false),

@@ -118,9 +118,11 @@ fn k3s_passes_only_flags() {
 }
 
 #[test]
-fn the_host_is_changed_only_when_asked() {
-    let plain = flags("").host;
-    assert_eq!((plain.conntrack, plain.oom_score_adj), (Conntrack { min: 131_072, ..Conntrack::default() }, None));
+fn replace_mode_has_kube_proxys_conntrack_defaults() {
+    let (plain, configured) = (flags("").host, file(KUBEADM, "").unwrap().0.host);
+    assert_eq!((plain.conntrack, plain.oom_score_adj), (configured.conntrack, None));
+    assert_eq!(plain.asked_for, Conntrack { min: 131_072, ..Conntrack::default() });
+    assert_eq!(configured.asked_for, configured.conntrack);
     assert_eq!(flags("--conntrack-udp-timeout 1m").host.conntrack.udp_seconds, 60);
     assert_eq!(flags("--oom-score-adj -500").host.oom_score_adj, Some(-500));
     let coexisting = file(KUBEADM, "--mode coexist").unwrap().0.host;
@@ -199,6 +201,29 @@ fn node_port_addresses_follow_the_mode_and_keywords() {
         let expected = NodePortAddresses { primary, ranges: ranges(cidrs), localhost };
         assert_eq!(flags(given).datapath.node_port_addresses, expected, "{given}");
     }
+}
+
+#[test]
+fn loopback_is_routed_only_where_it_serves_node_ports() {
+    for (given, expected) in [
+        ("", true),
+        ("--mode coexist", true),
+        ("--nodeport-addresses all", true),
+        ("--nodeport-addresses fd00::/8", true),
+        ("--proxy-mode nftables --nodeport-addresses primary,localhost", true),
+        ("--iptables-localhost-nodeports=false", false),
+        ("--nodeport-addresses primary", false),
+        ("--nodeport-addresses 10.0.0.0/8", false),
+        ("--proxy-mode nftables --nodeport-addresses all", false),
+    ] {
+        assert_eq!(flags(given).host.routes_localnet, expected, "{given}");
+    }
+}
+
+#[test]
+fn forwarding_is_accepted_except_in_nftables_mode() {
+    let accepts = |mode| flags(&format!("--proxy-mode {mode}")).datapath.accept_forwarding;
+    assert_eq!(["iptables", "ipvs", "nftables"].map(accepts), [true, true, false]);
 }
 
 #[test]

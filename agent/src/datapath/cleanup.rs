@@ -1,12 +1,16 @@
 //! Takes shunt off the node.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{
-    Places, State, announced,
-    attach::{cgroup, link, tc::Tc},
-    nftables::Table,
-    state::{names_in, remove_tree},
+    host::forwarding,
+    kernel::{
+        announced,
+        attach::{cgroup, link, tc::Tc},
+        state::{State, names_in, remove_tree},
+    },
+    options::Places,
+    services::netfilter,
 };
 
 /// Removes the state of the agent with this name, or of every agent.
@@ -32,7 +36,10 @@ pub fn remove(state: &State) -> Result<()> {
     tc.devices()?.into_iter().try_for_each(|ifindex| tc.detach(ifindex))?;
     // Links that another release added.
     names_in(&links)?.iter().for_each(|name| drop(link::remove(&links.join(name))));
-    Table::new(&state.scope).remove().context("cannot remove shunt's nftables table")?;
+    // The table guards the loopback addresses, for as long as the sysctl exposes them.
+    crate::config::host::restore_localnet(&state.run_dir)?;
+    forwarding::remove(&state.scope)?;
+    netfilter::remove(&state.scope)?;
     crate::config::host::restore(&state.run_dir)?;
     remove_tree(&state.pins)?;
     remove_tree(&state.run_dir)?;

@@ -10,15 +10,22 @@ use aya::{
 use shunt_common::{Addr, Port, node::Config, offsets::KernelOffsets};
 
 use super::{
-    Maps, Options, Sizes, SocketLb, State, Stats,
-    attach::cgroup,
-    bpf::{Constants, Map, Program, Programs, Role, sys},
-    conntrack::Conntrack,
-    devices::Devices,
-    host::Host,
-    layout::{self, Prepared},
-    maps::FlowMaps,
-    mounts, rival,
+    flows::conntrack::{Conntrack, Room},
+    host::{devices::Devices, follower::Host},
+    kernel::{
+        attach::cgroup,
+        bpf::{Constants, Map, Program, Programs, Role, sys},
+        layout::{self, Prepared},
+        maps::{FlowMaps, Maps},
+        mounts, rival,
+        state::State,
+    },
+    options::{Algorithm, Forwarding, Options, Routing, SocketLb},
+    services::{
+        netfilter::{self, Netfilter},
+        stats::Stats,
+    },
+    sizes::Sizes,
 };
 use crate::node::{btf, kernel::Kernel, tc};
 
@@ -27,6 +34,7 @@ pub struct Loaded {
     pub programs: Arc<Programs>,
     pub devices: Devices,
     pub host: Host,
+    pub room: Room,
     /// The socket hooks can tell which pods have netfilter rules of their own.
     pub sees_pod_hooks: bool,
     pub sizes: Sizes,
@@ -51,7 +59,7 @@ pub fn preflight(options: &Options, state: &State) -> Result<Option<PathBuf>> {
 /// The caller holds the lock. A serving datapath is changed only once the kernel has accepted the new programs.
 ///
 /// A kernel that is too old gets one sentence, not the verifier's log.
-pub fn load(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> Result<Loaded> {
+pub fn load(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> Result<(Loaded, Netfilter)> {
     match (load_and_attach(options, state, cgroup_root), Kernel::running()?.objection()) {
         (Err(error), Some(objection)) => {
             tracing::debug!("{error:#}");
@@ -65,7 +73,7 @@ pub fn load(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> R
     }
 }
 
-fn load_and_attach(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> Result<Loaded> {
+fn load_and_attach(options: &Options, state: &State, cgroup_root: Option<PathBuf>) -> Result<(Loaded, Netfilter)> {
     let sizes = Sizes::for_this_node(&options.sizes);
     let netns = sys::netns_cookie()?;
     check_owner(state, netns)?;
@@ -74,13 +82,16 @@ fn load_and_attach(options: &Options, state: &State, cgroup_root: Option<PathBuf
         offsets.hooks = Default::default();
     }
     let hooks = if cgroup_root.is_some() { &Program::SOCKET_HOOKS[..] } else { &[] };
-    let Prepared { programs, migration } = prepare(state, Constants { trace: options.trace, offsets }, hooks)?;
-    let expected = migration.as_ref().map(|migration| migration.flows()).transpose()?.unwrap_or_default();
-    let conntrack = Conntrack::configure(FlowMaps::open(&state.maps_dir())?, sizes, expected)?;
-    let maps = Maps::open(&state.maps_dir())?;
-    if let Some(migration) = migration {
-        migration.run(&maps, &programs)?;
-    }
+    let mut netfilter = Netfilter::open(&state.scope, options)?;
+    netfilter.check_kernel()?;
+    let Prepared { programs, upgrade } = prepare(state, Constants { trace: options.trace, offsets }, hooks)?;
+    let needs_room = options.routing == Routing::Direct
+        || options.forwarding != Forwarding::Snat
+        || options.algorithm == Algorithm::LeastConnections;
+    let conntrack = Conntrack::configure(FlowMaps::open(&state.maps_dir())?, sizes, upgrade.flows()?, needs_room)?;
+    let mut maps = Maps::open(&state.maps_dir())?;
+    netfilter.reconcile(&mut maps)?;
+    upgrade.before_attach(&maps, &programs)?;
     let mut config = maps.read_config()?;
     if config.host_netns == 0 {
         config.host_netns = netns;
@@ -91,15 +102,22 @@ fn load_and_attach(options: &Options, state: &State, cgroup_root: Option<PathBuf
 
     fs::create_dir_all(state.links_dir())?;
     let (programs, stats) = (Arc::new(programs), Arc::<Stats>::default());
-    conntrack.start(&programs)?;
+    let room = conntrack.start(&programs)?;
+    if netfilter.serves_dsr() {
+        room.ensure()?;
+    }
     // Until the API server answers, the node has the addresses that it had.
     let node_ips = [config.node.v4, config.node.v6].into_iter().filter(|addr| *addr != Addr::ZERO).map(IpAddr::from);
-    let host = Host::start(state, options)?;
+    let host = Host::start(state, options, netfilter.port_id()?)?;
     let devices = Devices::start(state, options, programs.clone(), node_ips.collect(), stats.clone(), host.clone())?;
     if let Some(root) = &cgroup_root {
         cgroup::attach(&state.links_dir(), root, &programs)?;
     }
-    Ok(Loaded { programs, devices, host, sees_pod_hooks: offsets.hooks.net != 0, sizes, cgroup_root, stats })
+    upgrade.finish(&maps)?;
+    netfilter.remove_other_chains()?;
+    netfilter::remove_released_table(&state.scope)?;
+    let sees_pod_hooks = offsets.hooks.net != 0;
+    Ok((Loaded { programs, devices, host, room, sees_pod_hooks, sizes, cgroup_root, stats }, netfilter))
 }
 
 fn check_owner(state: &State, netns: u64) -> Result<()> {

@@ -1,42 +1,36 @@
-//! Turns the node's view into BPF maps, and keeps the kernel programs attached.
+//! Turns the node's view into BPF maps and nftables sets, and keeps the kernel programs attached.
+//!
+//! Each layer imports only those above it in this table.
+//!
+//! | Layer | May touch |
+//! |---|---|
+//! | `options`, `sizes`, `hash` | Nothing in the kernel |
+//! | `kernel` | shunt's maps, programs and links, and where they are pinned |
+//! | `services` | What the maps and shunt's nftables table say of Services |
+//! | `flows` | Open flows, in shunt's conntrack and the kernel's |
+//! | `host` | The node's devices, routing and firewall |
+//! | `report`, `load`, `sync`, `cleanup` | All of those, in the right order |
 
-pub mod announced;
-pub mod attach;
-pub mod bpf;
 pub mod cleanup;
-pub mod conntrack;
-pub mod devices;
-pub mod failover;
 pub mod flows;
-mod generation;
-pub mod hazards;
+pub(crate) mod hash;
 pub mod host;
-pub mod kernel_flows;
-pub mod layout;
+pub mod kernel;
 pub mod load;
-pub mod maps;
-pub mod mounts;
-mod nftables;
 mod options;
-pub mod peers;
-pub mod plan;
-mod port_name;
-pub mod rival;
-pub mod routing;
-mod settings;
+mod report;
+pub mod services;
 mod sizes;
-mod stale_sockets;
-mod state;
-mod stats;
-mod sweeper;
 mod sync;
-mod throttle;
 
+pub use kernel::{
+    maps::Maps,
+    port_name::PortName,
+    state::{Found, Lock, State},
+};
 pub use load::Loaded;
-pub use maps::Maps;
 pub use options::*;
-pub use port_name::PortName;
+pub use report::Report;
+pub use services::stats::Stats;
 pub use sizes::Sizes;
-pub use state::{Found, Lock, Report, State};
-pub use stats::Stats;
 pub use sync::{Datapath, Happening, Observer, Resolved};

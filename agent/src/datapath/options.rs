@@ -60,7 +60,7 @@ pub enum SocketLb {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ConnectedUdp {
-    /// `socket` with both --mode coexist and --service-proxy-name, otherwise `packet`
+    /// The same as `packet`
     #[default]
     Auto,
     /// Translate packets, so that a socket follows a replaced backend
@@ -75,19 +75,19 @@ pub enum ExternalPath {
     /// shunt serves outside clients
     #[default]
     Bpf,
-    /// kube-proxy serves outside clients, behind the host firewall (needs --mode coexist)
+    /// kube-proxy serves outside clients (needs --mode coexist)
     Kernel,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Routing {
-    /// Send packets for other nodes straight out, unless the node's IPsec policies or routing rules need the stack
+    /// Every flow meets the node's firewall, as under kube-proxy. Once it is admitted, a DSR flow skips the stack
     #[default]
     Auto,
-    /// Every packet crosses the stack, as under kube-proxy
+    /// As auto, and every packet crosses the stack
     Stack,
-    /// As auto, and outside clients also go straight into local pods, which bypasses NetworkPolicy and the firewall
+    /// Outside clients skip the stack, which bypasses NetworkPolicy and the node's firewall
     Direct,
 }
 
@@ -164,10 +164,10 @@ pub struct SizeOverrides {
     /// The most UDP flows in shunt's conntrack. When it is full, finished and unanswered flows are evicted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_udp_flows: Option<u32>,
-    /// The most unanswered flows, for TCP and for UDP each. Beyond that, the oldest are evicted
+    /// The most unanswered flows, for TCP and for UDP each. Further ones go by a hash of their address
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
     pub max_new_flows: Option<u32>,
-    /// The most clients remembered for session affinity. Beyond that, the oldest are evicted
+    /// The most clients remembered for session affinity. Further clients go by a hash of their address
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
     pub max_affinity: Option<u32>,
 }
@@ -198,6 +198,9 @@ pub struct Options {
     pub pod_detector: PodDetector,
     pub masquerade_all: bool,
     pub node_port_addresses: NodePortAddresses,
+    /// Accept Service traffic at the end of an iptables `FORWARD` chain whose policy is to drop.
+    pub accept_forwarding: bool,
+    pub sysctl_root: PathBuf,
     pub sizes: SizeOverrides,
     /// How often maps and attachments are compared with the desired state.
     pub check_interval: Duration,

@@ -53,7 +53,7 @@ pub fn coverage(node: &Node) -> Findings {
     for ip in cluster_ips.into_values().filter(|&ip| network.device_towards(ip).is_none()) {
         findings.push(Finding::warning(
             format!(
-                "the node has no route to ClusterIPs such as {ip}, so connected UDP and SCTP sockets on the \
+                "the node has no route to ClusterIPs such as {ip}, so UDP, SCTP and bound TCP sockets on the \
              node cannot reach them"
             ),
             "add a default route, or a route for the Service range through the node's main interface",
@@ -83,8 +83,8 @@ pub fn foreign_programs(node: &Node) -> Findings {
         let hooks = some_of(hooks, 3);
         Finding::warning(
             format!(
-                "{name} is on {hooks}: it runs after shunt, so it sees packets after DNAT, and does not see those \
-                 that shunt redirects"
+                "{name} is on {hooks}: it runs after shunt, so it does not see the packets that shunt \
+                 redirects, as for DSR"
             ),
             "if that program balances Services itself, or must see their addresses, name the device in \
              --exclude-devices",

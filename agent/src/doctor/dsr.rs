@@ -3,8 +3,14 @@
 //! A reply leaves the backend's node with the frontend as its source, which anti-spoofing filters drop. Only a host
 //! beyond such a filter could test that, so this sends nothing, and looks for clients that keep repeating their SYN.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::IpAddr,
+    thread,
+    time::Duration,
+};
 
+use anyhow::Result;
 use shunt_common::{
     flow::Path,
     node::ConfigFlags,
@@ -20,11 +26,13 @@ use super::{
 };
 use crate::{
     datapath::{
-        flows::{self, Tracked},
-        maps,
+        Maps,
+        flows::{tracked, tracked::Tracked},
+        kernel::maps,
     },
     inspect::{
-        flows::frontend_key,
+        delegated::{self, Delegated, Stage, TCP_SYN_RECV, Timeouts},
+        flows::{frontend_key, is_carried},
         output::{plural, some_of},
     },
     node::links::Link,
@@ -51,9 +59,10 @@ pub fn handshakes(node: &Node) -> Findings {
     let now = maps::now();
     // Count for each frontend address, because an anti-spoofing filter may drop one source and pass another.
     let mut tallies = BTreeMap::<(Path, IpAddr), Tally>::new();
-    for flow in flows::read(&agent.maps)? {
+    for flow in tracked::read(&agent.maps)? {
         let path = flow.client.rule.path;
         if flow.key.proto == Proto::TCP
+            && is_carried(&flow)
             && [Path::DSR_ENTRY, Path::DSR_BACKEND].contains(&path)
             && agent.maps.services.frontends.get(&frontend_key(&flow))?.is_some()
         {
@@ -62,6 +71,7 @@ pub fn handshakes(node: &Node) -> Findings {
             tally.stuck += usize::from(is_stuck(&flow, now));
         }
     }
+    add_netfilters(&agent.maps, &mut tallies)?;
     let failing = |wanted: Path| {
         let failing =
             tallies.iter().filter(|((path, _), tally)| *path == wanted && tally.stuck > 0 && tally.completed == 0);
@@ -100,6 +110,30 @@ pub fn handshakes(node: &Node) -> Findings {
             .push(Finding::skipped("no recent DSR connection to judge by: connect from outside, and run this again"));
     }
     or_else_ok(findings, format!("{} recently received a reply", plural(completed, "DSR client")))
+}
+
+/// On a backend's node the flows are netfilter's. It keeps no ages, so a half-open one gets a second look.
+fn add_netfilters(maps: &Maps, tallies: &mut BTreeMap<(Path, IpAddr), Tally>) -> Result<()> {
+    let (tables, mut timeouts) = (maps.tables()?, Timeouts::default());
+    let read = || -> Result<Vec<Delegated>> {
+        let mut flows = delegated::read(maps)?;
+        flows.retain(|one| one.flow.original.proto == Proto::TCP && one.path(&tables) == Path::DSR_BACKEND);
+        Ok(flows)
+    };
+    let is_half_open = |one: &&Delegated| one.flow.tcp_state == Some(TCP_SYN_RECV);
+    let mut flows = read()?;
+    let suspects: HashSet<_> = flows.iter().filter(is_half_open).map(|one| one.flow.original).collect();
+    if !suspects.is_empty() {
+        thread::sleep(Duration::from_nanos(time::to_nanos(OVERDUE)));
+        flows = read()?;
+    }
+    for one in &flows {
+        let tally = tallies.entry((Path::DSR_BACKEND, one.flow.original.dst.into())).or_default();
+        let is_recent = u64::from(timeouts.idle_seconds(&one.flow)) < time::to_nanos(RECENT) / 1_000_000_000;
+        tally.completed += usize::from(one.stage() != Stage::Opening && is_recent);
+        tally.stuck += usize::from(is_half_open(&one) && suspects.contains(&one.flow.original));
+    }
+    Ok(())
 }
 
 fn merging_uplinks(node: &Node, node_ips: [IpAddr; 2]) -> impl Iterator<Item = Finding> {

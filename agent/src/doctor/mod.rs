@@ -23,9 +23,9 @@ use serde::Serialize;
 
 use crate::{
     datapath::{
-        Places, announced,
-        hazards::{self, Hazard},
-        routing,
+        Places,
+        host::{hazards, hazards::Hazard, routing},
+        kernel::announced,
     },
     inspect::{
         Agent, exit_status,
@@ -59,7 +59,7 @@ const CHECKS: [(&str, Check); 14] = [
     ("routing", routing),
     ("kube-proxy", kube_proxy::presence),
     ("kube-proxy-rules", kube_proxy::leftovers),
-    ("firewall", firewall::bypassed),
+    ("firewall", firewall::table),
     ("dsr", dsr::handshakes),
 ];
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::args::DoctorArgs;
 use crate::{
-    datapath::{Places, Report, State, hazards},
+    datapath::{Places, Report, State, host::hazards},
     inspect::{Agent, network::Network},
     node::{Facts, firewall::Ruleset},
 };

@@ -9,7 +9,7 @@ use super::{
     node::Node,
 };
 use crate::{
-    datapath::{
+    datapath::kernel::{
         bpf::{Constants, Program, Programs},
         mounts,
     },

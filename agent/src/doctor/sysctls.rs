@@ -1,4 +1,4 @@
-//! The network namespace's settings that the packet path depends on.
+//! The network namespace's settings that forwarding depends on.
 
 use std::fs;
 
@@ -11,6 +11,9 @@ use super::{
     node::Node,
 };
 use crate::{node::links::Link, text::some_of};
+
+/// Kubernetes' default range.
+const NODE_PORTS: PortRange = PortRange { first: 30_000, last: 32_767 };
 
 fn read(name: &str) -> Option<String> {
     fs::read_to_string(format!("/proc/sys/net/{name}")).ok().map(|value| value.trim().to_owned())
@@ -49,8 +52,7 @@ pub fn forwarding_and_ports(node: &Node) -> Findings {
             findings.push(Finding::warning(message, format!("sysctl -w net/{name}=1")));
         }
     }
-    let node_ports =
-        config(node)?.map_or(PortRange::EMPTY, |config| config.node_ports).hull(super::firewall::NODE_PORTS);
+    let node_ports = config(node)?.map_or(PortRange::EMPTY, |config| config.node_ports).hull(NODE_PORTS);
     findings.extend(port_overlap(node_ports));
     or_else_ok(findings, "forwarding is on, and no ephemeral port is in the NodePort range")
 }
@@ -100,7 +102,7 @@ pub fn bridges(node: &Node) -> Findings {
             }
             Some(_) => continue,
         };
-        let effect = "netfilter sees only one direction when shunt translates packets between two pods";
+        let effect = "netfilter cannot translate the replies between two pods";
         findings.push(Finding::warning(format!("{cause}, so {effect} on {}", some_of(&bridges, 3)), remedy));
     }
     or_else_ok(findings, format!("netfilter sees the traffic on {}", some_of(&bridges, 3)))

@@ -12,7 +12,7 @@ use shunt_common::node::control;
 use super::exposition::Page;
 use crate::{
     datapath::{Maps, PortName},
-    inspect::backend::Record,
+    inspect::{backend::Record, delegated::Uncounted},
     text,
 };
 
@@ -32,11 +32,11 @@ struct Labelled {
 }
 
 impl Backends {
-    pub fn read(maps: &Maps, shows_each: bool) -> Result<Self> {
+    pub fn read(maps: &Maps, shows_each: bool, uncounted: &Uncounted) -> Result<Self> {
         let (mut ejected, mut records) = (0, Vec::new());
         maps.health.scan(|key, health| {
             ejected += usize::from(health.is_ejected());
-            records.extend(shows_each.then(|| (*key, Record::of(*health))));
+            records.extend(shows_each.then(|| (*key, Record::of(*health, uncounted.of(key)))));
         })?;
         // Those in trouble come first, and then the busiest.
         records.sort_unstable_by_key(|(key, record)| {

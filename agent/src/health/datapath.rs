@@ -22,7 +22,7 @@ use shunt_common::{
     service::PortId,
 };
 
-use super::{backends::Backends, exposition::Page};
+use super::{backends::Backends, census::Census, exposition::Page};
 use crate::{
     datapath::{Maps, Sizes, State, Stats},
     inspect::{PortName, counts},
@@ -34,6 +34,7 @@ pub struct DatapathMetrics {
     sizes: Sizes,
     stats: Arc<Stats>,
     by_service: Mutex<ServiceCounts>,
+    census: Mutex<Census>,
 }
 
 /// The programs count by port. A plain sum would fall when a Service loses one, which `rate` takes for a restart.
@@ -58,7 +59,9 @@ impl ServiceCounts {
 struct Reading {
     counters: Counters,
     usage: [Usage; 2],
+    in_netfilter: [(&'static str, i64); 3],
     capacities: [(&'static str, u64); 7],
+    affinity_full: u32,
     is_draining: bool,
     by_service: Option<BTreeMap<String, u64>>,
     backends: Backends,
@@ -66,20 +69,24 @@ struct Reading {
 
 impl DatapathMetrics {
     pub fn new(state: State, sizes: Sizes, stats: Arc<Stats>) -> Self {
-        Self { state, sizes, stats, by_service: Mutex::default() }
+        Self { state, sizes, stats, by_service: Mutex::default(), census: Mutex::default() }
     }
 
     /// Opens the maps afresh, since a table may have been replaced by a bigger one.
     fn read(&self) -> Result<Reading> {
         let maps = Maps::open(&self.state.maps_dir())?;
         let counts_by_service = maps.read_config()?.flags.contains(ConfigFlags::COUNT_BY_SERVICE);
+        let mut census = self.census.lock().unwrap_or_else(PoisonError::into_inner);
+        census.refresh(&maps)?;
         Ok(Reading {
+            in_netfilter: census.by_state,
             counters: maps.read_counters()?,
             usage: maps.flows.read_usage()?,
             capacities: counts::capacities(&self.sizes),
+            affinity_full: maps.read_control(control::AFFINITY_FULL)?,
             is_draining: maps.read_control(control::DRAINING)? != 0,
             by_service: counts_by_service.then(|| self.read_services(&maps)).transpose()?,
-            backends: Backends::read(&maps, counts_by_service)?,
+            backends: Backends::read(&maps, counts_by_service, &census.uncounted)?,
         })
     }
 
@@ -91,7 +98,8 @@ impl DatapathMetrics {
     }
 
     fn encode_reading(&self, reading: &Reading, page: &mut Page) -> fmt::Result {
-        let Reading { counters, usage, capacities, is_draining, by_service, backends: records } = reading;
+        let Reading { counters, usage, in_netfilter, capacities, is_draining, by_service, backends: records, .. } =
+            reading;
         page.counters("shunt_new_flows", "Flows that were given a backend.", "path", counts::new_flows(counters))?;
         page.counters(
             "shunt_drops",
@@ -108,7 +116,9 @@ impl DatapathMetrics {
         page.single("shunt_xdp_packets", "Packets that XDP forwarded.", ConstCounter::new(counters.xdp_packets))?;
         let full = counts::QUOTAS.into_iter().zip(counters.table_full);
         page.counters("shunt_flow_table_full", "Packets whose new flow found no room.", "map", full)?;
-        encode_flows(usage, page)?;
+        let help = "Checks, ten seconds apart, that found no room for another client's session affinity.";
+        page.single("shunt_affinity_full", help, ConstCounter::new(u64::from(reading.affinity_full)))?;
+        encode_flows(usage, in_netfilter, page)?;
 
         let Stats { frontends, backends, source_ranges, .. } = &*self.stats;
         let written = [("frontends", frontends), ("backends", backends), ("source_ranges", source_ranges)];
@@ -149,13 +159,16 @@ impl Collector for DatapathMetrics {
     }
 }
 
-fn encode_flows(usage: &[Usage; 2], page: &mut Page) -> fmt::Result {
+fn encode_flows(usage: &[Usage; 2], in_netfilter: &[(&str, i64)], page: &mut Page) -> fmt::Result {
     let quotas = || counts::QUOTAS.into_iter().zip(usage);
     let mut family = page.0.encode_descriptor("shunt_flows", "Flows in conntrack.", None, MetricType::Gauge)?;
     for ((map, usage), &state) in quotas().flat_map(|quota| FlowState::ALL[1..].iter().map(move |state| (quota, state)))
     {
         let count = ConstGauge::new(i64::from(usage.count(state).max(0)));
         count.encode(family.encode_family(&[("map", map), ("state", state.label())])?)?;
+    }
+    for &(state, count) in in_netfilter {
+        ConstGauge::new(count).encode(family.encode_family(&[("map", "netfilter"), ("state", state)])?)?;
     }
     let help = "Flows that were removed before their time, to make room or to free a port.";
     let mut family = page.0.encode_descriptor("shunt_flow_evictions", help, None, MetricType::Counter)?;

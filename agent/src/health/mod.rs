@@ -1,6 +1,7 @@
 //! The health and metrics ports: kube-proxy's in replace mode, and shunt's own status port always.
 
 mod backends;
+mod census;
 mod datapath;
 mod exposition;
 mod listener;

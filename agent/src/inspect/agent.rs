@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 use shunt_services::ServiceName;
 
 use crate::{
-    api::{self, Snapshot},
+    api,
+    api::Snapshot,
     datapath::{Maps, Places, Report, State},
 };
 

@@ -10,10 +10,11 @@ use shunt_common::{
 };
 
 use super::{
+    delegated::Uncounted,
     output::{BAD, Cell, DOUBTFUL, cell, plural, styled},
     programmed,
 };
-use crate::datapath::{Maps, maps};
+use crate::datapath::{Maps, kernel::maps};
 
 /// A failure older than this says little of the backend now.
 const RECENT_SECONDS: u64 = 300;
@@ -44,11 +45,12 @@ pub struct Failing {
 }
 
 impl Record {
-    pub fn read(maps: &Maps, id: PortId, address: AddrPort) -> Result<Self> {
-        Ok(maps.health.get(&MemberKey { id, address })?.map(Self::of).unwrap_or_default())
+    pub fn read(maps: &Maps, uncounted: &Uncounted, id: PortId, address: AddrPort) -> Result<Self> {
+        let key = MemberKey { id, address };
+        Ok(Self::of(maps.health.get(&key)?.unwrap_or_else(bytemuck::Zeroable::zeroed), uncounted.of(&key)))
     }
 
-    pub fn of(mut health: Health) -> Self {
+    pub fn of(mut health: Health, uncounted: u32) -> Self {
         // The programs would do this at the backend's next flow.
         let (now, since) = (maps::now(), health.silent_since);
         let unjudged = health.judge_silence(now);
@@ -59,7 +61,7 @@ impl Record {
             one_client: health.has_other_clients == 0,
         });
         Self {
-            active_connections: health.active.max(0).cast_unsigned(),
+            active_connections: health.active.max(0).cast_unsigned() + uncounted,
             new_flows: health.new_flows,
             refusals: health.refusals + u64::from(unjudged),
             timeouts: health.timeouts,

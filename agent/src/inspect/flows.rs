@@ -1,7 +1,7 @@
-//! `shunt flows`: the packet path's connection table.
+//! `shunt flows`: the flows to Services, from the kernel's conntrack and from shunt's own.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     net::{IpAddr, SocketAddr},
     process::ExitCode,
 };
@@ -10,8 +10,9 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 use shunt_common::{
+    AddrPort,
     conntrack::State,
-    flow::{FlowFlags, Path},
+    flow::{Action, FlowFlags, Path, Tuple},
     service::FrontendKey,
     tcp::DirectionFlags,
     time::{self, Ticks},
@@ -20,6 +21,7 @@ use shunt_common::{
 
 use super::{
     Agent, CommonArgs, PortName,
+    delegated::{self, Delegated, Stage, Timeouts},
     names::{Filter, Named, Pods},
     network::Network,
     output::{self, Format, Table, cell, optional},
@@ -27,8 +29,8 @@ use super::{
 };
 use crate::datapath::{
     Maps, Places,
-    flows::{self, Tracked},
-    maps,
+    flows::{tracked, tracked::Tracked},
+    kernel::maps,
 };
 
 pub const EXAMPLES: &str = "\
@@ -37,7 +39,8 @@ Examples:
   shunt flows ingress/nginx --all         One Service's, with those that have just closed
   shunt flows --address 198.51.100.0/24 -o json
 
-A socket that a hook has connected straight to its backend needs no flow, and is not listed: see `shunt monitor`.";
+A socket that a hook has connected straight to its backend needs no flow, and is not listed: see `shunt monitor`.
+Flows that kube-proxy opened to the same frontends are listed too.";
 
 /// A client that is still trying has repeated its SYN by now. With DSR, a refusal looks like this too.
 const UNANSWERED_AFTER: Ticks = time::seconds(3);
@@ -74,35 +77,45 @@ struct Row {
     idle_seconds: u64,
 }
 
+/// A flow from either table, before it has names.
+struct Flow {
+    tuple: Tuple,
+    frontend: FrontendKey,
+    backend: AddrPort,
+    seen_as: AddrPort,
+    path: Path,
+    /// The kernel does not record the device that a flow came by.
+    ifindex: Option<u32>,
+    state: &'static str,
+    idle_seconds: u64,
+}
+
 pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
     let agent = Agent::open(places, args.common.service_proxy_name.as_deref())?;
-    let (network, tracked, now) = (Network::read(&agent.state)?, flows::read(&agent.maps)?, maps::now());
-    let second_stages = tracked.iter().filter(|flow| flow.client.rule.path == Path::MASQUERADE);
-    let masqueraded: HashMap<_, _> = second_stages.map(|flow| (flow.key, flow.client.rule.to.source())).collect();
-    let (mut pods, mut services, mut rows) = (Pods::default(), HashMap::new(), Vec::new());
-    for flow in tracked.iter().filter(|flow| flow.client.rule.path.is_to_frontend() && (args.all || !flow.is_closed()))
-    {
-        let (key, rule) = (flow.key, flow.client.rule);
-        let frontend = frontend_key(flow);
+    let network = Network::read(&agent.state)?;
+    let (mut pods, mut services, mut devices, mut rows) = (Pods::default(), HashMap::new(), HashMap::new(), Vec::new());
+    for flow in read(&agent.maps)?.into_iter().filter(|flow| args.all || flow.state != "closed") {
+        let Flow { tuple, frontend, backend, .. } = flow;
         let service = match services.get(&frontend) {
             Some(known) => known,
             None => &*services.entry(frontend).or_insert(service_at(&agent.maps, &frontend)?),
         };
-        if !args.filter.admits(service.as_deref(), key.proto, [key.src, key.dst, rule.to.dst].map(IpAddr::from)) {
+        if !args.filter.admits(service.as_deref(), tuple.proto, [tuple.src, tuple.dst, backend.addr].map(IpAddr::from))
+        {
             continue;
         }
-        let translated = if rule.is_one_way() { key.source() } else { rule.to.source() };
+        let way_back = || *devices.entry(tuple.src).or_insert_with(|| network.device_towards(tuple.src.into()));
         rows.push(Row {
-            backend: pods.name(&agent, service.as_deref(), rule.backend().into()),
+            backend: pods.name(&agent, service.as_deref(), backend.into()),
             service: service.clone(),
-            protocol: key.proto.label(),
-            client: key.source().into(),
-            frontend: key.destination().into(),
-            seen_as: masqueraded.get(&rule.delivered()).copied().unwrap_or(translated).into(),
-            path: rule.path.label(),
-            device: network.name(rule.ifindex),
-            state: state(flow, now),
-            idle_seconds: programmed::seconds(flow.client.idle(&flow.reply, now)),
+            protocol: tuple.proto.label(),
+            client: tuple.source().into(),
+            frontend: tuple.destination().into(),
+            seen_as: flow.seen_as.into(),
+            path: flow.path.label(),
+            device: flow.ifindex.or_else(way_back).map(|ifindex| network.name(ifindex)).unwrap_or_default(),
+            state: flow.state,
+            idle_seconds: flow.idle_seconds,
         });
     }
     rows.sort_by(|a, b| {
@@ -112,9 +125,57 @@ pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
     args.common.output.print(&listing, |listing| render(&listing.flows))?;
     pods.note_what_is_missing();
     if listing.flows.is_empty() && args.common.output == Format::Table {
-        output::note("most pods' connections need no NAT and are not listed; `shunt monitor` shows them");
+        output::note("most pods' TCP connections need no NAT and are not listed; `shunt monitor` shows them");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn read(maps: &Maps) -> Result<Vec<Flow>> {
+    let (tracked, now) = (tracked::read(maps)?, maps::now());
+    let second_stages = tracked.iter().filter(|flow| flow.client.rule.path == Path::MASQUERADE);
+    let masqueraded: HashMap<_, _> = second_stages
+        .map(|flow| ((flow.key.source(), flow.key.destination(), flow.key.proto), flow.client.rule.to.source()))
+        .collect();
+    let describe = |flow: &Tracked| {
+        let (tuple, rule) = (flow.key, flow.client.rule);
+        let translated = if rule.is_one_way() { tuple.source() } else { rule.to.source() };
+        Flow {
+            tuple,
+            frontend: frontend_key(flow),
+            backend: rule.backend(),
+            seen_as: masqueraded.get(&(translated, rule.backend(), tuple.proto)).copied().unwrap_or(translated),
+            path: rule.path,
+            ifindex: Some(rule.ifindex),
+            state: state(flow, now),
+            idle_seconds: programmed::seconds(flow.client.idle(&flow.reply, now)),
+        }
+    };
+    let mut flows: Vec<_> = tracked.iter().filter(|flow| is_carried(flow)).map(describe).collect();
+    // Netfilter judges a DSR flow's first packet, and may keep an entry for it.
+    let own: HashSet<_> = flows.iter().map(|flow| flow.tuple).collect();
+    let (tables, mut timeouts) = (maps.tables()?, Timeouts::default());
+    delegated::visit(maps, |one| {
+        flows.extend((!own.contains(&one.flow.original)).then(|| of_netfilter(&one, one.path(&tables), &mut timeouts)))
+    })?;
+    Ok(flows)
+}
+
+/// Whether shunt itself translates it, as a client's flow to a frontend.
+pub fn is_carried(flow: &Tracked) -> bool {
+    flow.client.rule.path.is_to_frontend() && flow.client.rule.action != Action::COUNT
+}
+
+fn of_netfilter(one: &Delegated, path: Path, timeouts: &mut Timeouts) -> Flow {
+    let (tuple, idle_seconds) = (one.flow.original, timeouts.idle_seconds(&one.flow));
+    let state = match one.stage() {
+        Stage::Opening if tuple.proto == Proto::TCP && time::seconds(idle_seconds) >= UNANSWERED_AFTER => "unanswered",
+        Stage::Opening => "opening",
+        Stage::Established => "established",
+        Stage::Closing => "closing",
+        Stage::Closed => "closed",
+    };
+    let (backend, seen_as) = (one.backend(), one.flow.reply.destination());
+    Flow { tuple, frontend: one.key, backend, seen_as, path, ifindex: None, state, idle_seconds: idle_seconds.into() }
 }
 
 /// With DSR, a NodePort's address may be another node's.

@@ -3,6 +3,7 @@
 mod agent;
 pub mod backend;
 pub mod counts;
+pub mod delegated;
 pub mod explain;
 pub mod flows;
 pub mod monitor;

@@ -13,10 +13,10 @@ use shunt_common::{flow::Side, node::LOOPBACK_IFINDEX};
 use crate::{
     datapath::{
         State,
-        attach::tc::{Mechanism, Tc},
+        kernel::attach::tc::{Mechanism, Tc},
     },
     netlink::Netlink,
-    node::links::{self, Links},
+    node::{links, links::Links},
 };
 
 pub struct Network {

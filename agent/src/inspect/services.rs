@@ -18,6 +18,7 @@ use shunt_common::{
 use super::{
     Agent, CommonArgs, PortName,
     backend::{self, Record},
+    delegated::Uncounted,
     exit_status,
     names::{Filter, Named, Pods},
     output::{self, BAD, Cell, DOUBTFUL, Table, cell, optional, styled},
@@ -94,7 +95,7 @@ pub fn services(args: &ServicesArgs, places: &Places) -> Result<ExitCode> {
 
 fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
     let (maps, mut rows) = (&agent.maps, Vec::new());
-    let ranges = programmed::source_ranges(maps)?;
+    let (ranges, uncounted) = (programmed::source_ranges(maps)?, Uncounted::read(maps)?);
     for (key, listed) in maps.services.frontends.entries()? {
         // By now the agent may have switched it to another set, and retired the listed one.
         let frontend = maps.services.frontends.get(&key)?.unwrap_or(listed);
@@ -110,7 +111,7 @@ fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
         let mut describe = |backends: Vec<Backend>| -> Result<Vec<BackendRow>> {
             let row = |address: AddrPort| {
                 let named = pods.name(agent, service.as_deref(), address.into());
-                Ok(BackendRow { named, record: Record::read(maps, frontend.id, address)? })
+                Ok(BackendRow { named, record: Record::read(maps, &uncounted, frontend.id, address)? })
             };
             backends.iter().map(Backend::address).map(row).collect()
         };

@@ -21,12 +21,15 @@ use super::{
 use crate::{
     datapath::{
         Algorithm, Forwarding, Mode, Places, Routing,
-        announced::{self, Announcement, CONFLICT_REMEDY},
-        attach::{cgroup, tc::Mechanism, xdp},
-        bpf::Program,
-        flows,
-        hazards::{self, Hazard},
-        routing,
+        flows::tracked,
+        host::{hazards, hazards::Hazard, routing},
+        kernel::{
+            announced,
+            announced::{Announcement, CONFLICT_REMEDY},
+            attach::{cgroup, tc::Mechanism, xdp},
+            bpf::Program,
+        },
+        services::netfilter,
     },
     node::Facts,
 };
@@ -60,7 +63,7 @@ pub struct Status {
     forwarding: Option<Forwarding>,
     algorithm: Option<Algorithm>,
     serves_outside: bool,
-    /// `stack`; `redirect` where packets for other nodes may skip it; or `direct` where those for local pods may too.
+    /// `stack`; `redirect` where encapsulated packets may skip it; or `direct` where outside clients' packets may too.
     routing: &'static str,
     routing_reason: Option<&'static str>,
     /// As `--socket-lb` has it, with `auto` resolved.
@@ -107,9 +110,22 @@ pub struct Problem {
     pub remedy: String,
 }
 
+impl Problem {
+    pub fn missing_table(scope: &str) -> Self {
+        let name = netfilter::table_name(scope);
+        Self {
+            message: format!("the nftables table inet {name} is missing, so netfilter translates nothing for shunt"),
+            remedy: "a running agent adds it again; find out what removes it, such as `nft flush ruleset`".into(),
+        }
+    }
+}
+
 pub fn status(args: &StatusArgs, places: &Places) -> Result<ExitCode> {
     let agent = Agent::open(places, args.common.service_proxy_name.as_deref())?;
     let mut status = Status::read(&agent, &Network::read(&agent.state)?)?;
+    if status.programmed && !netfilter::is_installed(&agent.state.scope) {
+        status.problems.push(Problem::missing_table(&agent.state.scope));
+    }
     status.add_node(&Facts::read()?, &agent.report.map(|report| report.host).unwrap_or_default());
     args.common.output.print(&status, Status::render)?;
     Ok(exit_status(status.problems.is_empty()))
@@ -297,7 +313,7 @@ impl Status {
 fn tally(counts: &BTreeMap<&str, u64>, grouping: &str) -> String {
     let meaning = |name: &str| match name {
         "socket" => "translated at the socket",
-        "stack" => "with DNAT through the network stack",
+        "stack" => "translated by netfilter",
         "hairpin" => "from a pod to itself",
         "node" => "from this node's own packets",
         "snat" => "forwarded to another node with SNAT",
@@ -365,12 +381,12 @@ fn usage(agent: &Agent) -> Result<BTreeMap<&'static str, Usage>> {
     };
     let mut ranges = 0;
     maps.services.ranges.scan(|key, _| ranges += usize::from(key.list() > RangeKey::LAST_RESERVED))?;
-    let flows = flows::read(maps)?;
-    let count = |is_udp, is_counted: fn(&flows::Tracked) -> bool| {
+    let flows = tracked::read(maps)?;
+    let count = |is_udp, is_counted: fn(&tracked::Tracked) -> bool| {
         flows.iter().filter(|flow| (flow.key.proto == Proto::UDP) == is_udp && is_counted(flow)).count()
     };
     // Finished flows make room by themselves, so they are not counted.
-    let established = |is_udp| count(is_udp, flows::Tracked::is_live);
+    let established = |is_udp| count(is_udp, tracked::Tracked::is_live);
     let opening = |is_udp| count(is_udp, |flow| flow.client.state() == State::OPENING);
     let entries = [
         ("frontends", maps.services.frontends.count()?),

@@ -9,7 +9,7 @@ use shunt_common::{
     time::{self, Ticks},
 };
 
-use crate::datapath::{Maps, maps};
+use crate::datapath::{Maps, kernel::maps};
 
 const LEASE: Ticks = time::seconds(3);
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use crate::node::{
-    firewall::{Backend, Chain, Ruleset, Verdict},
+    firewall::{Backend, Chain, Ruleset},
     links::has_ipvs_device,
 };
 
@@ -26,14 +26,4 @@ pub fn places(ruleset: &Ruleset) -> Places {
         Backend::Nftables => "iptables-nft",
     };
     chains.map(place).chain(has_ipvs_device().then_some("IPVS")).collect()
-}
-
-/// Whether a NAT rule of this family, `ip` or `ip6`, will be left once kube-proxy's are gone.
-pub fn nat_outlasts_them(ruleset: &Ruleset, family: &str) -> bool {
-    let mut chains = foreign_chains(ruleset).filter(|chain| [family, "inet"].contains(&chain.table.family));
-    chains.any(|chain| chain.rules.iter().any(|rule| rule.verdict == Verdict::Nat))
-}
-
-fn foreign_chains(ruleset: &Ruleset) -> impl Iterator<Item = &Chain> {
-    ruleset.chains.iter().filter(|chain| !chain.is_kubernetes())
 }

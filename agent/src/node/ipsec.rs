@@ -5,7 +5,6 @@ use std::{io, net::IpAddr};
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
 use netlink_sys::protocols::NETLINK_XFRM;
-use shunt_common::{Port, wire::Proto};
 
 use crate::netlink::{self, Netlink, Raw};
 
@@ -14,7 +13,6 @@ pub const GROUPS: [u32; 2] = [2, 4];
 
 const XFRM_MSG_GETPOLICY: u16 = 0x15;
 const XFRMA_TMPL: u16 = 5;
-const XFRMA_MARK: u16 = 21;
 const XFRMA_IF_ID: u16 = 31;
 const XFRM_POLICY_OUT: u8 = 1;
 /// Higher directions are single sockets' policies.
@@ -26,21 +24,8 @@ const XFRM_POLICY_BLOCK: u8 = 1;
 pub struct Policies {
     /// Some policy, in any direction, asks for encryption or blocks.
     pub exist: bool,
-    /// In the order in which the kernel tries them.
-    pub outgoing: Vec<Policy>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Policy {
-    pub src: IpNet,
-    pub dst: IpNet,
-    /// Each with its mask.
-    pub src_port: (Port, Port),
-    pub dst_port: (Port, Port),
-    pub mark: (u32, u32),
-    pub proto: Proto,
-    /// It encrypts or blocks, as against letting packets pass in clear.
-    pub protects: bool,
+    /// Where such a policy may apply to a packet that the node sends.
+    pub destinations: Vec<IpNet>,
 }
 
 /// `struct xfrm_userpolicy_info`.
@@ -48,19 +33,12 @@ pub struct Policy {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Info {
     dst: [u8; 16],
-    src: [u8; 16],
-    dst_port: [Port; 2],
-    src_port: [Port; 2],
+    _source_and_ports: [u8; 24],
     family: u16,
     dst_len: u8,
-    src_len: u8,
-    proto: Proto,
-    _pad: [u8; 3],
-    ifindex: u32,
-    _user: u32,
+    _selector: [u8; 13],
     _lifetimes: [u32; 24],
-    priority: u32,
-    index: u32,
+    _priority_and_index: [u32; 2],
     direction: u8,
     action: u8,
     _rest: [u8; 6],
@@ -72,36 +50,19 @@ pub fn read() -> io::Result<Policies> {
         Err(error) if netlink::is_unsupported(&error) => Vec::new(),
         messages => messages?,
     };
-    let mut all: Vec<_> = messages.iter().filter_map(|message| parse(&message.payload)).collect();
-    all.sort_by_key(|(info, _)| (info.priority, info.index));
-    // A bypass for one device must not hide the policies for the others.
-    let applies =
-        |(info, policy): &&(Info, Policy)| info.direction == XFRM_POLICY_OUT && (policy.protects || info.ifindex == 0);
-    Ok(Policies {
-        exist: all.iter().any(|(_, policy)| policy.protects),
-        outgoing: all.iter().filter(applies).map(|(_, policy)| *policy).collect(),
-    })
+    let all: Vec<_> = messages.iter().filter_map(|message| protection(&message.payload)).collect();
+    let outgoing = all.iter().filter(|(direction, _)| *direction == XFRM_POLICY_OUT);
+    Ok(Policies { exist: !all.is_empty(), destinations: outgoing.map(|(_, range)| *range).collect() })
 }
 
-fn parse(payload: &[u8]) -> Option<(Info, Policy)> {
+/// The direction and destination of a policy that encrypts or blocks.
+fn protection(payload: &[u8]) -> Option<(u8, IpNet)> {
     let (info, attributes) = payload.split_at_checked(size_of::<Info>())?;
-    let info: Info = bytemuck::pod_read_unaligned(info);
-    if info.direction > XFRM_POLICY_FWD || netlink::u32_attribute(attributes, XFRMA_IF_ID).unwrap_or(0) != 0 {
-        return None;
-    }
-    let range = |bytes @ [a, b, c, d, ..]: [u8; 16], length| {
-        let ip = if i32::from(info.family) == libc::AF_INET { IpAddr::from([a, b, c, d]) } else { bytes.into() };
-        IpNet::new(ip, length).ok().map(|range| range.trunc())
-    };
-    let mark = netlink::attribute(attributes, XFRMA_MARK).and_then(|mark| bytemuck::try_pod_read_unaligned(mark).ok());
-    let policy = Policy {
-        src: range(info.src, info.src_len)?,
-        dst: range(info.dst, info.dst_len)?,
-        src_port: info.src_port.into(),
-        dst_port: info.dst_port.into(),
-        mark: mark.map_or((0, 0), <[u32; 2]>::into),
-        proto: info.proto,
-        protects: info.action == XFRM_POLICY_BLOCK || netlink::attribute(attributes, XFRMA_TMPL).is_some(),
-    };
-    Some((info, policy))
+    let Info { dst: dst @ [a, b, c, d, ..], family, dst_len, direction, action, .. } =
+        bytemuck::pod_read_unaligned(info);
+    let protects = action == XFRM_POLICY_BLOCK || netlink::attribute(attributes, XFRMA_TMPL).is_some();
+    let is_for_interface = netlink::u32_attribute(attributes, XFRMA_IF_ID).unwrap_or(0) != 0;
+    let ip = if i32::from(family) == libc::AF_INET { IpAddr::from([a, b, c, d]) } else { dst.into() };
+    (protects && direction <= XFRM_POLICY_FWD && !is_for_interface)
+        .then_some((direction, IpNet::new(ip, dst_len).ok()?.trunc()))
 }

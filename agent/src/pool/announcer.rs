@@ -20,10 +20,7 @@ use super::{
     uplinks::{self, Uplink},
     wire::{Heard, Wire},
 };
-use crate::datapath::{
-    announced::{self, Announcement},
-    bpf::Map,
-};
+use crate::datapath::kernel::{announced, announced::Announcement, bpf::Map};
 
 /// A new node's announcement may arrive before its Lease does.
 const CONFLICT_DELAY: Duration = Duration::from_secs(2);

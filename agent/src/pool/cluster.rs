@@ -13,7 +13,7 @@ use super::{
     objects::{Member, Node, Request},
     ranges::{Pool, Ranges},
 };
-use crate::datapath::plan::stable_hash;
+use crate::datapath::hash::stable_hash;
 
 #[derive(Clone)]
 pub struct Cluster {

@@ -28,7 +28,10 @@ use super::{
 use crate::{
     datapath::{
         State,
-        announced::{self, CONFLICT_REMEDY, Report},
+        kernel::{
+            announced,
+            announced::{CONFLICT_REMEDY, Report},
+        },
     },
     kubernetes::{LEASES, NODES, SERVICES},
 };

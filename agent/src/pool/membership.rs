@@ -16,7 +16,7 @@ use super::{
     follow::{self, Query},
     objects::{MEMBER, Member},
 };
-use crate::{datapath::plan::stable_hash, kubernetes::plain};
+use crate::{datapath::hash::stable_hash, kubernetes::plain};
 
 /// Its value tells one release's Leases from another's.
 pub const LABEL: &str = "shunt.dev/pool";

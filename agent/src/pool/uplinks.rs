@@ -10,7 +10,7 @@ use shunt_common::node::DeviceFlags;
 
 use super::objects::{Hardware, Interface};
 use crate::{
-    datapath::{State, maps::DeviceMaps},
+    datapath::{State, kernel::maps::DeviceMaps},
     netlink::Netlink,
     node::links,
 };

@@ -8,7 +8,7 @@ use shunt_common::{node::control, time};
 use shunt_services::{Delta, Watcher};
 use tokio::io::unix::AsyncFd;
 
-use crate::datapath::{Datapath, maps, peers};
+use crate::datapath::{Datapath, kernel::maps, services::peers};
 
 const GREETING_INTERVAL: Duration = Duration::from_secs(300);
 /// Three missed greetings.

@@ -15,7 +15,11 @@ use tokio::{
 use super::peer_watch::PeerWatch;
 use crate::{
     api,
-    datapath::{Datapath, Happening, Observer, Resolved, failover::Ejections, host::Assessment, routing},
+    datapath::{
+        Datapath, Happening, Observer, Resolved,
+        host::{follower::Assessment, routing},
+        services::failover::Ejections,
+    },
     health::Health,
     pool,
 };
@@ -171,6 +175,7 @@ impl Reconciler {
                 self.assessment = Some(assessment);
                 self.announce_hazards();
             }
+            Happening::NftablesChanged => {}
             Happening::Swept(swept) => {
                 swept
                     .flows

@@ -16,9 +16,13 @@ use crate::{
     api,
     config::Settings,
     datapath::{
-        Datapath, Forwarding, Found, Loaded, State, announced,
-        bpf::{Program, Role},
-        cleanup, load, rival,
+        Datapath, Forwarding, Found, Loaded, State, cleanup,
+        kernel::{
+            announced,
+            bpf::{Program, Role},
+            rival,
+        },
+        load,
     },
     health::{DatapathMetrics, Health},
     pool,
@@ -80,10 +84,10 @@ async fn start(
     *loader = Some(thread::Builder::new().name("loader".into()).spawn(load)?);
     let (loaded, first) = load_while_listing(loaded, &mut watcher).await?;
     if options.trace {
-        log_datapath(&loaded)?;
+        log_datapath(&loaded.0)?;
     }
 
-    health.register(DatapathMetrics::new(state.clone(), loaded.sizes, loaded.stats.clone()));
+    health.register(DatapathMetrics::new(state.clone(), loaded.0.sizes, loaded.0.stats.clone()));
     let datapath = Datapath::new(options.clone(), state.clone(), loaded)?;
     let peers = PeerWatch::new(&datapath, options.dsr_port, wants_dsr)?;
     let mut reconciler = Reconciler::new((watcher, health, api), datapath, peers, options.check_interval)?;
@@ -109,10 +113,10 @@ fn on_own_thread<T>(name: &str, start: impl FnOnce() -> Result<T>) -> Result<T> 
 }
 
 /// Returns the first delta too, if it came first.
-async fn load_while_listing(
-    mut loaded: oneshot::Receiver<Result<Loaded>>,
+async fn load_while_listing<T>(
+    mut loaded: oneshot::Receiver<Result<T>>,
     watcher: &mut Watcher,
-) -> Result<(Loaded, Option<Delta>)> {
+) -> Result<(T, Option<Delta>)> {
     let mut first = None;
     loop {
         tokio::select! {

@@ -6,15 +6,17 @@
 mod tests;
 
 use crate::{
-    addr::Addr,
-    conntrack::{Entry, Settings, TicketKey, TicketPage, Usage},
+    addr::{Addr, AddrPort},
+    conntrack::{Entry, Settings, TicketKey, TicketPage, Timeouts, Usage},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
     health::{Connection, Health},
     neighbour::Announced,
-    node::{AddrPair, AddressFlags, Config, Device, Inherited},
+    netfilter::BackendId,
+    node::{AddrPair, AddressFlags, Config, Device},
+    recent::Recent,
     report::Counters,
-    routing::{Routing, Selectors},
+    routing::Routing,
     service::{
         Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, OverflowKey, Page, PortId, PortInfo,
         RangeKey, SlotKey, Translation, Translations,
@@ -23,8 +25,8 @@ use crate::{
     time::Ticks,
 };
 
-/// Raise it, with a migration, when a pinned type changes.
-pub const VERSION: u32 = 2;
+/// Raise it, with a migration, when an older release could no longer serve from what is pinned.
+pub const VERSION: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Writer {
@@ -41,19 +43,6 @@ pub enum Size {
     /// A hash table that starts with this many entries. It sits in a slot of an outer map, pinned as `<name>_slots`, so
     /// that the agent can replace it under the programs.
     Resizable(u32),
-    /// The same, as an LRU.
-    ResizableLru(u32),
-}
-
-/// What a map holds after an upgrade from layout 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Migration {
-    /// The very same map is pinned in both layouts.
-    Shared,
-    /// Layout 1's flows are converted into it.
-    Converted,
-    /// It starts empty.
-    New,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,69 +53,71 @@ pub struct MapSpec {
     pub value_size: u32,
     pub writer: Writer,
     pub size: Size,
-    pub migration: Migration,
+    /// The first layout whose map of this name is the very same. An upgrade from an older one makes a new map.
+    pub since: u32,
 }
 
 macro_rules! maps {
-    ($($name:literal: $key:ty => $value:ty, $writer:ident, $size:expr, $migration:ident;)*) => {
+    ($($name:literal: $key:ty => $value:ty, $writer:ident, $size:expr, $since:literal;)*) => {
         pub const MAPS: &[MapSpec] = &[$(MapSpec {
             name: $name,
             key_size: size_of::<$key>() as u32,
             value_size: size_of::<$value>() as u32,
             writer: Writer::$writer,
             size: { use Size::*; $size },
-            migration: Migration::$migration,
+            since: $since,
         }),*];
     };
 }
 
 maps! {
-    "frontends": FrontendKey => Frontend, Agent, Resizable(4096), Shared;
-    "backends": SlotKey => Backend, Agent, Resizable(4096), Shared;
-    "pages": SlotKey => Page, Agent, Resizable(256), Shared;
-    "members": MemberKey => Backend, Agent, Resizable(4096), Shared;
-    "ports": PortId => PortInfo, Agent, Resizable(4096), Shared;
-    "ranges": RangeKey => u32, Agent, Fixed, Shared;
+    "frontends": FrontendKey => Frontend, Agent, Resizable(4096), 1;
+    "backends": SlotKey => Backend, Agent, Resizable(4096), 1;
+    "pages": SlotKey => Page, Agent, Resizable(256), 1;
+    "members": MemberKey => Backend, Agent, Resizable(4096), 1;
+    "ports": PortId => PortInfo, Agent, Resizable(4096), 1;
+    "backend_ids": AddrPort => BackendId, Agent, Resizable(4096), 3;
+    "ranges": RangeKey => u32, Agent, Fixed, 1;
 
-    "config": u32 => Config, Agent, Fixed, Shared;
-    "control": u32 => u32, Anyone, Fixed, Shared;
-    "addresses": Addr => AddressFlags, Agent, Resizable(256), Shared;
-    "devices": u32 => Device, Agent, Resizable(256), Shared;
-    "nodes": NodeId => AddrPair, Agent, Resizable(256), Shared;
-    "greetings": Addr => Ticks, Programs, Fixed, New;
-    "inherited": Tuple => Inherited, Agent, Resizable(256), Shared;
-    "routing": u32 => Routing, Agent, Fixed, New;
-    "ipsec": RangeKey => Selectors, Agent, Fixed, New;
+    "config": u32 => Config, Agent, Fixed, 1;
+    "control": u32 => u32, Anyone, Fixed, 1;
+    "addresses": Addr => AddressFlags, Agent, Resizable(256), 1;
+    "devices": u32 => Device, Agent, Resizable(256), 1;
+    "nodes": NodeId => AddrPair, Agent, Resizable(256), 1;
+    "greetings": Addr => Ticks, Programs, Fixed, 2;
+    "routing": u32 => Routing, Agent, Fixed, 3;
 
-    "conntrack": Tuple => Entry, Programs, Resizable(256), Converted;
-    "tickets": TicketKey => TicketPage, Programs, Resizable(256), Converted;
-    "flow_usage": u32 => Usage, Programs, Fixed, Converted;
-    "flow_settings": u32 => Settings, Agent, Fixed, New;
-    "server_filter": u32 => u32, Programs, Fixed, Converted;
-    "snat_cursors": u32 => Cursor, Programs, Fixed, New;
-    "untranslated": Tuple => Ticks, Programs, Fixed, New;
-    "datagram_ports": DatagramKey => Datagram, Programs, Fixed, New;
-    "datagram_count": u32 => u32, Programs, Fixed, New;
+    "conntrack": Tuple => Entry, Programs, Resizable(256), 2;
+    "tickets": TicketKey => TicketPage, Programs, Resizable(256), 2;
+    "flow_usage": u32 => Usage, Programs, Fixed, 2;
+    "flow_settings": u32 => Settings, Agent, Fixed, 2;
+    "timeouts": u32 => Timeouts, Agent, Fixed, 3;
+    "server_filter": u32 => u32, Programs, Fixed, 2;
+    "snat_cursors": u32 => Cursor, Programs, Fixed, 2;
+    "untranslated": Tuple => Ticks, Programs, Fixed, 2;
+    "datagram_ports": DatagramKey => Datagram, Programs, Fixed, 2;
+    "datagram_count": u32 => u32, Programs, Fixed, 2;
 
-    "health": MemberKey => Health, Programs, Fixed, New;
-    "announced": Addr => Announced, Anyone, Fixed, New;
-    "affinity": AffinityKey => Affinity, Programs, ResizableLru(256), Shared;
-    "connected": i32 => Translation, Programs, Fixed, Shared;
-    "connections": i32 => Connection, Programs, Fixed, New;
-    "datagrams": i32 => Translations, Programs, Fixed, Shared;
-    "udp_overflow": OverflowKey => Translation, Programs, Fixed, New;
-    "udp_sockets": u64 => Translation, Programs, Fixed, Shared;
+    "recent": Tuple => Recent, Programs, Fixed, 3;
+    "health": MemberKey => Health, Programs, Fixed, 2;
+    "announced": Addr => Announced, Anyone, Fixed, 2;
+    "affinity": AffinityKey => Affinity, Programs, Resizable(256), 3;
+    "connected": i32 => Translation, Programs, Fixed, 1;
+    "connections": i32 => Connection, Programs, Fixed, 2;
+    "datagrams": i32 => Translations, Programs, Fixed, 1;
+    "udp_overflow": OverflowKey => Translation, Programs, Fixed, 2;
+    "udp_sockets": u64 => Translation, Programs, Fixed, 1;
 
-    "counters": u32 => Counters, Programs, Fixed, Shared;
-    "monitors": u32 => u32, Anyone, Fixed, New;
-    "unbound": u64 => u32, Programs, Fixed, New;
-    "events0": () => (), Programs, Fixed, New;
-    "events1": () => (), Programs, Fixed, New;
-    "events2": () => (), Programs, Fixed, New;
-    "events3": () => (), Programs, Fixed, New;
-    "events4": () => (), Programs, Fixed, New;
-    "events5": () => (), Programs, Fixed, New;
-    "events6": () => (), Programs, Fixed, New;
-    "events7": () => (), Programs, Fixed, New;
-    "wakeups": () => (), Programs, Fixed, Shared;
+    "counters": u32 => Counters, Programs, Fixed, 1;
+    "monitors": u32 => u32, Anyone, Fixed, 2;
+    "events0": () => (), Programs, Fixed, 2;
+    "events1": () => (), Programs, Fixed, 2;
+    "events2": () => (), Programs, Fixed, 2;
+    "events3": () => (), Programs, Fixed, 2;
+    "events4": () => (), Programs, Fixed, 2;
+    "events5": () => (), Programs, Fixed, 2;
+    "events6": () => (), Programs, Fixed, 2;
+    "events7": () => (), Programs, Fixed, 2;
+    "unanswered": () => (), Programs, Fixed, 3;
+    "wakeups": () => (), Programs, Fixed, 1;
 }

@@ -2,14 +2,13 @@ use core::{fmt::Write, mem::offset_of};
 
 use super::*;
 use crate::{
-    addr::AddrPort,
     conntrack::{Ends, Limits, Queue, State, Ticket},
     flow::{Action, FlowFlags, Path, Rule, Side},
     health::{Handshake, Watch, WatchFlags},
     layout1::{Flow, TimedFlow},
     node::{ConfigFlags, DeviceFlags, PortRange},
     report::{Event, Reason},
-    routing::{RoutingFlags, Selector},
+    routing::RoutingFlags,
     service::{Algorithm, BackendFlags, FrontendFlags, FrontendKind, Pool},
     shortcut::Shortcut,
     tcp::{Direction, DirectionFlags},
@@ -18,12 +17,49 @@ use crate::{
 /// If this fails, a release's state would be misread. Only additions may be accepted without a new [`VERSION`].
 #[test]
 fn the_pinned_bytes_are_as_released() {
+    insta::assert_snapshot!(describe());
+}
+
+/// `layout2.txt` is what release 0.2.0 said of itself, and never changes. It also has the types of layout 1's flows.
+#[test]
+fn what_layouts_1_and_2_pinned_means_the_same() {
+    const RENAMED: [(&str, &str); 2] = [("udp_ports@", "watched_ports@"), ("ADOPTS_FLOWS=", "SEES_MID_STREAM=")];
+    /// Of maps that are not taken over.
+    const GONE: [&str; 5] = ["inherited", "ipsec", "unbound", "Inherited (24)", "Selector (56)"];
+    /// Entries may still have these flags, so no other may take their bits.
+    const IGNORED: [&str; 4] = ["REROUTED=0x80", "STAYS_ON_NODE=0x100", "ORPHAN=0x200", "FILTERED=0x400"];
+    let old = RENAMED.iter().fold(include_str!("layout2.txt").to_owned(), |text, (old, new)| text.replace(old, new));
+    let new = describe();
+    for (name, was) in old.lines().filter_map(|line| line.split_once(": ")) {
+        let is = new.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+        let Some(is) = is else {
+            assert!(GONE.contains(&name), "{name} has gone, or changed its size");
+            continue;
+        };
+        if let Some(map) = MAPS.iter().find(|map| map.name == name) {
+            let (shape, origin) = was.rsplit_once(", ").unwrap();
+            // An upgrade copies affinity, and writes `routing` anew.
+            let since = if ["affinity", "routing"].contains(&name) { 3 } else { 2 - u32::from(origin == "Shared") };
+            assert_eq!(is, format!("{}, since {since}", shape.trim_end_matches("Lru")), "{}", map.name);
+        } else if name != "RoutingFlags" {
+            for word in was.split(' ') {
+                let is_free = || !is.split(' ').any(|other| other.split('=').nth(1) == word.split('=').nth(1));
+                let is_kept = is.split(' ').any(|other| other == word);
+                assert!(is_kept || IGNORED.contains(&word) && is_free(), "{name} had {word}, and is now {is}");
+            }
+        }
+    }
+    let is_new = |map: &&MapSpec| !old.contains(&format!("\n{}: ", map.name));
+    MAPS.iter().filter(is_new).for_each(|map| assert!(map.since > 2, "layout 2 had no {}", map.name));
+}
+
+fn describe() -> String {
     let mut text = format!("layout {VERSION}\n\n");
-    for MapSpec { name, key_size, value_size, size, migration, .. } in MAPS {
+    for MapSpec { name, key_size, value_size, size, since, .. } in MAPS {
         assert!(name.len() < 16, "{name}");
         let kind = format!("{size:?}");
         let kind = kind.split('(').next().unwrap();
-        writeln!(text, "{name}: {key_size} => {value_size}, {kind}, {migration:?}").unwrap();
+        writeln!(text, "{name}: {key_size} => {value_size}, {kind}, since {since}").unwrap();
     }
     macro_rules! structs {
         ($($name:ident { $($field:ident)* })*) => {$(
@@ -36,7 +72,9 @@ fn the_pinned_bytes_are_as_released() {
         Tuple { src dst src_port dst_port proto side }
         Rule { to ifindex action path flags }
         Direction { seen_at flags next_seq acked advanced_at }
-        Entry { rule direction macs service state opened_at epoch queue queued_at shortcut watch }
+        Entry { rule direction macs service state opened_at epoch queue queued_at shortcut watch seal }
+        Timeouts { established close_wait udp udp_stream }
+        Recent { tag directive backend epoch checked_at opened_at seq watch ifindex macs path }
         Watch { counted_in flags moves }
         Connection { translation backend watch client opened_at }
         Health {
@@ -72,11 +110,9 @@ fn the_pinned_bytes_are_as_released() {
         OverflowKey { cookie is_backend address }
         PortRange { first last }
         AddrPair { v4 v6 }
-        Config { flags epoch node_ports reserved_ports dsr_port redirect_tag clock_offset host_netns node udp_ports }
+        Config { flags epoch node_ports reserved_ports dsr_port redirect_tag clock_offset host_netns node watched_ports }
         Device { flags mtu routed_as source }
-        Inherited { backend backend_port is_opening expires_at }
         Routing { flags mark_mask marked_mtu }
-        Selector { src src_mask ports ports_mask mark mark_mask proto protects }
         Counters { new_flows xdp_packets drops table_full }
         Event { tuple backend id socket netns ifindex path reason is_sequel handshake }
     }
@@ -97,5 +133,5 @@ fn the_pinned_bytes_are_as_released() {
         )*};
     }
     code_sets!(Side Action Path State Queue FrontendKind Algorithm Reason Handshake);
-    insta::assert_snapshot!(text);
+    text
 }

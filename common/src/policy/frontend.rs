@@ -12,9 +12,7 @@ use crate::{
 #[inline(always)]
 pub fn find(tables: &impl Tables, key: &mut FrontendKey, into: &mut Frontend) -> bool {
     if tables.read_frontend(key, into) {
-        // NodeLocal DNSCache takes over a ClusterIP by giving it to the node.
-        return !(key.addr.is_unspecified()
-            || into.kind == FrontendKind::CLUSTER_IP && tables.is_own_address(&key.addr));
+        return !key.addr.is_unspecified();
     }
     tables.config().node_ports.contains(key.port)
         && serves_node_ports(tables, &key.addr)

@@ -1,76 +1,82 @@
-//! Which sockets the socket hooks translate. The rest take the packet path.
+//! What the connect hook does with a socket that names a frontend.
+//!
+//! It translates only where the result is what kube-proxy's would be. All other sockets take the stack.
 
 use super::tables::Tables;
 use crate::{
     node::ConfigFlags,
-    routing::RoutingFlags,
-    service::{Frontend, FrontendFlags},
+    service::{Frontend, FrontendFlags, FrontendKey, FrontendKind},
     wire::Proto,
 };
 
-/// A socket that names a frontend.
+/// A socket that is about to connect.
 pub trait Socket {
     fn proto(&self) -> Proto;
     /// It is in the node's network namespace, not a pod's.
     fn is_on_host(&self) -> bool;
+    /// To an address or a port.
+    fn is_bound(&self) -> bool;
     /// The application has chosen its way out, by an address, a device or a mark.
     fn has_own_route(&self) -> bool;
     /// Its namespace has netfilter output hooks, as for a sidecar.
     fn meets_output_hooks(&self) -> bool;
-    /// It is an MPTCP subflow, or has `IP_RECVERR`: no hook could hide the backend from its application.
-    fn would_show_backend(&self) -> bool;
+    /// The hooks see only the subflow, so they could not hide the backend from the application.
+    fn is_mptcp(&self) -> bool;
 }
 
-/// Why a socket is left to the packet path.
+/// Why the hook does nothing for a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exception {
-    Protocol,
     /// By `--socket-lb`.
     Disabled,
+    /// SCTP; and UDP, unless `--connected-udp socket` is given.
+    Protocol,
     /// They need the source address, which is chosen after the hook.
     SourceRanges,
-    /// On the packet path it can follow a replaced backend.
-    ConnectedUdp,
-    /// Affinity must hold across connected and unconnected sockets, so they take the same path.
+    /// Affinity must hold across connected and unconnected sockets, so they take the same way.
     UdpAffinity,
     /// A pod's own routes and rules must see the Service's address, as they do under kube-proxy.
     OwnRouting,
-    ShowsBackend,
+    /// NodeLocal DNSCache takes over a ClusterIP by giving it to the node, and keeping netfilter away from it.
+    OwnAddress,
     Draining,
 }
 
 #[inline(always)]
-pub fn translates_connected_udp(tables: &impl Tables, is_on_host: bool) -> bool {
-    tables.config().flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP)
-        || is_on_host && tables.routing().contains(RoutingFlags::HOST_UDP_AT_SOCKET)
-}
-
-/// What keeps a socket hook from giving this socket a backend, if anything does.
-#[inline(always)]
-pub fn exception(tables: &impl Tables, socket: &impl Socket, frontend: &Frontend, connects: bool) -> Option<Exception> {
+pub fn exception(
+    tables: &impl Tables,
+    socket: &impl Socket,
+    (key, frontend): (&FrontendKey, &Frontend),
+) -> Option<Exception> {
     let (flags, is_on_host, is_udp) = (tables.config().flags, socket.is_on_host(), socket.proto() == Proto::UDP);
-    let needs_packets = is_udp && !translates_connected_udp(tables, is_on_host);
     let balanced = if is_on_host { ConfigFlags::BALANCE_HOST_SOCKETS } else { ConfigFlags::BALANCE_POD_SOCKETS };
     Some(if !flags.contains(balanced) {
         Exception::Disabled
-    } else if !is_udp && socket.proto() != Proto::TCP {
+    } else if socket.proto() != Proto::TCP && !(is_udp && flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP)) {
         Exception::Protocol
     } else if frontend.has(FrontendFlags::SOURCE_RANGES) {
         Exception::SourceRanges
-    } else if needs_packets && frontend.affinity != 0 {
+    } else if is_udp && frontend.affinity != 0 {
         Exception::UdpAffinity
-    } else if needs_packets && connects {
-        Exception::ConnectedUdp
     } else if !is_on_host
         && (socket.has_own_route() || flags.contains(ConfigFlags::SKIP_PODS_WITH_HOOKS) && socket.meets_output_hooks())
     {
         Exception::OwnRouting
-    } else if (!is_udp || needs_packets) && socket.would_show_backend() {
-        // Where connected UDP is translated here, the packet path is no choice for any UDP.
-        Exception::ShowsBackend
+    } else if frontend.kind == FrontendKind::CLUSTER_IP && tables.is_own_address(&key.addr) {
+        Exception::OwnAddress
     } else if tables.is_draining() {
         Exception::Draining
     } else {
         return None;
     })
+}
+
+/// Whether the hook only chooses a TCP socket's backend, and netfilter translates.
+///
+/// A bound socket's source may not suit the backend, or may be in use with it already. The node's own sockets need no
+/// masquerade otherwise: they get the very address that it would give them.
+#[inline(always)]
+pub fn needs_netfilter(socket: &impl Socket, frontend: &Frontend) -> bool {
+    let is_masqueraded = frontend.kind != FrontendKind::CLUSTER_IP && !frontend.has(FrontendFlags::LOCAL_POLICY);
+    socket.is_bound() || is_masqueraded && !socket.is_on_host() || socket.is_mptcp()
 }

@@ -17,7 +17,7 @@ pub trait Tables {
     fn address(&self, addr: &Addr) -> Option<AddressFlags>;
     /// Whether one of the lists in the `ranges` map covers the address.
     fn is_listed(&self, list: u64, addr: &Addr) -> bool;
-    /// Another node's address in one family, or zero.
+    /// Another node's address in one family, or zero if it cannot be sent DSR packets.
     fn node_address(&self, node: NodeId, v6: bool) -> Addr;
     /// Returns whether there is one.
     fn read_frontend(&self, key: &FrontendKey, into: &mut Frontend) -> bool;

@@ -136,7 +136,7 @@ fn redeem(ticket: &Ticket, from: Queue, shortage: Shortage, now: Ticks) {
     let is_alone = flow.rule.is_one_way() || flow.rule.has(FlowFlags::CONTESTED);
     let reply = if is_alone { Some(flow.direction) } else { table::partner(key, flow).map(|reply| reply.direction) };
     // Half a flow would take requests and translate no replies.
-    if let Some(reply) = reply.filter(|reply| !flow.rule.is_reply() && !flow.has_expired(reply, now)) {
+    if let Some(reply) = reply.filter(|reply| !flow.rule.is_reply() && !table::has_expired(flow, reply, now)) {
         table::settle(flow, &reply);
         let is_oldest_unanswered = from == Queue::UNANSWERED && !flow.has_sent_since_queued();
         let is_evicted = match shortage {

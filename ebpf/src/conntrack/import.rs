@@ -95,7 +95,7 @@ impl Import {
         };
         original.convert(&reply.direction, is_established, &mut self.original);
         reply.convert(&original.direction, is_established, &mut self.reply);
-        !original.rule.is_reply() && !self.original.has_expired(&self.reply.direction, maps::now())
+        !original.rule.is_reply() && !table::has_expired(&self.original, &self.reply.direction, maps::now())
     }
 
     #[inline(never)]
@@ -123,7 +123,7 @@ impl Import {
                 table::remove(&self.reply_key);
             }
             // If this fails because another CPU is moving the same flow, the original is still needed at once.
-            if !table::insert(&self.reply_key, &self.reply)
+            if !table::insert(&self.reply_key, &mut self.reply)
                 && !table::find(&self.reply_key).is_some_and(|other| other.rule.points_to(&self.original_key))
             {
                 return false;

@@ -17,7 +17,7 @@ use shunt_common::{
 use super::{expiry::Sweep, table};
 use crate::{
     kernel::{self, AGAIN, STOP},
-    maps::{self, CONFIG, INHERITED, SETTINGS, SNAT_CURSORS, Table, UNTRANSLATED},
+    maps::{self, CONFIG, SETTINGS, SNAT_CURSORS, Table, UNTRANSLATED},
     report,
 };
 
@@ -129,7 +129,7 @@ extern "C" fn try_port(attempt: u32, search: &mut &mut Search) -> u64 {
     }
     draft.original.rule.flags.set(FlowFlags::REUSES_PORT, claim == Claim::TimeWait);
     draft.reply.rule.flags = draft.original.rule.flags | FlowFlags::REPLY;
-    draft.has_port = table::insert(&draft.reply_key, &draft.reply);
+    draft.has_port = table::insert(&draft.reply_key, &mut draft.reply);
     if draft.has_port { STOP } else { AGAIN }
 }
 
@@ -183,11 +183,11 @@ pub fn claim_on(key: &Tuple, now: Ticks) -> Claim {
     }
     let Some(original) = table::partner(key, entry) else {
         // Another CPU may be about to store the original.
-        let is_fresh = time::since(entry.opened_at, now) <= seconds(1) && !entry.rule.has(FlowFlags::ORPHAN);
+        let is_fresh = time::since(entry.opened_at, now) <= seconds(1);
         return if is_fresh { Claim::Live } else { Claim::Lapsed };
     };
     let flags = entry.direction.flags;
-    if original.has_expired(&entry.direction, now) {
+    if table::has_expired(original, &entry.direction, now) {
         Claim::Lapsed
     } else if original.state() == State::CLOSED {
         let is_held = flags.contains(DirectionFlags::ACTIVE_CLOSE) && !flags.contains(DirectionFlags::RESET);
@@ -202,7 +202,7 @@ pub fn claim_on(key: &Tuple, now: Ticks) -> Claim {
     }
 }
 
-/// Notes a UDP flow that is not shunt's, by the tuple of its replies.
+/// Notes a UDP flow that the kernel carries, by the tuple of the packets that arrive for it.
 #[inline(always)]
 pub fn note_untranslated(reply_key: &Tuple, now: Ticks) {
     match UNTRANSLATED.find(reply_key) {
@@ -219,11 +219,7 @@ pub fn is_untranslated_reply(tuple: &Tuple, now: Ticks) -> bool {
 /// A socket of the node, or a flow that the kernel masquerades, would get these replies.
 #[inline(never)]
 fn is_used_by_others(context: *mut __sk_buff, reply_key: &Tuple, now: Ticks) -> bool {
-    let is_kernels = match reply_key.proto {
-        Proto::UDP => is_untranslated_reply(reply_key, now),
-        _ => maps::find(&INHERITED, reply_key).is_some(),
-    };
-    if is_kernels {
+    if reply_key.proto == Proto::UDP && is_untranslated_reply(reply_key, now) {
         return true;
     }
     if reply_key.proto == Proto::SCTP || !maps::is_own_address(&reply_key.dst) {

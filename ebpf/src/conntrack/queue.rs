@@ -48,7 +48,7 @@ impl QueueId {
     #[inline(always)]
     fn new_place(self, position: u32) -> Option<&'static mut Ticket> {
         // Another CPU may be quicker.
-        TICKETS.get(0)?.put_new(&self.page_key(position), EMPTY_PAGE.get(0)?);
+        maps::put_new_in_first(&TICKETS, &self.page_key(position), EMPTY_PAGE.get(0)?);
         self.place(position)
     }
 

@@ -14,7 +14,7 @@ use shunt_common::{
 use super::{filter, queue::QueueId};
 use crate::{
     health, kernel,
-    maps::{self, CONNTRACK, SETTINGS, Table, USAGE},
+    maps::{self, CONNTRACK, SETTINGS, TIMEOUTS, Table, USAGE},
 };
 
 #[inline(always)]
@@ -26,6 +26,12 @@ pub fn find(key: &Tuple) -> Option<&'static mut Entry> {
 #[inline(never)]
 pub fn partner(key: &Tuple, entry: &Entry) -> Option<&'static mut Entry> {
     find(&entry.rule.to.reversed()).filter(|partner| partner.rule.points_to(key))
+}
+
+/// `other` is the opposite direction; for a one-way flow, the entry's own again.
+#[inline(never)]
+pub fn has_expired(entry: &Entry, other: &Direction, now: Ticks) -> bool {
+    TIMEOUTS.get(0).is_some_and(|timeouts| entry.has_expired(other, timeouts, now))
 }
 
 #[inline(always)]
@@ -43,9 +49,10 @@ fn count(proto: Proto, state: u32, change: i32) {
 
 /// Stores one entry. Returns whether the key was free and there was room.
 #[inline(always)]
-pub fn insert(key: &Tuple, entry: &Entry) -> bool {
+pub fn insert(key: &Tuple, entry: &mut Entry) -> bool {
     filter::add(key, &entry.rule);
-    CONNTRACK.get(0).is_some_and(|table| table.put_new(key, entry))
+    entry.seal = entry.rule.seal(key);
+    maps::put_new_in_first(&CONNTRACK, key, entry)
 }
 
 /// Stores a flow's original entry, after its reply. Returns whether it is there, counted, and has its ticket.

@@ -2,10 +2,10 @@
 
 use shunt_common::{
     AddrPort, Port,
-    flow::{FLIPPED_PORT_BIT, Rule, Tuple},
+    flow::{Rule, Tuple},
     hash,
+    netfilter::{Directive, TUNNEL_ENTRY_PORT},
     node::Config,
-    routing::{DNAT_PRIORITY, RoutingFlags},
     wire::{DsrHeader, Proto, V6_MIN_MTU, ip_header_len},
 };
 
@@ -13,7 +13,7 @@ use super::{
     frame::{Done, FrameMut, Refused},
     headers::{IpHeader, Packet},
     nat::{self, Header},
-    skb::{Skb, Tag},
+    skb::Skb,
 };
 use crate::maps::{self, CONFIG};
 
@@ -35,12 +35,8 @@ pub fn write_outer_tuple(inner: &Tuple, rule: &Rule, outer: &mut Tuple) {
 /// Readies the outer tuple for the stack, which takes no packet from outside that has the node's own source.
 #[inline(always)]
 pub fn address_for_stack(skb: Skb, packet: &Packet, outer: &mut Tuple) {
-    outer.src = packet.ip.src;
-    skb.set_tag(Tag::ENCAPSULATED);
-    if maps::routing().flags.contains(RoutingFlags::NETFILTER_DNAT) {
-        outer.dst_port = outer.dst_port.xor(FLIPPED_PORT_BIT);
-        skb.set_priority(DNAT_PRIORITY);
-    }
+    (outer.src, outer.dst_port) = (packet.ip.src, TUNNEL_ENTRY_PORT);
+    skb.set_directive(Directive::TUNNEL);
 }
 
 /// Gives a packet that was encapsulated for the stack this node's source, as it leaves.

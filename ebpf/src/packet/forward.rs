@@ -1,11 +1,12 @@
 //! Decides where a packet of a flow goes, and whether it may, while it can still be quoted in an error.
 
 use shunt_common::{
-    flow::{Action, FlowFlags, Path, Rule, Side, Tuple},
+    flow::{Action, FlowFlags, Rule, Tuple},
     node::DeviceFlags,
     report::Reason,
     routing::RoutingFlags,
-    wire::{DsrHeader, Proto, UDP_LEN},
+    service::RangeKey,
+    wire::{DsrHeader, Proto},
 };
 
 use super::{
@@ -13,7 +14,6 @@ use super::{
     frame::Frame,
     headers::{Flags, Packet},
     hook::{self, Hook},
-    ipsec,
     route::{self, Lookup},
     sctp,
     skb::{Route, Skb},
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     conntrack::table,
-    maps::{self, CONFIG, DEVICES},
+    maps::{self, DEVICES},
 };
 
 /// The kernel's `GSO_BY_FRAGS`.
@@ -48,21 +48,10 @@ pub struct Forwarding {
 pub fn plan<const INGRESS: bool>(skb: Skb, packet: &Packet, hook: &Hook, rule: &Rule, out: &mut Forwarding) -> Staged {
     (out.action, out.crosses_stack) = (rule.action, false);
     screen(skb, packet, rule, out)?;
-    if ipsec::has_policies() && escapes_ipsec(skb, packet, hook, rule, &mut out.routed) {
-        return Err(Stop::drop(Reason::IPSEC_POLICY));
-    }
     if !INGRESS && out.action == Action::RETURN {
         let is_routed_by_mark = skb.mark() & maps::routing().mark_mask != 0;
         if rule.ifindex == skb.ifindex() || hook.is_at(IRREPLACEABLE) || is_routed_by_mark {
             out.action = Action::PASS;
-        }
-    }
-    if !INGRESS && out.action == Action::REENTER {
-        // The device that leads to the packet's new source reflects it, and sees the replies.
-        out.routed = rule.to.reversed();
-        let is_found = route::look_up(skb, &out.routed, packet.ip.tos, 1, &mut out.route) == Lookup::Found;
-        if !(is_found && hook::device_has(out.route.ifindex, DeviceFlags::WATCHED)) {
-            return Err(Stop::drop(Reason::NO_ROUTE));
         }
     }
     if matches!(out.action, Action::ROUTE | Action::RETURN | Action::ENCAPSULATE) {
@@ -80,8 +69,6 @@ fn screen(skb: Skb, packet: &Packet, rule: &Rule, out: &mut Forwarding) -> Stage
     } else if rule.has(FlowFlags::CONTESTED) {
         // The client's RST would end the connection that owns the tuple.
         Reason::PORT_CONTESTED
-    } else if proto == Proto::UDP && is_translated && imitates_dsr(skb, packet, rule) {
-        Reason::DSR_NOT_FROM_NODE
     } else if proto == Proto::SCTP
         && is_translated
         && packet.tuple.ports() != rule.to.ports()
@@ -94,40 +81,14 @@ fn screen(skb: Skb, packet: &Packet, rule: &Rule, out: &mut Forwarding) -> Stage
     Err(Stop::drop(reason))
 }
 
-/// From this node's address, the datagram would pass for one that the node had encapsulated. This needs no list of
-/// nodes, which an agent has only while DSR is in use.
-#[inline(always)]
-fn imitates_dsr(skb: Skb, packet: &Packet, rule: &Rule) -> bool {
-    CONFIG.get(0).is_some_and(|config| config.dsr_port == rule.backend().port)
-        && match skb.read::<DsrHeader>(packet.ip.l4 + UDP_LEN) {
-            // Any segment of an aggregate could have the header.
-            Some(header) => header.is_ours() || skb.gso_size() != 0,
-            None => packet.has(Flags::FIRST_FRAGMENT),
-        }
-}
-
-/// Whether the packet is about to leave in clear, with addresses that the node would have encrypted.
+/// Ends a flow that is older than an IPsec policy for its destination. The next one crosses the stack, and is encrypted.
 #[inline(never)]
-fn escapes_ipsec(skb: Skb, packet: &Packet, hook: &Hook, rule: &Rule, probe: &mut Tuple) -> bool {
-    let escapes = match rule.action {
-        _ if rule.has(FlowFlags::STAYS_ON_NODE) => false,
-        Action::ENCAPSULATE => ipsec::forbids_dsr(skb, &packet.tuple, rule, probe),
-        Action::ROUTE | Action::RETURN => ipsec::protects(skb, &rule.to),
-        Action::PASS | Action::REFLECT => {
-            packet.is_ingress() == (rule.action == Action::REFLECT) && ipsec::protects_here(skb, hook, &rule.to)
-        }
-        _ => false,
-    };
-    if escapes && !rule.is_reply() && !packet.has(Flags::RELATED) {
-        // The flow is older than the policy. Opened again, it is masqueraded by netfilter, and encrypted.
-        *probe = packet.tuple;
-        if rule.path == Path::MASQUERADE {
-            *probe = packet.tuple.reversed();
-            probe.side = Side::EGRESS;
-        }
-        table::remove(probe);
+fn escapes_ipsec(packet: &Packet, rule: &Rule, routed: &Tuple) -> bool {
+    let is_covered = |addr| maps::in_ranges(RangeKey::IPSEC, addr);
+    (is_covered(&routed.dst) || rule.encapsulates() && is_covered(&rule.to.dst)) && {
+        table::remove(&packet.tuple);
+        true
     }
-    escapes
 }
 
 #[inline(never)]
@@ -143,6 +104,9 @@ fn find_route<const INGRESS: bool>(skb: Skb, packet: &Packet, rule: &Rule, out: 
     } else if out.action == Action::ROUTE {
         // `ip rule` sees a packet before it is masqueraded.
         out.routed.src = packet.tuple.src;
+    }
+    if escapes_ipsec(packet, rule, &out.routed) {
+        return Err(Stop::drop(Reason::IPSEC_POLICY));
     }
     let length = wire_length(skb, packet) + overhead;
     let outcome = route::look_up(skb, &out.routed, packet.ip.tos, length, &mut out.route);

@@ -79,6 +79,14 @@ pub fn complete(skb: Skb, packet: &mut Packet) -> Staged {
     Err(Stop::PASS)
 }
 
+/// Has the rest of this first fragment's datagram follow it into the stack, although its flow is shunt's.
+#[inline(never)]
+pub fn disown(packet: &Packet) {
+    if let Some(datagram) = DATAGRAM_PORTS.find(&key_of(packet)) {
+        datagram.ports = 0;
+    }
+}
+
 /// An odd stride repeats no id before it has used them all.
 #[inline(always)]
 fn next_id() -> u32 {

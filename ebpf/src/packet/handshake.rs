@@ -2,7 +2,9 @@
 
 use shunt_common::{
     conntrack::Entry,
+    flow::Action,
     health::{Handshake, Health, MOST_MOVES, Watch, WatchFlags, client_id},
+    recent::Recent,
     report::Event,
     tcp::{Direction, DirectionFlags},
     time::Ticks,
@@ -16,16 +18,20 @@ use super::{
 use crate::{
     conntrack::table,
     health::{self, Attempt},
+    kernel,
     maps::{HEALTH, Table},
 };
 
 /// Counts a flow that is about to be stored, for a backend that this node has chosen.
 #[inline(never)]
 pub fn begin(packet: &Packet, original: &mut Entry, moves: u16) {
-    let has_handshake = packet.tuple.proto == Proto::TCP && packet.has(Flags::OPENS);
+    // The flow's record in `recent` follows the handshake of a flow that netfilter carries.
+    let is_only_counted = original.rule.action == Action::COUNT;
+    let has_handshake = packet.tuple.proto == Proto::TCP && packet.has(Flags::OPENS) && !is_only_counted;
     let flags = if has_handshake { WatchFlags::WATCHED } else { WatchFlags::WATCHED | WatchFlags::SETTLED };
     original.watch = Watch { counted_in: 0, flags, moves };
-    let Some(health) = health::count_new_flow(&table::backend_of(original)) else { return };
+    let Some(health) = health::find_or_make(&table::backend_of(original)) else { return };
+    kernel::increase_shared(&mut health.new_flows, (!is_only_counted).into());
     if !original.is_dsr_tcp() {
         health::activate(health, &mut original.watch);
     } else if has_handshake {
@@ -35,8 +41,8 @@ pub fn begin(packet: &Packet, original: &mut Entry, moves: u16) {
 }
 
 #[inline(always)]
-pub fn is_pending(original: &Entry) -> bool {
-    original.watch.flags & (WatchFlags::WATCHED | WatchFlags::SETTLED) == WatchFlags::WATCHED
+pub fn is_pending(watch: &Watch) -> bool {
+    watch.flags & (WatchFlags::WATCHED | WatchFlags::SETTLED) == WatchFlags::WATCHED
 }
 
 /// What the flow shows, once this packet is recorded. For a one-way flow, `reply` is the client's own direction.
@@ -77,6 +83,18 @@ pub fn conclude(original: &mut Entry, seen: Handshake, now: Ticks, event: &mut E
     }
     let Watch { flags, moves, .. } = original.watch;
     seen == Handshake::TIMEOUT && flags.contains(WatchFlags::FAILED) && is_certain && moves < MOST_MOVES
+}
+
+/// The same for a flow that netfilter carries. Returns whether its handshake was still under way.
+#[inline(never)]
+pub fn conclude_recent(recent: &mut Recent, seen: Handshake, now: Ticks, event: &mut Event) -> bool {
+    let Some(health) = is_pending(&recent.watch).then(|| HEALTH.find(&recent.backend)).flatten() else { return false };
+    let attempt = Attempt { client: client_id(&event.tuple.src), opened_at: recent.opened_at, now };
+    let news = attempt.conclude(health, &mut recent.watch, seen);
+    if news != Handshake::UNKNOWN {
+        observe::handshake(news, event);
+    }
+    true
 }
 
 #[inline(never)]

@@ -34,6 +34,9 @@ impl Flags {
     /// An ICMP error that says that nothing will get through.
     pub const UNREACHABLE: Self = Self(1 << 10);
 
+    /// It has crossed the stack, and the egress program has sent it in again.
+    pub const ADMITTED: Self = Self(1 << 11);
+
     pub const FRAGMENT: Self = Self::FIRST_FRAGMENT.or(Self::LATER_FRAGMENT);
     /// Packets that belong to a flow but say nothing of its state.
     pub const RELATED: Self = Self::LATER_FRAGMENT.or(Self::ICMP_ERROR);

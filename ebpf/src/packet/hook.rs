@@ -6,7 +6,7 @@ use shunt_common::{
 };
 
 use super::skb::{PACKET_OTHERHOST, Skb};
-use crate::maps::{self, CONTROL, DEVICES};
+use crate::maps::{self, DEVICES};
 
 #[repr(C)]
 pub struct Hook {
@@ -19,7 +19,7 @@ pub struct Hook {
 
 #[inline(always)]
 pub fn generation() -> u32 {
-    CONTROL.get(control::GENERATION).copied().unwrap_or(0)
+    maps::control_word(control::GENERATION)
 }
 
 impl Hook {

@@ -7,13 +7,17 @@ use super::{
     skb::Skb,
 };
 
-/// The packet's MACs, swapped.
+/// The packet's destination and source MAC.
+#[inline(always)]
+pub fn macs(frame: impl Frame, link_len: u32) -> [u16; 6] {
+    frame.read(0).filter(|_| link_len != 0).unwrap_or_default()
+}
+
+/// The same, swapped.
 #[inline(always)]
 pub fn reply_macs(frame: impl Frame, link_len: u32) -> [u16; 6] {
-    match frame.read::<[u16; 6]>(0) {
-        Some([d0, d1, d2, s0, s1, s2]) if link_len != 0 => [s0, s1, s2, d0, d1, d2],
-        _ => [0; 6],
-    }
+    let [d0, d1, d2, s0, s1, s2] = macs(frame, link_len);
+    [s0, s1, s2, d0, d1, d2]
 }
 
 /// Redirects start from an Ethernet header, which the kernel removes again for a device that has none.

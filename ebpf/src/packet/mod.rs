@@ -1,4 +1,5 @@
-//! The packet path: TC programs that translate what the socket hooks cannot see.
+//! The TC programs. For most flows they only choose a backend, and netfilter translates. For DSR and
+//! `--routing direct` they carry the flow themselves, past the stack.
 //!
 //! `pipeline` and `slow_path` take each packet through these stages.
 //! A stage imports only earlier ones, and what they share.
@@ -6,17 +7,22 @@
 //! | Stage | Makes |
 //! |---|---|
 //! | `parse`, `decapsulate`, `fragments` | The `Packet` |
-//! | `track`, `handshake`, `review` | Its `Flow`, if it has one that may go on |
-//! | `admit` | Otherwise a new `Flow` |
+//! | `track`, `handshake`, `review` | Its `Flow`, if shunt's conntrack has one that may go on |
+//! | `choose` | Otherwise its backend, and its `Way` there |
+//! | `delegate` | For a flow that netfilter is to translate or judge, the packet's priority. That is all for most |
+//! | `admit` | For any other, a new `Flow` |
 //! | `forward` | The `Forwarding`: where this packet goes |
 //! | `rewrite`, `send` | The `Verdict` |
 //! | `shortcut` | A record of all that, by which the next packets go from `track` straight to their verdict |
 //! | `reject` | The answer to a packet that a stage has stopped |
 //!
+//! `leave` sees what comes out of the stack. `released` sends on the packets of flows that an earlier release opened.
 //! `xdp` runs the same `parse`, `track` and `shortcut` in the driver. `neighbour` takes ARP and neighbour discovery.
 
 mod admit;
+mod choose;
 mod decapsulate;
+mod delegate;
 mod encapsulate;
 mod forward;
 mod fragments;
@@ -25,7 +31,7 @@ mod geneve;
 mod handshake;
 mod headers;
 mod hook;
-mod ipsec;
+mod leave;
 mod link;
 mod migrate;
 mod mss;
@@ -35,6 +41,7 @@ mod observe;
 mod parse;
 mod pipeline;
 mod reject;
+mod released;
 mod review;
 mod rewrite;
 mod route;

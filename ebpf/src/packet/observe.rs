@@ -3,22 +3,19 @@
 use aya_log_ebpf::macro_support::{Level, level_enabled};
 use shunt_common::{
     AddrPort,
-    flow::{Path, Rule},
+    flow::Path,
     health::Handshake,
     report::{Event, Reason},
-    service::PortId,
+    service::{MemberKey, PortId},
 };
 
 use super::{headers::Packet, skb::Skb, verdict::Verdict};
-use crate::{
-    maps::{Table, UNBOUND},
-    report,
-};
+use crate::report;
 
 #[inline(never)]
-pub fn new_flow(skb: Skb, packet: &Packet, rule: &Rule, service: PortId, event: &mut Event) {
-    (event.tuple, event.backend, event.id) = (packet.tuple, rule.backend(), service);
-    (event.ifindex, event.path, event.reason) = (skb.ifindex(), rule.path, Reason(0));
+pub fn new_flow(skb: Skb, packet: &Packet, backend: &MemberKey, path: Path, event: &mut Event) {
+    (event.tuple, event.backend, event.id) = (packet.tuple, backend.address, backend.id);
+    (event.ifindex, event.path, event.reason) = (skb.ifindex(), path, Reason(0));
     (event.socket, event.is_sequel) = (0, 0);
     report::event(event);
 }
@@ -36,16 +33,6 @@ pub fn not_served(skb: Skb, packet: &Packet, service: PortId, reason: Reason, ev
 pub fn handshake(how: Handshake, event: &mut Event) {
     if report::is_monitored() {
         (event.socket, event.is_sequel, event.handshake) = (0, 1, how);
-        report::publish(event);
-    }
-}
-
-/// A socket hook sees a UDP socket before it has an address. Its first packet shows that.
-#[inline(always)]
-pub fn socket_address(skb: Skb, packet: &Packet, event: &mut Event) {
-    event.socket = skb.socket_cookie();
-    if report::is_monitored() && UNBOUND.find(&event.socket).is_some() && UNBOUND.delete(&event.socket) {
-        (event.tuple, event.is_sequel, event.handshake) = (packet.tuple, 1, Handshake::UNKNOWN);
         report::publish(event);
     }
 }

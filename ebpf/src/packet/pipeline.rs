@@ -4,17 +4,18 @@ use core::ops::ControlFlow::{self, Break, Continue};
 
 use shunt_common::{
     conntrack::Entry,
-    flow::Side,
+    flow::{Action, Side},
+    netfilter::Directive,
     node::Config,
     report::Reason,
     wire::{ETHER_TYPE_ARP, ETHER_TYPE_V4, ETHER_TYPE_V6, Proto},
 };
 
 use super::{
-    admit, encapsulate, fragments,
+    choose, delegate, fragments,
     frame::Frame,
     headers::{Flags, Packet},
-    hook, observe, parse, send, shortcut,
+    hook, leave, observe, parse, released, shortcut,
     skb::{Skb, Tag},
     slow_path,
     track::{self, Finding},
@@ -24,7 +25,6 @@ use super::{
 use crate::{
     conntrack::{filter, table},
     maps::{self, CONFIG},
-    report,
 };
 
 #[inline(always)]
@@ -32,17 +32,19 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     let Some(config) = CONFIG.get(0) else { return Verdict::NEXT };
     let tag = skb.take_tag(config.redirect_tag);
     match tag {
-        Some(Tag::ENCAPSULATED) if !INGRESS => {}
+        Some(Tag::ADMITTED) => {}
+        Some(Tag::TUNNEL) if !INGRESS => skb.set_directive(Directive::TUNNEL),
         Some(Tag::REPLAY) if INGRESS && fragments::restore(skb, link_len).is_ok() => {}
         Some(Tag::REPLAY) => return Verdict::DROP,
-        Some(tag) => return send::tagged(skb, tag, link_len, INGRESS),
+        Some(tag) => return released::tagged(skb, tag, link_len, INGRESS),
         // A VLAN's packets are seen again, untagged, on its own device.
         None if skb.has_vlan() => return Verdict::NEXT,
         None => {}
     }
+    let is_admitted = !INGRESS && is_admitted(skb);
     let is_v6 = match skb.ether_type() {
-        ETHER_TYPE_V4 if !is_bystander::<INGRESS, false>(skb, link_len, config) => false,
-        ETHER_TYPE_V6 if !is_bystander::<INGRESS, true>(skb, link_len, config) => true,
+        ETHER_TYPE_V4 if is_admitted || !is_bystander::<INGRESS, false>(skb, link_len, config) => false,
+        ETHER_TYPE_V6 if is_admitted || !is_bystander::<INGRESS, true>(skb, link_len, config) => true,
         ETHER_TYPE_ARP if link_len != 0 => return slow_path::respond::<INGRESS>(skb),
         _ => return Verdict::NEXT,
     };
@@ -53,37 +55,42 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     } else {
         parse::plain::<false>(skb, side, link_len, packet)
     };
-    if (!is_plain || INGRESS && packet.is_for(config.dsr_port))
+    if (!is_plain || packet.is_for(config.dsr_port))
         && let Err(verdict) = slow_path::read(skb)
     {
         let may_be_discovery = verdict == Verdict::NEXT && packet.ip.proto == Proto::ICMP6 && link_len != 0;
         return if may_be_discovery { slow_path::respond::<INGRESS>(skb) } else { verdict };
     }
-    if may_interest_a_monitor(packet) {
-        slow_path::introduce(skb);
+    if is_admitted {
+        return slow_path::take_back(skb);
     }
-    if !INGRESS && tag.is_some() && packet.is_for(config.dsr_port) && !packet.has(Flags::RELATED) {
-        return encapsulate::set_outer_source(skb, packet).map_or(Verdict::DROP, |()| Verdict::NEXT);
-    }
-    if INGRESS && hook::is_for_another_device(skb) {
-        return Verdict::NEXT;
-    }
-    let mut entry = filter::may_have(&packet.tuple).then(|| table::find(&packet.tuple)).flatten();
-    if entry.is_none() && !admit::concerns_us::<INGRESS>(skb, packet, config, &mut values.admission.probe) {
+    if INGRESS && tag == Some(Tag::ADMITTED) {
+        packet.set(Flags::ADMITTED);
+    } else if INGRESS && hook::is_for_another_device(skb) {
         return Verdict::NEXT;
     }
     (values.hook.now, values.hook.generation) = (maps::now_by(config), hook::generation());
-    let step =
-        if let Some(entry) = &mut entry { follow(skb, config, values, entry) } else { Continue(Finding::Absent) };
+    let mut entry = find_flow(values);
+    let step = match &mut entry {
+        Some(entry) => follow::<INGRESS>(skb, config, values, entry),
+        None if INGRESS => screen(skb, config, values),
+        None => Continue(Finding::Absent),
+    };
     match step {
         Break(verdict) => verdict,
-        Continue(finding) => slow_path::serve::<INGRESS>(skb, entry, finding),
+        Continue(finding) if INGRESS => slow_path::arrive(skb, entry, finding),
+        Continue(finding) => slow_path::leave(skb, entry, finding),
     }
 }
 
+/// Also clears a directive that has served: a qdisc would go by it, and a tunnel's outer packet inherit it.
 #[inline(always)]
-fn may_interest_a_monitor(packet: &Packet) -> bool {
-    packet.tuple.proto == Proto::UDP && report::may_be_monitored()
+fn is_admitted(skb: Skb) -> bool {
+    let directive = skb.directive();
+    if directive.is_ours() && !matches!(directive, Directive::ADMITTED | Directive::TUNNEL | Directive::ENCAPSULATED) {
+        skb.set_directive(Directive(0));
+    }
+    directive == Directive::ADMITTED
 }
 
 #[inline(always)]
@@ -98,22 +105,57 @@ fn is_bystander<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, co
     parse::plain::<V6>(skb, side::<INGRESS>(), link_len, packet)
         && !filter::may_have(&packet.tuple)
         && !packet.is_for(config.dsr_port)
-        && !admit::may_concern_us::<INGRESS>(skb, packet, config)
-        && !may_interest_a_monitor(packet)
+        && !if INGRESS {
+            choose::may_be_for_frontend(packet, config)
+        } else {
+            leave::may_concern_us(skb, packet, config)
+        }
 }
 
-/// Breaks if the packet has taken its flow's shortcut.
+/// Finds the packet's entry, and copies it to `values.flow`.
 #[inline(always)]
-fn follow(skb: Skb, config: &Config, values: &mut Values, entry: &mut Entry) -> ControlFlow<Verdict, Finding> {
+fn find_flow(Values { packet, flow, .. }: &mut Values) -> Option<&'static mut Entry> {
+    let entry = filter::may_have(&packet.tuple).then(|| table::find(&packet.tuple))??;
+    flow.copy_from(&packet.tuple, entry).then_some(entry)
+}
+
+/// For an arriving packet with no flow. Breaks unless it needs a backend.
+#[inline(always)]
+fn screen(
+    skb: Skb,
+    config: &Config,
+    Values { packet, hook, selection, .. }: &mut Values,
+) -> ControlFlow<Verdict, Finding> {
+    let needs_backend = packet.has(Flags::ENCAPSULATED)
+        || choose::may_be_for_frontend(packet, config)
+            && !delegate::as_before(skb, packet, config, hook.now, &mut selection.recent)
+            && choose::is_for_frontend(&packet.tuple, config);
+    if needs_backend { Continue(Finding::Absent) } else { Break(Verdict::NEXT) }
+}
+
+/// Breaks if the packet has taken its flow's shortcut, or has gone to netfilter.
+#[inline(always)]
+fn follow<const INGRESS: bool>(
+    skb: Skb,
+    config: &Config,
+    values: &mut Values,
+    entry: &mut Entry,
+) -> ControlFlow<Verdict, Finding> {
     let Values { packet, hook, flow, .. } = values;
-    flow.copy_from(entry);
+    if INGRESS && delegate::must_ask_again(packet, flow, hook.now) && slow_path::ask_again(skb) {
+        return Break(Verdict::NEXT);
+    }
     let is_quiet = track::follow_quietly(skb.ifindex(), packet, config, hook.now, entry);
     let finding = if is_quiet { Finding::Current } else { slow_path::follow(skb, entry) };
-    if finding == Finding::Current
-        && entry.shortcut.is_current(hook.generation, hook.now)
-        && shortcut::fits(skb, skb.ifindex(), packet, &entry.shortcut)
+    if finding != Finding::Current {
+        return Continue(finding);
+    }
+    if INGRESS && flow.rule.action == Action::COUNT {
+        return screen(skb, config, values);
+    }
+    if flow.shortcut.is_current(hook.generation, hook.now) && shortcut::fits(skb, skb.ifindex(), packet, &flow.shortcut)
     {
-        let verdict = shortcut::take(skb, packet, config, &flow.rule, &entry.shortcut);
+        let verdict = shortcut::take(skb, packet, config, &flow.rule, &flow.shortcut);
         observe::trace(skb, packet, verdict, Reason(0));
         return Break(verdict);
     }

@@ -11,6 +11,7 @@ use shunt_common::{
     checksum::Sum,
     flow::Tuple,
     report::Reason,
+    service::RangeKey,
     tcp::TcpFlags,
     time::{self, Ticks},
     wire::{ICMP_LEN, Proto, TCP_LEN, V6_MIN_MTU, icmp, ip_header_len},
@@ -20,13 +21,14 @@ use super::{
     frame::{Done, Frame, FrameMut, Refused},
     headers::{Flags, Packet},
     hook::Hook,
-    ipsec, link, nat,
+    link, nat,
     route::{self, Lookup},
     send,
     skb::{Route, Skb},
     stop::Stop,
     verdict::Verdict,
 };
+use crate::maps;
 
 /// For each CPU, as the kernel limits its own.
 const ERRORS_PER_SECOND: u32 = 1000;
@@ -53,11 +55,11 @@ pub fn packet(skb: Skb, packet: &Packet, hook: &Hook, stop: Stop, answer: &mut A
         return Verdict::DROP;
     }
     answer.tuple = packet.tuple.reversed();
-    if packet.is_ingress() && ipsec::protects_here(skb, hook, &answer.tuple) {
+    // The answer skips the stack, and so would leave in clear.
+    if maps::in_ranges(RangeKey::IPSEC, &answer.tuple.dst) {
         return Verdict::DROP;
     }
-    let is_reset =
-        is_tcp && !packet.has(Flags::FRAGMENT) && matches!(stop.reason(), Reason::NO_ENDPOINTS | Reason::BACKEND_GONE);
+    let is_reset = is_tcp && !packet.has(Flags::FRAGMENT) && stop.reason() == Reason::BACKEND_GONE;
     let made = if is_reset {
         reset(skb, packet, &answer.tuple)
     } else {

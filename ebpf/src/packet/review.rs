@@ -1,13 +1,9 @@
-//! Ends a flow that is over, whose backend is no longer fit for it, or that must now take another way.
+//! Ends a flow that is over, or whose backend or source address is no longer fit for it.
 
 use shunt_common::{
-    conntrack::Queue,
-    flow::{Action, FlowFlags, Tuple},
-    policy::packet as policy,
+    flow::{Action, FlowFlags, Path, Tuple},
     report::Reason,
-    routing::RoutingFlags,
     service::{BackendFlags, FrontendFlags},
-    time::Ticks,
 };
 
 use super::{
@@ -15,11 +11,7 @@ use super::{
     stop::{Staged, Stop},
     track::{Finding, Flow},
 };
-use crate::{
-    conntrack::table,
-    maps::{self, Maps},
-    select::Choice,
-};
+use crate::{conntrack::table, maps, select::Choice};
 
 /// What became of the packet's flow.
 #[repr(u8)]
@@ -31,35 +23,32 @@ pub enum Outcome {
     Absent,
     /// The next one must not have its source port.
     Contested,
-    /// It skipped the stack. The next one crosses it, with the same backend and source port.
-    Rerouted,
     /// Its backend has not answered. It goes on only if there is no better one.
     Unanswered,
 }
 
-#[inline(always)]
-pub fn flow(packet: &Packet, flow: &Flow, finding: Finding, choice: &mut Choice, now: Ticks) -> Staged<Outcome> {
-    if finding != Finding::Current || packet.has(Flags::ENCAPSULATED) {
-        let outcome = judge(packet, flow, finding, choice)?;
-        if outcome != Outcome::Kept {
-            return Ok(outcome);
-        }
+impl Outcome {
+    #[inline(always)]
+    pub fn from_word(word: u8) -> Self {
+        [Self::Kept, Self::Contested, Self::Unanswered]
+            .into_iter()
+            .find(|one| *one as u8 == word)
+            .unwrap_or(Self::Absent)
     }
-    let skips_stack = flow.rule.action == Action::ROUTE && !packet.has(Flags::RELATED);
-    if skips_stack && Maps::get().is_some_and(|maps| policy::must_cross_stack(&maps, &flow.rule)) {
-        dismantle(&packet.tuple, now);
-        return Ok(Outcome::Rerouted);
-    }
-    Ok(Outcome::Kept)
 }
 
 #[inline(always)]
-fn judge(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Choice) -> Staged<Outcome> {
+pub fn flow(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Choice) -> Staged<Outcome> {
     let (rule, is_stalled) = (&flow.rule, finding == Finding::NeedsPresent);
     match finding {
         Finding::Foreign => return Err(Stop::PASS),
         Finding::Forged => return Err(Stop::drop(Reason::FORGED_SOURCE)),
         _ => {}
+    }
+    let is_masqueraded =
+        matches!(rule.path, Path::SNAT | Path::DIRECT) && !rule.is_reply() && rule.to.src != packet.tuple.src;
+    if is_masqueraded && !maps::is_own_address(&rule.to.src) {
+        finding = Finding::Over;
     }
     if packet.has(Flags::ENCAPSULATED) {
         // An encapsulated packet is only ever a client's, and is never sent on to a third node.
@@ -85,7 +74,9 @@ fn judge(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Choice
     if !wanted.is_empty() && is_backend_fit(&packet.tuple, flow, wanted, choice) {
         let may_move = finding == Finding::Unanswered
             && choice.frontend.has(FrontendFlags::FAILOVER)
-            && !packet.has(Flags::ENCAPSULATED);
+            && !packet.has(Flags::ENCAPSULATED)
+            // Two backends would get its data.
+            && packet.segment.payload == 0;
         return Ok(if may_move { Outcome::Unanswered } else { Outcome::Kept });
     }
     table::remove(&packet.tuple);
@@ -103,22 +94,4 @@ fn is_backend_fit(tuple: &Tuple, flow: &Flow, wanted: BackendFlags, choice: &mut
         // A connection that is merely slow may outlive its Service's hold on the address.
         && (choice.frontend.id == flow.service || wanted == Choice::PRESENT)
         && choice.read_member(&flow.rule.backend()).intersects(wanted)
-}
-
-/// Frees the key for the rerouted flow. Unless netfilter is to masquerade that, the reply's entry serves until the new
-/// SNAT stage takes its place; if that never happens, its ticket removes it.
-#[inline(never)]
-fn dismantle(key: &Tuple, now: Ticks) {
-    let Some(original) = table::find(key) else { return };
-    let reply_key = original.rule.to.reversed();
-    if let Some(reply) = table::find(&reply_key).filter(|reply| reply.rule.points_to(key)) {
-        reply.rule.flags |= FlowFlags::ORPHAN;
-        let is_wanted = !maps::routing().flags.contains(RoutingFlags::NETFILTER_SNAT);
-        if !(is_wanted && table::enqueue(&reply_key, reply, Queue::RECENT, now)) {
-            table::delete(&reply_key);
-        }
-    }
-    if table::retire(original) {
-        table::delete(key);
-    }
 }

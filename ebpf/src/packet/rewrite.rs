@@ -2,6 +2,7 @@
 
 use shunt_common::{
     flow::{Action, Path, Rule, Tuple},
+    netfilter::Directive,
     tcp::TcpFlags,
     wire::Proto,
 };
@@ -26,6 +27,8 @@ pub fn packet<const INGRESS: bool>(
     if INGRESS && forwarding.action == Action::ENCAPSULATE {
         if forwarding.crosses_stack {
             encapsulate::address_for_stack(skb, packet, &mut forwarding.routed);
+        } else {
+            skb.set_directive(Directive::ENCAPSULATED);
         }
         return encapsulate(skb, packet, &forwarding.routed, rule);
     }

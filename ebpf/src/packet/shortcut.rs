@@ -4,11 +4,11 @@ use shunt_common::{
     checksum::Sum,
     conntrack::Entry,
     flow::{Action, FlowFlags, Rule},
+    netfilter::Directive,
     node::{Config, DeviceFlags},
-    routing::RoutingFlags,
     shortcut::{Exit, Shortcut},
     tcp::TcpFlags,
-    wire::{DsrHeader, Proto, ip_header_len},
+    wire::{DsrHeader, ip_header_len},
 };
 
 use super::{
@@ -38,10 +38,9 @@ pub fn fits(frame: impl Frame, ifindex: u32, packet: &Packet, shortcut: &Shortcu
     is_ordinary(packet)
         && !packet.segment.has(TcpFlags::SYN)
         && shortcut.ifindex == ifindex
-        && (!shortcut.redirects()
-            || shortcut.dscp == packet.ip.tos >> 2
-                && packet.ip.ttl > 1
-                && forward::wire_length(frame, packet) <= shortcut.mtu.into())
+        && shortcut.dscp == packet.ip.tos >> 2
+        && packet.ip.ttl > 1
+        && forward::wire_length(frame, packet) <= shortcut.mtu.into()
 }
 
 /// The frame's IP header is at `l3`.
@@ -53,16 +52,16 @@ pub fn rewrite<const V6: bool>(
     config: &Config,
     (rule, shortcut): (&Rule, &Shortcut),
 ) -> Done {
-    let hops = u32::from(packet.is_ingress() && shortcut.redirects());
+    let hops = u32::from(packet.is_ingress());
     let header = Header { l3, is_v6: V6, ttl_word: packet.ip.ttl_word, hops };
-    if packet.is_ingress() && rule.is_one_way() {
+    if packet.is_ingress() && rule.encapsulates() {
         let outer = encapsulate::outer_tuple(config, &packet.tuple, V6, rule);
         encapsulate::add_headers(frame, header, &packet.ip, &outer, rule)?;
     } else {
         let changes = [shortcut.address_change, shortcut.port_change];
         nat::translate_whole(frame, header, l3 + ip_header_len(V6), &rule.to, changes)?;
     }
-    if shortcut.redirects() { frame.write(0, &shortcut.macs) } else { Ok(()) }
+    frame.write(0, &shortcut.macs)
 }
 
 #[inline(never)]
@@ -73,10 +72,11 @@ pub fn take(skb: Skb, packet: &Packet, config: &Config, rule: &Rule, shortcut: &
     } else {
         rewrite::<false>(skb, l3, packet, config, way)
     };
+    if rule.encapsulates() {
+        skb.set_directive(Directive::ENCAPSULATED);
+    }
     match exit {
         _ if rewritten.is_err() => Verdict::DROP,
-        Exit::NEXT => Verdict::NEXT,
-        Exit::ACCEPT => Verdict::ACCEPT,
         Exit::PEER => skb.send_to_peer(ifindex),
         _ => skb.send_out_of(ifindex),
     }
@@ -90,17 +90,12 @@ pub struct Delivery<'a> {
     pub forwarding: &'a Forwarding,
 }
 
-/// Gives the entry a shortcut, unless the next packet could need more than a rewrite and the same exit.
+/// Follows a redirect. Gives the entry a shortcut, unless the next packet could need more than a rewrite and the same exit.
 #[inline(always)]
-pub fn remember(skb: Skb, config: &Config, delivery: &Delivery, verdict: Verdict, entry: &mut Entry) {
+pub fn remember(skb: Skb, delivery: &Delivery, entry: &mut Entry) {
     const MEETS_ANOTHER_HOOK: DeviceFlags = DeviceFlags::IPVLAN_PARENT.union(DeviceFlags::STACKED);
-    let (&Delivery { packet, hook, flow, .. }, routing) = (delivery, maps::routing());
-    let rule = &flow.rule;
-    let depends_on_more = routing.flags.intersects(RoutingFlags::IPSEC | RoutingFlags::NETFILTER_SNAT)
-        || routing.mark_mask != 0
-        || hook.is_at(MEETS_ANOTHER_HOOK)
-        || rule.has(FlowFlags::PORT_FLIPPED) && !rule.is_reply()
-        || rule.to.proto == Proto::UDP && rule.backend().port == config.dsr_port;
+    let &Delivery { packet, hook, flow: Flow { rule, .. }, .. } = delivery;
+    let depends_on_more = maps::routing().mark_mask != 0 || hook.is_at(MEETS_ANOTHER_HOOK);
     // Another CPU may have removed the flow, and given its memory to another.
     if depends_on_more || !is_ordinary(packet) || !entry.rule.points_to(&rule.to.reversed()) {
         return;
@@ -108,12 +103,7 @@ pub fn remember(skb: Skb, config: &Config, delivery: &Delivery, verdict: Verdict
     let shortcut = &mut entry.shortcut;
     shortcut.exit = Exit::NONE;
     kernel::barrier();
-    let exit = match verdict {
-        _ if delivery.forwarding.action != Action::PASS => redirection(skb, delivery, verdict, shortcut),
-        Verdict::NEXT => Exit::NEXT,
-        Verdict::ACCEPT => Exit::ACCEPT,
-        _ => Exit::NONE,
-    };
+    let exit = redirection(skb, delivery, shortcut);
     (shortcut.generation, shortcut.made_at, shortcut.ifindex) = (hook.generation, hook.now, skb.ifindex());
     shortcut.address_change = nat::address_change(packet, &rule.to.src, &rule.to.dst);
     shortcut.port_change = Sum::ZERO.change(packet.tuple.ports(), rule.to.ports()).fold32();
@@ -123,10 +113,10 @@ pub fn remember(skb: Skb, config: &Config, delivery: &Delivery, verdict: Verdict
 
 /// Fills in the next hop.
 #[inline(always)]
-fn redirection(skb: Skb, delivery: &Delivery, verdict: Verdict, shortcut: &mut Shortcut) -> Exit {
+fn redirection(skb: Skb, delivery: &Delivery, shortcut: &mut Shortcut) -> Exit {
     let &Delivery { packet, hook, flow, forwarding: Forwarding { action, route, .. } } = delivery;
     let (ifindex, macs) = match *action {
-        _ if verdict != Verdict::REDIRECT || packet.link_len == 0 => return Exit::NONE,
+        _ if packet.link_len == 0 => return Exit::NONE,
         Action::ROUTE | Action::ENCAPSULATE => (route.ifindex, route.macs()),
         Action::RETURN => (flow.rule.ifindex, Some(flow.macs)),
         _ => return Exit::NONE,

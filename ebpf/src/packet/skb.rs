@@ -17,6 +17,8 @@ use aya_ebpf::{
 use bytemuck::Pod;
 use shunt_common::{
     Port,
+    health::Connection,
+    netfilter::Directive,
     wire::{DsrHeader, Proto},
 };
 
@@ -24,38 +26,37 @@ use super::{
     frame::{Done, Frame, FrameMut, Refused},
     verdict::Verdict,
 };
-use crate::{kernel, maps::CONFIG};
+use crate::{
+    kernel,
+    maps::{CONFIG, CONNECTIONS},
+};
 
 pub const PACKET_HOST: u32 = 0;
 pub const PACKET_OTHERHOST: u32 = 3;
 
-/// What these programs tell themselves about a packet that they will see again, at another hook.
+/// What these programs tell themselves about a packet that they redirect to another hook. It is kept in `tc_index`,
+/// which another program's verdict overwrites, so it cannot cross the stack.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Tag(u16);
 
 impl Tag {
     /// It has been translated: let it pass.
     pub const DONE: Self = Self(0);
-    /// Give it the priority that shunt's nftables rule looks for. Arriving at a device resets a priority.
-    pub const DNAT: Self = Self(1);
     /// Make it arrive at the device that it is about to leave by.
     pub const REFLECT: Self = Self(2);
-    /// It is encapsulated for DSR, and has the client's address in place of this node's until it leaves the stack.
-    pub const ENCAPSULATED: Self = Self(4);
+    /// Layout 2's ingress program gives this in place of [`Directive::TUNNEL`], until an upgrade has replaced it.
+    pub const TUNNEL: Self = Self(4);
     /// Hand it to the node, by loopback.
     pub const LOOPBACK: Self = Self(8);
-    /// Not a sum of the others: it is a copy, to be made into the early fragment that its mark names.
+    /// It is a copy, to be made into the early fragment that its mark names.
     pub const REPLAY: Self = Self(12);
+    /// Netfilter has admitted its DSR flow.
+    pub const ADMITTED: Self = Self(13);
     const ALL: u16 = 15;
 
     #[inline(always)]
     pub fn has(self, other: Self) -> bool {
         self.0 & other.0 != 0
-    }
-
-    #[inline(always)]
-    pub fn with(self, other: Self) -> Self {
-        Self(self.0 | other.0)
     }
 }
 
@@ -193,8 +194,8 @@ impl FrameMut for Skb {
 }
 
 impl Skb {
-    fields!(pub ifindex, pub ingress_ifindex, pub pkt_type, pub priority, pub mark);
-    fields!(pub tc_index, protocol, vlan_present, vlan_tci);
+    fields!(pub ifindex, pub ingress_ifindex, pub pkt_type, pub mark);
+    fields!(pub tc_index, pub priority, protocol, vlan_present, vlan_tci);
 
     #[inline(always)]
     pub fn new(ctx: TcContext) -> Self {
@@ -221,27 +222,39 @@ impl Skb {
         self.vlan_present() != 0 && self.vlan_tci() & 0xfff != 0
     }
 
-    /// Zero if no socket of this machine sent it.
+    /// What the connect hook has stored in the socket that sent it. A packet keeps its socket across a veth.
     #[inline(always)]
-    pub fn socket_cookie(self) -> u64 {
-        call!(bpf_get_socket_cookie(self.0.cast()))
+    pub fn connection(self) -> Option<&'static Connection> {
+        // SAFETY: the context is valid while the program runs.
+        let socket = unsafe { read_volatile(&raw const (*self.0).__bindgen_anon_2.sk) };
+        if socket.is_null() {
+            return None;
+        }
+        let storage = call!(bpf_sk_storage_get(from_ref(&CONNECTIONS).cast_mut().cast(), socket.cast(), null_mut(), 0));
+        // SAFETY: the storage lives as long as the socket, and has the map's type.
+        unsafe { storage.cast::<Connection>().as_ref() }
     }
 
     #[inline(always)]
-    pub fn set_priority(self, priority: u32) {
+    pub fn directive(self) -> Directive {
+        Directive(self.priority())
+    }
+
+    #[inline(always)]
+    pub fn set_directive(self, Directive(priority): Directive) {
         // SAFETY: the context is valid while the program runs, and TC programs may write this field.
         unsafe { write_volatile(&raw mut (*self.0).priority, priority) }
     }
 
     #[inline(always)]
     pub fn set_mark(self, mark: u32) {
-        // SAFETY: as in `set_priority`.
+        // SAFETY: as in `set_directive`.
         unsafe { write_volatile(&raw mut (*self.0).mark, mark) }
     }
 
     #[inline(always)]
     pub fn set_tc_index(self, index: u16) {
-        // SAFETY: as in `set_priority`.
+        // SAFETY: as in `set_directive`.
         unsafe { write_volatile(&raw mut (*self.0).tc_index, index.into()) }
     }
 

@@ -5,12 +5,17 @@
 //! kernel without BTF the agent makes them static, and knows them by their parameter `context`.
 
 use aya_ebpf::bindings::__sk_buff;
-use shunt_common::{conntrack::Entry, report::Reason};
+use shunt_common::{
+    conntrack::Entry, flow::Action, netfilter::Directive, policy::packet::Carrier, report::Reason, service::Algorithm,
+    wire::Proto,
+};
 
 use super::{
-    admit, decapsulate, forward, fragments,
-    headers::Flags,
-    neighbour, observe, parse, reject,
+    admit,
+    choose::{self, Chosen},
+    decapsulate, delegate, forward, fragments,
+    headers::{Flags, Packet},
+    leave, neighbour, observe, parse, reject, released,
     review::{self, Outcome},
     rewrite, send,
     shortcut::{self, Delivery},
@@ -20,7 +25,11 @@ use super::{
     values::Values,
     verdict::Verdict,
 };
-use crate::{conntrack::table, kernel, maps::CONFIG};
+use crate::{
+    conntrack::{open::FirstPort, table},
+    kernel,
+    maps::{CONFIG, RECENT, Table},
+};
 
 macro_rules! global {
     ($(fn $name:ident($skb:ident, $values:pat_param $(, $argument:ident: $kind:ty)*) $body:block)*) => {
@@ -36,54 +45,86 @@ macro_rules! global {
 
 global! {
     fn shunt_read(skb, values) {
-        Stop::encode(read_all(skb, values))
-    }
-
-    fn shunt_follow(skb, Values { packet, hook, event, .. }, entry: *mut Entry) {
-        // SAFETY: it is null or a reference.
-        let found = unsafe { entry.as_mut() };
-        found.map_or(Finding::Foreign, |entry| track::follow(skb, packet, hook.now, entry, event)) as u32
-    }
-
-    fn shunt_introduce(skb, Values { packet, event, .. }) {
-        observe::socket_address(skb, packet, event);
-        0
+        done(read_all(skb, values))
     }
 
     fn shunt_neighbour(skb, Values { exchange, .. }, is_ingress: u32) {
         neighbour::respond(skb, is_ingress != 0, exchange).0.cast_unsigned()
     }
 
-    fn shunt_review(_skb, Values { packet, hook, flow, admission, .. }, finding: u32) {
-        let outcome = review::flow(packet, flow, Finding::from_word(finding), &mut admission.choice, hook.now);
-        Stop::encode(outcome.map(|outcome| admission.previous = outcome))
+    fn shunt_ask_again(skb, Values { packet, hook, flow, selection, .. }) {
+        delegate::ask_again(skb, packet, flow, hook.now, &mut selection.recent).into()
     }
 
-    fn shunt_plan_in(skb, Values { packet, hook, flow, admission, .. }) {
-        Stop::encode(admit::plan::<true>(skb, packet, hook, admission, flow))
+    fn shunt_take_back(skb, Values { packet, probe, .. }) {
+        leave::take_back(skb, packet, probe).0.cast_unsigned()
     }
 
-    fn shunt_plan_out(skb, Values { packet, hook, flow, admission, .. }) {
-        Stop::encode(admit::plan::<false>(skb, packet, hook, admission, flow))
+    fn shunt_follow(skb, Values { packet, hook, way_back, event, .. }, entry: *mut Entry) {
+        // SAFETY: it is null or a reference.
+        let found = unsafe { entry.as_mut() };
+        found.map_or(Finding::Foreign, |entry| track::follow(skb, packet, hook.now, entry, (way_back, event))) as u32
     }
 
-    fn shunt_open(skb, Values { packet, hook, flow, admission, event, .. }) {
-        let is_new = admit::open(skb, packet, hook, admission, flow);
-        Stop::encode(is_new.map(|is_new| if is_new { observe::new_flow(skb, packet, &flow.rule, flow.service, event) }))
+    fn shunt_review(_skb, Values { packet, flow, selection, .. }, finding: u32) {
+        let outcome = review::flow(packet, flow, Finding::from_word(finding), &mut selection.choice);
+        Stop::encode(outcome.map(|outcome| outcome as u8))
+    }
+
+    fn shunt_choose(skb, Values { packet, hook, selection, event, .. }) {
+        Stop::encode(choose::backend(skb, packet, hook, selection, event).map(|chosen| chosen as u8))
+    }
+
+    fn shunt_choose_again(skb, Values { packet, hook, flow, selection, .. }) {
+        choose::better_backend(skb, packet, hook, selection, flow).into()
+    }
+
+    fn shunt_way(skb, Values { packet, hook, selection, .. }, chosen: u32) {
+        done(choose::way(skb, packet, hook, selection, Chosen::from_word(chosen as u8)))
+    }
+
+    fn shunt_delegate(skb, values, chosen: u32) {
+        done(hand_to_netfilter(skb, values, Chosen::from_word(chosen as u8)))
+    }
+
+    fn shunt_unwrap(skb, Values { packet, .. }) {
+        done(unwrap(skb, packet))
+    }
+
+    fn shunt_draft(skb, Values { packet, selection, draft, .. }) {
+        admit::begin(skb, packet, draft);
+        admit::aim(packet, selection, draft);
+        0
+    }
+
+    fn shunt_leave(skb, Values { packet, hook, probe, draft, clamp, event, .. }) {
+        if let Some(config) = CONFIG.get(0) {
+            leave::note_kernels_flow(skb, packet, config, hook.now, probe);
+        }
+        let heard = leave::hear_answer(skb, packet, hook.now, clamp, event);
+        done(heard.and_then(|()| leave::draft_snat(skb, packet, hook, probe, draft)))
+    }
+
+    fn shunt_open(skb, Values { packet, hook, flow, draft, event, .. }, moves: u32) {
+        let is_new = admit::open(skb, packet, hook.now, draft, flow, moves as u16);
+        if is_new == Ok(true) && flow.rule.path.is_to_frontend() && flow.rule.action != Action::COUNT {
+            observe::new_flow(skb, packet, &table::backend_of(&draft.original), flow.rule.path, event);
+        }
+        done(is_new.map(drop))
     }
 
     fn shunt_rewrite_in(skb, values) {
-        Stop::encode(prepare::<true>(skb, values))
+        done(prepare::<true>(skb, values))
     }
 
     fn shunt_rewrite_out(skb, values) {
-        Stop::encode(prepare::<false>(skb, values))
+        done(prepare::<false>(skb, values))
     }
 
-    fn shunt_remember(skb, Values { packet, hook, flow, forwarding, .. }, entry: *mut Entry, verdict: i32) {
+    fn shunt_remember(skb, Values { packet, hook, flow, forwarding, .. }, entry: *mut Entry) {
         // SAFETY: it is null or a reference.
-        if let Some((entry, config)) = unsafe { entry.as_mut() }.zip(CONFIG.get(0)) {
-            shortcut::remember(skb, config, &Delivery { packet, hook, flow, forwarding }, Verdict(verdict), entry);
+        if let Some(entry) = unsafe { entry.as_mut() } {
+            shortcut::remember(skb, &Delivery { packet, hook, flow, forwarding }, entry);
         }
         0
     }
@@ -96,10 +137,16 @@ global! {
     }
 }
 
+#[inline(always)]
+fn done(outcome: Staged) -> u32 {
+    Stop::encode(outcome.map(|()| 0))
+}
+
 /// Makes the `Packet` describe what conntrack goes by: the inner packet, with its datagram's ports.
 #[inline(always)]
 pub fn read(skb: Skb) -> Result<(), Verdict> {
-    Stop::decode(shunt_read(skb.raw())).map_err(|stop| if stop.is_drop() { Verdict::DROP } else { Verdict::NEXT })
+    let outcome = Stop::decode(shunt_read(skb.raw()));
+    outcome.map(drop).map_err(|stop| if stop.is_drop() { Verdict::DROP } else { Verdict::NEXT })
 }
 
 #[inline(always)]
@@ -108,8 +155,8 @@ fn read_all(skb: Skb, Values { packet, event, .. }: &mut Values) -> Staged {
         if !packet.has(Flags::PLAIN) {
             parse::headers(skb, packet)?;
         }
-        if packet.is_ingress() && CONFIG.get(0).is_some_and(|config| packet.is_for(config.dsr_port)) {
-            decapsulate::inspect(skb, packet)?;
+        if CONFIG.get(0).is_some_and(|config| packet.is_for(config.dsr_port)) {
+            if packet.is_ingress() { decapsulate::inspect(skb, packet) } else { leave::screen_tunnel(skb, packet) }?;
         }
         if packet.has(Flags::FRAGMENT) { fragments::complete(skb, packet) } else { Ok(()) }
     };
@@ -128,10 +175,15 @@ pub fn follow(skb: Skb, entry: &mut Entry) -> Finding {
     Finding::from_word(shunt_follow(skb.raw(), entry))
 }
 
-/// Tells a monitor the address of the socket that sent the packet, if it is waiting for that.
+/// Returns whether the packet has gone to netfilter.
 #[inline(always)]
-pub fn introduce(skb: Skb) {
-    shunt_introduce(skb.raw());
+pub fn ask_again(skb: Skb) -> bool {
+    shunt_ask_again(skb.raw()) != 0
+}
+
+#[inline(always)]
+pub fn take_back(skb: Skb) -> Verdict {
+    Verdict(shunt_take_back(skb.raw()).cast_signed())
 }
 
 /// For ARP and neighbour discovery.
@@ -142,60 +194,184 @@ pub fn respond<const INGRESS: bool>(skb: Skb) -> Verdict {
 
 /// `finding` is what the packet showed of its flow, if it has an `entry`. A frame of its own would overflow the stack.
 #[inline(always)]
-pub fn serve<const INGRESS: bool>(skb: Skb, entry: Option<&mut Entry>, finding: Finding) -> Verdict {
+pub fn arrive(skb: Skb, entry: Option<&mut Entry>, finding: Finding) -> Verdict {
     let Some(values) = Values::get() else { return Verdict::NEXT };
     if !values.hook.read_device(skb) && entry.is_none() {
         return Verdict::NEXT;
     }
-    match deliver::<INGRESS>(skb, values, finding) {
-        Ok(verdict) => {
-            let is_kept = values.admission.previous == Outcome::Kept;
-            if let Some(entry) = if is_kept { entry } else { table::find(&values.packet.tuple) } {
-                shunt_remember(skb.raw(), entry, verdict.0);
-            }
-            observe::trace(skb, &values.packet, verdict, Reason(0));
-            verdict
+    let outcome = review(skb, values, finding).and_then(|previous| find_carrier(skb, values, previous));
+    finish::<true>(skb, values, entry, outcome)
+}
+
+#[inline(always)]
+pub fn leave(skb: Skb, entry: Option<&mut Entry>, finding: Finding) -> Verdict {
+    let Some(values) = Values::get() else { return Verdict::NEXT };
+    values.hook.read_device(skb);
+    let outcome = review(skb, values, finding).and_then(|previous| {
+        if matches!(previous, Outcome::Kept | Outcome::Unanswered) {
+            return Ok(true);
         }
-        Err(Stop::PASS) => Verdict::NEXT,
-        Err(stop) => Verdict(shunt_give_up(skb.raw(), stop.into_word()).cast_signed()),
+        Stop::decode(shunt_leave(skb.raw()))?;
+        Stop::decode(shunt_open(skb.raw(), 0)).map(|_| false)
+    });
+    finish::<false>(skb, values, entry, outcome)
+}
+
+#[inline(always)]
+fn review(skb: Skb, values: &mut Values, finding: Finding) -> Staged<Outcome> {
+    values.selection.choice.frontend.id = 0;
+    if finding == Finding::Absent {
+        return Ok(Outcome::Absent);
+    }
+    Stop::decode(shunt_review(skb.raw(), finding as u32)).map(Outcome::from_word)
+}
+
+/// Leaves in `values.flow` the flow by which shunt carries an arriving packet, and returns whether that is the one
+/// that it had. Stops with [`Stop::PASS`] if netfilter carries it.
+#[inline(always)]
+fn find_carrier(skb: Skb, values: &mut Values, previous: Outcome) -> Staged<bool> {
+    let context = skb.raw();
+    let (chosen, moves) = match previous {
+        Outcome::Kept if values.flow.rule.action != Action::COUNT => return Ok(true),
+        Outcome::Unanswered if shunt_choose_again(context) == 0 => return Ok(true),
+        Outcome::Unanswered => {
+            table::remove(&values.packet.tuple);
+            (Chosen::Now, values.flow.moves + 1)
+        }
+        _ => (choose_backend(skb, values)?, 0),
+    };
+    Stop::decode(shunt_way(context, chosen as u32))?;
+    let (packet, carrier) = (&values.packet, values.selection.way.carrier);
+    let is_delegated = match carrier {
+        Carrier::Netfilter => true,
+        Carrier::ShuntIfAdmitted => !packet.has(Flags::ADMITTED.or(Flags::RELATED)),
+        Carrier::Shunt => false,
+    };
+    if is_delegated {
+        Stop::decode(shunt_delegate(context, chosen as u32))?;
+        let compares_loads = values.selection.choice.frontend.algorithm == Algorithm::LEAST_CONNECTIONS;
+        if !(compares_loads && chosen == Chosen::Now && carrier == Carrier::Netfilter) {
+            return Err(Stop::PASS);
+        }
+    }
+    shunt_draft(context);
+    if packet.has(Flags::RELATED) {
+        // An ICMP error follows its flow's hash, but is no reason to remember the flow.
+        values.flow.rule = values.draft.original.rule;
+        return Ok(false);
+    }
+    if previous == Outcome::Contested {
+        values.draft.first_port = FirstPort::Random;
+    }
+    let opened = Stop::decode(shunt_open(context, moves.into()));
+    // A flow that could not be counted is served all the same.
+    if is_delegated { Err(Stop::PASS) } else { opened.map(|_| false) }
+}
+
+#[inline(always)]
+fn choose_backend(skb: Skb, Values { packet, .. }: &Values) -> Staged<Chosen> {
+    match Stop::decode(shunt_choose(skb.raw())) {
+        // A connection outlives its backend's place in the Service, and the kernel's conntrack knows it.
+        Err(stop) if stop.reason() == Reason::DSR_NO_SUCH_BACKEND && !packet.has(Flags::OPENS) => {
+            Stop::decode(shunt_unwrap(skb.raw()))?;
+            skb.set_directive(Directive::DROP);
+            Err(Stop::PASS)
+        }
+        chosen => chosen.map(Chosen::from_word),
     }
 }
 
 #[inline(always)]
-fn deliver<const INGRESS: bool>(skb: Skb, values: &mut Values, finding: Finding) -> Staged<Verdict> {
-    let context = skb.raw();
-    (values.admission.choice.frontend.id, values.admission.previous) = (0, Outcome::Absent);
-    if finding != Finding::Absent {
-        Stop::decode(shunt_review(context, finding as u32))?;
+fn hand_to_netfilter(skb: Skb, Values { packet, hook, selection, event, .. }: &mut Values, chosen: Chosen) -> Staged {
+    let is_decapsulated = packet.has(Flags::ENCAPSULATED);
+    if is_decapsulated {
+        unwrap(skb, packet)?;
     }
-    if values.admission.previous != Outcome::Kept {
-        Stop::decode(if INGRESS { shunt_plan_in(context) } else { shunt_plan_out(context) })?;
+    if packet.has(Flags::RELATED) {
+        return Ok(());
     }
-    // An unanswered flow is kept after all if the plan finds no better backend.
-    if values.admission.previous != Outcome::Kept {
-        Stop::decode(shunt_open(context))?;
+    // The entry node has chosen for a decapsulated flow, but it is new here too.
+    let arrives_first = is_decapsulated
+        && packet.has(Flags::OPENS)
+        && (packet.tuple.proto == Proto::TCP || RECENT.find(&packet.tuple).is_none());
+    delegate::flow(skb, packet, hook.now, selection, chosen)?;
+    if arrives_first || chosen == Chosen::Now && selection.way.carrier == Carrier::Netfilter {
+        observe::new_flow(skb, packet, selection.choice.member_key(), selection.way.path, event);
     }
-    Stop::decode(if INGRESS { shunt_rewrite_in(context) } else { shunt_rewrite_out(context) })?;
+    Ok(())
+}
+
+/// Sends in again the fragments that overtook this one, and takes any outer headers off.
+#[inline(always)]
+fn unwrap(skb: Skb, packet: &mut Packet) -> Staged {
+    if packet.has(Flags::OVERTAKEN) {
+        fragments::replay(skb, packet);
+    }
+    if packet.has(Flags::ENCAPSULATED) {
+        decapsulate::strip(skb, packet)?;
+    }
+    Ok(())
+}
+
+/// Sends the packet by `values.flow`. `outcome` says whether that is the flow of `entry`, or a new one.
+#[inline(always)]
+fn finish<const INGRESS: bool>(
+    skb: Skb,
+    values: &mut Values,
+    entry: Option<&mut Entry>,
+    outcome: Staged<bool>,
+) -> Verdict {
+    let delivered = outcome.and_then(|is_kept| {
+        let entry = entry.filter(|_| is_kept);
+        let Values { packet, flow, .. } = values;
+        if let Some(entry) = &entry
+            && flow.rule.action == Action::ROUTE
+            && !flow.rule.is_reply()
+        {
+            track::follow_router(skb, packet, entry);
+        }
+        let verdict = deliver::<INGRESS>(skb, values)?;
+        if verdict == Verdict::REDIRECT
+            && let Some(entry) = entry.or_else(|| table::find(&values.packet.tuple))
+        {
+            shunt_remember(skb.raw(), entry);
+        }
+        Ok(verdict)
+    });
+    match delivered {
+        Err(stop) if stop != Stop::PASS => Verdict(shunt_give_up(skb.raw(), stop.into_word()).cast_signed()),
+        _ => {
+            let verdict = delivered.unwrap_or(Verdict::NEXT);
+            observe::trace(skb, &values.packet, verdict, Reason(0));
+            verdict
+        }
+    }
+}
+
+#[inline(always)]
+fn deliver<const INGRESS: bool>(skb: Skb, values: &mut Values) -> Staged<Verdict> {
+    if INGRESS {
+        Stop::decode(shunt_unwrap(skb.raw()))?;
+    }
+    Stop::decode(if INGRESS { shunt_rewrite_in(skb.raw()) } else { shunt_rewrite_out(skb.raw()) })?;
     let Values { packet, hook, flow, forwarding, .. } = values;
-    send::packet::<INGRESS>(skb, packet, hook, flow, forwarding)
+    if matches!(forwarding.action, Action::ROUTE | Action::RETURN | Action::ENCAPSULATE) {
+        send::packet::<INGRESS>(skb, packet, flow, forwarding)
+    } else {
+        released::send::<INGRESS>(skb, packet, hook, flow, forwarding)
+    }
 }
 
 /// Finds where the packet goes, and rewrites it for that.
 #[inline(always)]
 fn prepare<const INGRESS: bool>(skb: Skb, Values { packet, hook, flow, forwarding, clamp, .. }: &mut Values) -> Staged {
-    if INGRESS && packet.has(Flags::OVERTAKEN) {
-        fragments::replay(skb, packet);
-    }
-    if INGRESS && packet.has(Flags::ENCAPSULATED) {
-        decapsulate::strip(skb, packet)?;
-    }
     forward::plan::<INGRESS>(skb, packet, hook, &flow.rule, forwarding)?;
     Ok(rewrite::packet::<INGRESS>(skb, packet, &flow.rule, forwarding, clamp)?)
 }
 
 #[inline(always)]
-fn give_up(skb: Skb, Values { packet, hook, admission, answer, event, .. }: &mut Values, stop: Stop) -> Verdict {
-    observe::not_served(skb, packet, admission.choice.frontend.id, stop.reason(), event);
+fn give_up(skb: Skb, Values { packet, hook, selection, answer, event, .. }: &mut Values, stop: Stop) -> Verdict {
+    observe::not_served(skb, packet, selection.choice.frontend.id, stop.reason(), event);
     if !stop.is_reject() {
         return if stop.is_drop() { Verdict::DROP } else { Verdict::NEXT };
     }

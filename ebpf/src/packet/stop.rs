@@ -53,15 +53,15 @@ impl Stop {
         self.0.get()
     }
 
-    /// Zero if the packet goes on.
+    /// Packs a stage's small result into one word. A stop's word is odd.
     #[inline(always)]
-    pub fn encode(outcome: Staged) -> u32 {
-        outcome.err().map_or(0, Self::into_word)
+    pub fn encode(outcome: Staged<u8>) -> u32 {
+        outcome.map_or_else(Self::into_word, |result| u32::from(result) << 1)
     }
 
     #[inline(always)]
-    pub fn decode(word: u32) -> Staged {
-        NonZeroU32::new(word).map_or(Ok(()), |word| Err(Self(word)))
+    pub fn decode(word: u32) -> Staged<u8> {
+        if word & 1 == 0 { Ok((word >> 1) as u8) } else { Err(Self(NonZeroU32::MIN | word)) }
     }
 
     #[inline(always)]

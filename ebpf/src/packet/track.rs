@@ -2,12 +2,12 @@
 
 use shunt_common::{
     conntrack::{Entry, Queue},
-    flow::{FlowFlags, Path, Rule},
+    flow::{FlowFlags, Path, Rule, Tuple},
     health::Handshake,
-    node::Config,
+    node::{Config, DeviceFlags},
     report::Event,
     service::PortId,
-    shortcut::Exit,
+    shortcut::{Exit, Shortcut},
     tcp::{Direction, DirectionFlags, TcpFlags},
     time::Ticks,
     wire::Proto,
@@ -17,16 +17,24 @@ use super::{
     handshake,
     headers::{Flags, Packet},
     hook, link,
-    skb::Skb,
+    route::{self, Lookup},
+    skb::{Route, Skb},
 };
-use crate::{conntrack::table, maps::CONFIG};
+use crate::{
+    conntrack::table,
+    kernel,
+    maps::{self, CONFIG, DEVICES},
+};
 
 /// What the later stages need of the packet's entry. They get a copy, since another CPU may remove the entry.
 #[repr(C)]
 pub struct Flow {
     pub rule: Rule,
     pub service: PortId,
+    pub shortcut: Shortcut,
     pub macs: [u16; 6],
+    /// For UDP with DSR.
+    pub admitted_at: Ticks,
     /// How many backends the connection has left behind.
     pub moves: u16,
 }
@@ -48,7 +56,7 @@ pub enum Finding {
     Contested,
     /// The packet is not the flow's after all.
     Foreign,
-    /// A pod sent it, with the addresses and ports of a flow from outside.
+    /// It has the flow's addresses and ports, but comes from where neither end is.
     Forged,
     /// It has no flow.
     Absent,
@@ -64,29 +72,64 @@ impl Finding {
 }
 
 impl Flow {
+    /// Returns whether the copy is of the flow at `key`: another CPU may have removed that, and the kernel reused its
+    /// memory. A shortcut that was changed meanwhile is left out.
     #[inline(always)]
-    pub fn copy_from(&mut self, entry: &Entry) {
-        (self.rule, self.service, self.macs) = (entry.rule, entry.service, entry.macs);
-        self.moves = entry.watch.moves;
+    pub fn copy_from(&mut self, key: &Tuple, entry: &Entry) -> bool {
+        let (exit, made_at) = (entry.shortcut.exit, entry.shortcut.made_at);
+        kernel::barrier();
+        self.shortcut = entry.shortcut;
+        kernel::barrier();
+        let is_whole = (exit, made_at) == (entry.shortcut.exit, entry.shortcut.made_at);
+        self.shortcut.exit = if is_whole { exit } else { Exit::NONE };
+        (self.service, self.macs, self.moves) = (entry.service, entry.macs, entry.watch.moves);
+        self.admitted_at = entry.direction.advanced_at;
+        kernel::barrier();
+        self.rule = entry.rule;
+        let seal = maps::tag_after_copy(&entry.seal);
+        seal == self.rule.seal(key) || seal == 0
     }
+}
+
+/// A route, and the tuple that it is for.
+#[repr(C)]
+pub struct WayBack {
+    tuple: Tuple,
+    route: Route,
 }
 
 /// For a packet that [`follow_quietly`] has turned down.
 #[inline(always)]
-pub fn follow(skb: Skb, packet: &Packet, now: Ticks, entry: &mut Entry, event: &mut Event) -> Finding {
+pub fn follow(
+    skb: Skb,
+    packet: &Packet,
+    now: Ticks,
+    entry: &mut Entry,
+    (way_back, event): (&mut WayBack, &mut Event),
+) -> Finding {
     let Some(config) = CONFIG.get(0) else { return Finding::Foreign };
-    if packet.has(Flags::RELATED) {
+    if packet.has(Flags::ICMP_ERROR) {
         if packet.has(Flags::UNREACHABLE) && entry.rule.is_reply() {
             record_refusal(packet, entry, now, event);
         }
         return Finding::Current;
     }
+    if has_moved(skb.ifindex(), entry) && packet.is_ingress() && is_forged(skb, packet, entry, way_back) {
+        return Finding::Forged;
+    }
+    if packet.has(Flags::LATER_FRAGMENT) {
+        return Finding::Current;
+    }
+    if entry.rule.is_reply() && entry.shortcut.ifindex != skb.ifindex() {
+        entry.shortcut.exit = Exit::NONE;
+        kernel::barrier();
+        entry.shortcut.ifindex = skb.ifindex();
+    }
+    if packet.has(Flags::ADMITTED) && packet.tuple.proto == Proto::UDP {
+        entry.direction.advanced_at = now;
+    }
     if !is_routine(skb.ifindex(), packet, entry, now) {
-        let is_forged = has_moved(skb.ifindex(), entry)
-            && packet.is_ingress()
-            && hook::is_pod_side(skb.ifindex())
-            && !hook::is_pod_side(entry.rule.ifindex);
-        let finding = if is_forged { Finding::Forged } else { record(skb, packet, entry, now, event) };
+        let finding = record(skb, packet, entry, now, event);
         if matches!(finding, Finding::Current | Finding::Unanswered) {
             entry.direction.seen_at = now;
         }
@@ -101,10 +144,35 @@ pub fn follow(skb: Skb, packet: &Packet, now: Ticks, entry: &mut Entry, event: &
     finding
 }
 
+/// For a packet that has come by another device than the last one of its direction.
+///
+/// An outside client never moves to a pod's device. A reply counts by the device that leads to its backend, or by
+/// another uplink, as with equal-cost routes.
+#[inline(never)]
+fn is_forged(skb: Skb, packet: &Packet, entry: &Entry, way_back: &mut WayBack) -> bool {
+    let Some(device) = maps::find(&DEVICES, &skb.ifindex()) else { return true };
+    let is_at_pod = device.flags.contains(DeviceFlags::POD_SIDE);
+    if !entry.rule.is_reply() {
+        return is_at_pod && !hook::is_pod_side(entry.rule.ifindex);
+    }
+    let is_for_pod = entry.rule.has(FlowFlags::DIRECT);
+    if !is_for_pod && entry.rule.path != Path::SNAT {
+        // It crosses the stack, which has its own checks.
+        return false;
+    }
+    // `ip rule` sees a request before it is masqueraded.
+    let (client, Tuple { proto, side, .. }) = (entry.rule.to.destination(), packet.tuple);
+    way_back.tuple = Tuple::new(client, packet.tuple.source(), proto, side);
+    let is_routed = route::look_up(skb, &way_back.tuple, 0, 1, &mut way_back.route) == Lookup::Found;
+    let (exit, is_at_tunnel) = (way_back.route.ifindex, device.flags.contains(DeviceFlags::TUNNEL));
+    let is_other_uplink = !is_for_pod && !is_at_pod && hook::device_has(exit, DeviceFlags::TUNNEL) == is_at_tunnel;
+    !(is_routed && (exit == device.routed_as || is_other_uplink))
+}
+
 /// Records a packet that neither changes its flow's state nor calls for a review. Returns whether it was one.
 #[inline(always)]
 pub fn follow_quietly(ifindex: u32, packet: &Packet, config: &Config, now: Ticks, entry: &mut Entry) -> bool {
-    !packet.has(Flags::RELATED) && is_routine(ifindex, packet, entry, now) && {
+    !packet.has(Flags::RELATED.or(Flags::ADMITTED)) && is_routine(ifindex, packet, entry, now) && {
         record_routine(packet, entry, now);
         backend_check(packet, entry, config, now) == Finding::Current
     }
@@ -133,10 +201,10 @@ fn is_routine(ifindex: u32, packet: &Packet, entry: &Entry, now: Ticks) -> bool 
         }
 }
 
-/// The client's packets now come by another device, so replies must leave by that one.
+/// The packet has come by another device than the last one of its direction.
 #[inline(always)]
 fn has_moved(ifindex: u32, entry: &Entry) -> bool {
-    !entry.rule.is_reply() && entry.rule.ifindex != ifindex
+    ifindex != if entry.rule.is_reply() { entry.shortcut.ifindex } else { entry.rule.ifindex }
 }
 
 #[inline(never)]
@@ -147,7 +215,7 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut 
     let Some(partner) = table::partner(&packet.tuple, entry) else {
         return if entry.rule.is_reply() {
             Finding::Current
-        } else if !entry.rule.has(FlowFlags::CONTESTED) || entry.has_expired(&entry.direction, now) {
+        } else if !entry.rule.has(FlowFlags::CONTESTED) || table::has_expired(entry, &entry.direction, now) {
             Finding::Over
         } else if packet.has(Flags::OPENS) {
             Finding::Contested
@@ -157,13 +225,14 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut 
     };
     let (is_reply, is_tcp, segment) = (entry.rule.is_reply(), packet.tuple.proto == Proto::TCP, &packet.segment);
     let starts_again = packet.has(Flags::OPENS) && !is_reply && entry.direction.is_closed(&partner.direction);
-    if starts_again || entry.has_expired(&partner.direction, now) {
+    if starts_again || table::has_expired(entry, &partner.direction, now) {
         return Finding::Over;
     }
     if is_reply && is_tcp && answers_another_connection(packet, entry) {
         return give_back(packet, partner);
     }
-    if has_moved(skb.ifindex(), entry) {
+    // Replies must leave by the device that the client's packets now come by.
+    if !is_reply && has_moved(skb.ifindex(), entry) {
         (entry.rule.ifindex, partner.rule.ifindex) = (skb.ifindex(), skb.ifindex());
         partner.macs = link::reply_macs(skb, packet.link_len);
         partner.shortcut.exit = Exit::NONE;
@@ -189,7 +258,7 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut 
 
 #[inline(always)]
 fn judge(packet: &Packet, original: &mut Entry, reply: &Entry, now: Ticks, event: &mut Event) -> Finding {
-    if !handshake::is_pending(original) {
+    if !handshake::is_pending(&original.watch) {
         return Finding::Current;
     }
     event.tuple = reply.rule.to.reversed();
@@ -213,7 +282,7 @@ fn record_refusal(packet: &Packet, reply: &Entry, now: Ticks, event: &mut Event)
 #[inline(always)]
 fn record_one_way(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut Event) -> Finding {
     let own = entry.direction;
-    if packet.has(Flags::OPENS) && own.is_closed(&own) || entry.has_expired(&own, now) {
+    if packet.has(Flags::OPENS) && own.is_closed(&own) || table::has_expired(entry, &own, now) {
         return Finding::Over;
     }
     entry.rule.ifindex = skb.ifindex();
@@ -223,7 +292,7 @@ fn record_one_way(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, even
     }
     entry.direction.flags.set(DirectionFlags::CONFIRMED, confirms);
     let (own, mut finding) = (entry.direction, Finding::Current);
-    if handshake::is_pending(entry) {
+    if handshake::is_pending(&entry.watch) {
         event.tuple = packet.tuple;
         finding = conclude(handshake::seen(packet, entry, &own), entry, now, event);
     }
@@ -281,5 +350,13 @@ fn backend_check(packet: &Packet, entry: &Entry, config: &Config, now: Ticks) ->
         Finding::NeedsPresent
     } else {
         Finding::Current
+    }
+}
+
+/// Replies that have no route go to the MAC that the client's packets come from, which changes with its router.
+#[inline(never)]
+pub fn follow_router(skb: Skb, packet: &Packet, entry: &Entry) {
+    if let Some(reply) = table::partner(&packet.tuple, entry) {
+        reply.macs = link::reply_macs(skb, packet.link_len);
     }
 }

@@ -1,20 +1,30 @@
 //! What the stages hand on. The stack is too small for it, and the verifier does not follow a map's values.
 
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
-use shunt_common::report::Event;
+use shunt_common::{flow::Tuple, report::Event};
 
 use super::{
-    admit::Admission, forward::Forwarding, headers::Packet, hook::Hook, mss, neighbour::Exchange, reject::Answer,
-    track::Flow,
+    choose::Selection,
+    forward::Forwarding,
+    headers::Packet,
+    hook::Hook,
+    mss,
+    neighbour::Exchange,
+    reject::Answer,
+    track::{Flow, WayBack},
 };
-use crate::maps::Table;
+use crate::{conntrack::open::Draft, maps::Table};
 
 #[repr(C)]
 pub struct Values {
     pub packet: Packet,
     pub hook: Hook,
     pub flow: Flow,
-    pub admission: Admission,
+    pub way_back: WayBack,
+    pub selection: Selection,
+    /// A tuple to ask a map about.
+    pub probe: Tuple,
+    pub draft: Draft,
     pub forwarding: Forwarding,
     pub clamp: mss::Clamp,
     pub answer: Answer,

@@ -8,8 +8,9 @@ use aya_ebpf::{
         xdp_action::{XDP_DROP, XDP_PASS, XDP_TX},
         xdp_md,
     },
+    btf_maps::PerCpuArray,
     helpers::generated as helpers,
-    macros::xdp,
+    macros::{btf_map, xdp},
     programs::XdpContext,
 };
 use bytemuck::Pod;
@@ -21,15 +22,20 @@ use shunt_common::{
 };
 
 use super::{
+    delegate,
     frame::{Done, Frame, FrameMut, Refused},
     headers::Packet,
-    hook, nat, parse, shortcut, track,
+    hook, nat, parse, shortcut,
+    track::{self, Flow},
 };
 use crate::{
     conntrack::{filter, table},
-    maps::{self, CONFIG},
+    maps::{self, CONFIG, Table},
     report,
 };
+
+#[btf_map(name = "xdp_flow")]
+static FLOW: PerCpuArray<Flow, 1> = PerCpuArray::new();
 
 /// It takes frames in several buffers only so that it can be attached where the MTU is large: they go on to TC.
 #[xdp(frags)]
@@ -50,19 +56,21 @@ fn forward<const V6: bool>(frame: Xdp) -> Option<u32> {
         return None;
     }
     // With a copy for a key, the rest of the packet can stay in registers.
-    let (entry, config) = (table::find(&{ packet.tuple })?, CONFIG.get(0)?);
+    let (entry, config, flow) = (table::find(&{ packet.tuple })?, CONFIG.get(0)?, FLOW.find(&0)?);
     let (now, ifindex) = (maps::now_by(config), frame.ifindex());
-    let is_ours = entry.shortcut.exit == Exit::XDP_DEVICE
-        && entry.shortcut.is_current(hook::generation(), now)
-        && shortcut::fits(frame, ifindex, packet, &entry.shortcut)
+    let is_ours = flow.copy_from(&packet.tuple, entry)
+        && flow.shortcut.exit == Exit::XDP_DEVICE
+        && flow.shortcut.is_current(hook::generation(), now)
+        && shortcut::fits(frame, ifindex, packet, &flow.shortcut)
+        && !delegate::must_ask_again(packet, flow, now)
         && !may_be_unfinished::<V6>(frame, packet)
         && track::follow_quietly(ifindex, packet, config, now, entry);
     if !is_ours {
         return None;
     }
     report::counters()?.xdp_packets += 1;
-    let exit = entry.shortcut.exit_ifindex;
-    Some(match shortcut::rewrite::<V6>(frame, ETHERNET_LEN, packet, config, (&entry.rule, &entry.shortcut)) {
+    let exit = flow.shortcut.exit_ifindex;
+    Some(match shortcut::rewrite::<V6>(frame, ETHERNET_LEN, packet, config, (&flow.rule, &flow.shortcut)) {
         Err(Refused) => XDP_DROP,
         Ok(()) if exit == ifindex => XDP_TX,
         // SAFETY: it takes plain numbers.

@@ -1,10 +1,10 @@
 //! The system call that a socket hook interrupts, in terms that are the same for both families.
 
-use core::ptr::write_volatile;
+use core::{ffi::c_void, ptr::write_volatile};
 
 use aya_ebpf::{
     EbpfContext,
-    bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
+    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_ESTABLISHED, bpf_sock},
     helpers::generated as helpers,
     programs::SockAddrContext,
 };
@@ -25,6 +25,15 @@ use crate::maps::{CONFIG, CONNECTED, CONNECTIONS, DATAGRAMS};
 /// What a hook returns to let the call go on.
 pub const PROCEED: i32 = 1;
 const ECONNREFUSED: i32 = 111;
+
+/// `context` is that of a connect hook, or of the sockops program.
+#[inline(always)]
+pub fn set_priority(context: *mut c_void, mut priority: u32) {
+    const SOL_SOCKET: i32 = 1;
+    const SO_PRIORITY: i32 = 12;
+    // SAFETY: the context is the hook's, and the value comes with its size.
+    unsafe { helpers::bpf_setsockopt(context, SOL_SOCKET, SO_PRIORITY, (&raw mut priority).cast(), 4) };
+}
 
 pub struct Call<const V6: bool>(SockAddrContext);
 
@@ -83,6 +92,31 @@ impl<const V6: bool> Call<V6> {
     }
 
     #[inline(always)]
+    pub fn set_priority(&self, priority: u32) {
+        set_priority(self.0.as_ptr(), priority);
+    }
+
+    /// Something in the socket's own network namespace listens at this address.
+    #[inline(never)]
+    pub fn has_listener_at(&self, address: &AddrPort) -> bool {
+        let ([a, b, c, d], ports) = (address.addr.words(), u32::from(address.port.0) << 16);
+        let mut tuple = [0, 0, 0, 0, a, b, c, d, ports];
+        let (netns, at) = (i64::from(BPF_F_CURRENT_NETNS).cast_unsigned(), tuple.as_mut_ptr());
+        // SAFETY: the context is the hook's, each tuple comes with its size, and the socket is released.
+        unsafe {
+            let socket = if address.addr.is_v4() {
+                helpers::bpf_sk_lookup_tcp(self.0.as_ptr(), [0, d, ports].as_mut_ptr().cast(), 12, netns, 0)
+            } else {
+                helpers::bpf_sk_lookup_tcp(self.0.as_ptr(), at.cast(), 36, netns, 0)
+            };
+            !socket.is_null() && {
+                helpers::bpf_sk_release(socket.cast());
+                true
+            }
+        }
+    }
+
+    #[inline(always)]
     pub fn netns(&self) -> u64 {
         // SAFETY: the helper takes the hook's context.
         unsafe { helpers::bpf_get_netns_cookie(self.0.as_ptr()) }
@@ -132,12 +166,6 @@ impl<const V6: bool> Call<V6> {
         unsafe { DATAGRAMS.get_ptr_mut(&self.0).as_mut() }
     }
 
-    #[inline(always)]
-    pub fn datagrams_or_new(&self) -> Option<&'static mut Translations> {
-        // SAFETY: as in `connection`; new storage is zeroed.
-        unsafe { DATAGRAMS.get_or_insert_ptr_mut(&self.0, None).as_mut() }
-    }
-
     /// Drops what is known of the socket's earlier peers.
     #[inline(always)]
     pub fn forget(&self) {
@@ -166,6 +194,12 @@ impl<const V6: bool> Socket for Call<V6> {
     }
 
     #[inline(always)]
+    fn is_bound(&self) -> bool {
+        let source = self.source();
+        source.port != Port(0) || !source.addr.is_unspecified()
+    }
+
+    #[inline(always)]
     fn has_own_route(&self) -> bool {
         !self.source().addr.is_unspecified() || field!(self.socket(), bound_dev_if) | field!(self.socket(), mark) != 0
     }
@@ -176,11 +210,7 @@ impl<const V6: bool> Socket for Call<V6> {
     }
 
     #[inline(always)]
-    fn would_show_backend(&self) -> bool {
-        if self.proto() == Proto::UDP {
-            probe::has_error_queue(self.socket(), self.address().addr.is_v4())
-        } else {
-            probe::is_mptcp_subflow(self.socket())
-        }
+    fn is_mptcp(&self) -> bool {
+        probe::is_mptcp_subflow(self.socket())
     }
 }

@@ -4,19 +4,13 @@ use bytemuck::Zeroable;
 use shunt_common::{
     flow::{Path, Side, Tuple},
     node::AGENT_SOCKET_PRIORITY,
-    policy::socket::{self as policy, Socket},
+    policy::socket::Socket,
     report::{Event, Reason},
-    service::FrontendKey,
-    wire::Proto,
+    service::{FrontendKey, FrontendKind},
 };
 
 use super::call::Call;
-use crate::{
-    kernel,
-    maps::{Maps, Table, UNBOUND},
-    report,
-    select::Choice,
-};
+use crate::{kernel, report, select::Choice};
 
 #[inline(always)]
 pub fn begin<const V6: bool>(call: &Call<V6>) -> Choice {
@@ -30,21 +24,10 @@ pub fn begin<const V6: bool>(call: &Call<V6>) -> Choice {
 pub fn find_frontend<const V6: bool>(call: &Call<V6>, choice: &mut Choice) -> bool {
     choice.find_frontend() && {
         choice.client.head = call.netns();
-        // A pod's own loopback is never a NodePort, and a socket bound to loopback can reach no backend.
-        !(call.address().addr.is_loopback() && !call.is_on_host()
-            || call.source().addr.is_loopback()
-            || call.priority() == AGENT_SOCKET_PRIORITY)
+        let is_pods_loopback = call.address().addr.is_loopback() && !call.is_on_host();
+        !is_pods_loopback
+            && (call.priority() != AGENT_SOCKET_PRIORITY || choice.frontend.kind == FrontendKind::CLUSTER_IP)
     }
-}
-
-#[inline(always)]
-pub fn is_for_this_path<const V6: bool>(call: &Call<V6>, choice: &Choice, connects: bool) -> bool {
-    Maps::get().is_some_and(|maps| policy::exception(&maps, call, &choice.frontend, connects).is_none())
-}
-
-#[inline(always)]
-pub fn translates_connected_udp<const V6: bool>(call: &Call<V6>) -> bool {
-    Maps::get().is_some_and(|maps| policy::translates_connected_udp(&maps, call.is_on_host()))
 }
 
 /// Chooses the backend, or returns why there is none.
@@ -64,20 +47,17 @@ extern "C" fn shunt_pick(choice: *mut Choice) -> u32 {
 }
 
 #[inline(never)]
-pub fn report<const V6: bool>(call: &Call<V6>, choice: &Choice, reason: Reason) {
+pub fn report<const V6: bool>(call: &Call<V6>, choice: &Choice, path: Path, reason: Reason) {
     let mut event = Event {
         tuple: Tuple::new(call.source(), call.address(), choice.key.proto, Side::EGRESS),
         backend: choice.backend.address(),
         id: choice.frontend.id,
-        path: Path::SOCKET,
+        path,
         reason,
         ..Event::zeroed()
     };
     if report::may_be_monitored() {
         (event.socket, event.netns) = (call.cookie(), call.netns());
-        if choice.key.proto == Proto::UDP {
-            UNBOUND.put(&event.socket, &0);
-        }
     }
     report::event(&event);
 }

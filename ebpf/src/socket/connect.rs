@@ -1,10 +1,13 @@
 //! Sockets that have one peer.
 
 use shunt_common::{
-    health::client_id,
+    flow::Path,
+    health::{WatchFlags, client_id},
+    netfilter::Directive,
+    node::ConfigFlags,
     policy::socket::{self as policy, Socket},
     report::Reason,
-    service::Translation,
+    service::{Algorithm, BackendFlags, Translation},
     wire::Proto,
 };
 
@@ -14,50 +17,79 @@ use super::{
 };
 use crate::{
     health,
-    maps::{Maps, Table, UDP_SOCKETS},
+    maps::{self, Maps, Table, UDP_SOCKETS},
+    select::Choice,
 };
 
 #[inline(always)]
 pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
-    let proto = call.proto();
+    let (proto, Some(maps)) = (call.proto(), Maps::get()) else { return PROCEED };
     if proto != Proto::TCP && proto != Proto::UDP {
         return PROCEED;
     }
     call.forget();
     if proto == Proto::UDP {
-        if lists_udp_sockets() {
-            UDP_SOCKETS.delete(&call.cookie());
-        }
         // Policy would say so too, after a lookup.
-        if !choose::translates_connected_udp(call) {
+        if !translates_udp() {
             return PROCEED;
         }
+        UDP_SOCKETS.delete(&call.cookie());
     }
     let mut choice = choose::begin(call);
-    if !choose::find_frontend(call, &mut choice) || !choose::is_for_this_path(call, &choice, true) {
+    if !choose::find_frontend(call, &mut choice)
+        || policy::exception(&maps, call, (&choice.key, &choice.frontend)).is_some()
+    {
         return PROCEED;
     }
-    let reason = choose::pick(&mut choice);
-    choose::report(call, &choice, reason.unwrap_or(Reason(0)));
-    if reason.is_some() {
+    let needs_netfilter = proto == Proto::TCP && policy::needs_netfilter(call, &choice.frontend);
+    // The node's socket can tell netfilter its backend only by its priority. Without that, netfilter chooses.
+    if call.is_on_host() && if needs_netfilter { call.priority() != 0 } else { call.source().addr.is_loopback() } {
+        return PROCEED;
+    }
+    if let Some(reason) = choose::pick(&mut choice) {
+        choose::report(call, &choice, Path::SOCKET, reason);
         return call.reject();
     }
-    // With no memory for the original address, the packet path keeps the translation invisible.
-    let frontend = call.address();
     if proto == Proto::TCP {
-        if let Some(connection) = call.tcp_or_new() {
-            (connection.backend, connection.client) = (*choice.member_key(), client_id(&choice.client));
-            connection.translation = Translation { frontend, backend: connection.backend.address };
-            call.set_address(&connection.backend.address);
-        }
+        connect_tcp(call, &mut choice, needs_netfilter);
     } else if let Some(slot) = call.connection_or_new() {
-        *slot = Translation { frontend, backend: choice.backend.address() };
+        choose::report(call, &choice, Path::SOCKET, Reason(0));
+        *slot = Translation { frontend: call.address(), backend: choice.backend.address() };
         call.set_address(&slot.backend);
         // The agent finds stale sockets by this copy: the kernel shows it no UDP socket's storage.
         UDP_SOCKETS.put(&call.cookie(), slot);
         health::count_new_flow(choice.member_key());
     }
     PROCEED
+}
+
+/// Where netfilter translates, the ingress program reads the backend from the socket of a pod's SYN. With no memory
+/// for the socket's storage, that program chooses.
+#[inline(never)]
+fn connect_tcp<const V6: bool>(call: &Call<V6>, choice: &mut Choice, needs_netfilter: bool) {
+    let Some(connection) = call.tcp_or_new() else { return };
+    (connection.backend, connection.client) = (*choice.member_key(), client_id(&choice.client));
+    let (backend, is_on_host) = (&connection.backend.address, call.is_on_host());
+    // No helper tells a pod's address. A sibling that listens on the same port takes the stack needlessly.
+    let may_be_itself =
+        !is_on_host && choice.backend.flags.contains(BackendFlags::LOCAL) && call.has_listener_at(backend);
+    let path = match needs_netfilter || may_be_itself {
+        false => Path::SOCKET,
+        true if is_on_host => Path::NODE,
+        true => Path::STACK,
+    };
+    choose::report(call, choice, path, Reason(0));
+    connection.translation = Translation { frontend: call.address(), backend: call.address() };
+    // The kernel's conntrack has the other open connections, but the programs cannot count them there.
+    if path == Path::SOCKET || choice.frontend.algorithm == Algorithm::LEAST_CONNECTIONS {
+        connection.watch.flags |= WatchFlags::WATCHED;
+    }
+    if path == Path::SOCKET {
+        connection.translation.backend = *backend;
+        call.set_address(backend);
+    } else if is_on_host && let Some(id) = maps::backend_id(backend) {
+        call.set_priority(Directive::of(id).with(Directive::MASQUERADE, true).0);
+    }
 }
 
 #[inline(always)]
@@ -72,6 +104,6 @@ pub fn peer_name<const V6: bool>(call: &Call<V6>) -> i32 {
 }
 
 #[inline(always)]
-pub fn lists_udp_sockets() -> bool {
-    Maps::get().is_some_and(|maps| policy::translates_connected_udp(&maps, true))
+pub fn translates_udp() -> bool {
+    Maps::get().is_some_and(|maps| maps.0.flags.contains(ConfigFlags::TRANSLATE_CONNECTED_UDP))
 }

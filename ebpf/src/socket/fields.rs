@@ -15,4 +15,5 @@ macro_rules! words {
     };
 }
 
-pub(super) use {field, words};
+pub(super) use field;
+pub(super) use words;

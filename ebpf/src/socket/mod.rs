@@ -1,4 +1,4 @@
-//! The socket path: gives a socket a backend's address, and shows the application only the Service's.
+//! The socket way: gives a socket a backend's address, and shows the application only the Service's.
 
 mod call;
 mod choose;
@@ -51,7 +51,7 @@ fn shunt_release(ctx: SockContext) -> i32 {
     let is_udp = unsafe { (*ctx.sock).protocol } == u32::from(Proto::UDP.0);
     if !is_udp {
         tcp::release(ctx.sock);
-    } else if connect::lists_udp_sockets() {
+    } else if connect::translates_udp() {
         // SAFETY: the helper takes the hook's context.
         UDP_SOCKETS.delete(&unsafe { bpf_get_socket_cookie(ctx.as_ptr()) });
     }

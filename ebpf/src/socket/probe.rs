@@ -6,15 +6,12 @@ use aya_ebpf::{
     bindings::bpf_sock,
     helpers::{bpf_probe_read_kernel, generated as helpers},
 };
-use shunt_common::offsets::{HookOffsets, KernelOffsets, SocketBit};
-
-const UNKNOWN: SocketBit = SocketBit { pointer: 0, bit: 0 };
+use shunt_common::offsets::{HookOffsets, KernelOffsets};
 
 /// The agent fills this in. While a part of it is zero, the verifier removes the code that needs that part.
 #[unsafe(no_mangle)]
 static KERNEL_OFFSETS: KernelOffsets = KernelOffsets {
     hooks: HookOffsets { net: 0, v4_output_hooks: 0, v6_output_hooks: 0, only_ops: 0, priority: 0 },
-    recverr: [UNKNOWN; 2],
     has_mptcp: 0,
 };
 
@@ -46,18 +43,6 @@ fn count_hooks(socket: *mut bpf_sock, v4: bool) -> Option<u16> {
         1 if read::<i32>(read(hooks, offsets.only_ops)?, offsets.priority)? == NF_IP_PRI_SELINUX_FIRST => None,
         count => Some(count),
     }
-}
-
-/// The socket queues ICMP errors for its application, with the address that the datagram was really sent to.
-#[inline(never)]
-pub fn has_error_queue(socket: *mut bpf_sock, v4: bool) -> bool {
-    let SocketBit { pointer, bit } = if v4 { offsets!(recverr[0]) } else { offsets!(recverr[1]) };
-    let is_set = || {
-        let socket = address_of(socket)?;
-        let holder = if pointer == 0 { socket } else { read(socket, pointer)? };
-        Some(read::<u8>(holder, bit / 8)? >> (bit % 8) & 1 != 0)
-    };
-    bit != 0 && is_set().unwrap_or(false)
 }
 
 /// The hooks see only the subflow, and the application asks its parent for the peer's address.

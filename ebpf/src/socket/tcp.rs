@@ -16,10 +16,14 @@ use bytemuck::Zeroable;
 use shunt_common::{
     Addr, Port,
     health::{Connection, Handshake, WatchFlags},
+    netfilter::Directive,
     report::Event,
 };
 
-use super::fields::{field, words};
+use super::{
+    call,
+    fields::{field, words},
+};
 use crate::{
     health::{self, Attempt},
     maps::{self, CONNECTIONS, HEALTH, Table},
@@ -53,6 +57,9 @@ pub fn follow(ops: *mut bpf_sock_ops) {
             _ => Handshake::TIMEOUT,
         };
         conclude(ops, connection, seen);
+        if operation == BPF_SOCK_OPS_STATE_CB && Directive(field!(socket, priority)).is_ours() {
+            call::set_priority(ops.cast(), 0);
+        }
     }
     if closes {
         health::deactivate(&connection.backend, &mut connection.watch);
@@ -83,7 +90,9 @@ fn begin(ops: *mut bpf_sock_ops, connection: &mut Connection) {
     // SAFETY: the helper takes the hook's context.
     unsafe { helpers::bpf_sock_ops_cb_flags_set(ops, flags.cast_signed()) };
     connection.opened_at = maps::now();
-    if let Some(health) = health::count_new_flow(&connection.backend) {
+    if let Some(health) = health::count_new_flow(&connection.backend)
+        && connection.watch.flags.contains(WatchFlags::WATCHED)
+    {
         health::activate(health, &mut connection.watch);
     }
     tell_monitors(ops, connection, Handshake::UNKNOWN);

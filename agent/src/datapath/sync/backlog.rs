@@ -7,7 +7,7 @@ use anyhow::Result;
 use shunt_services::{Endpoint, EndpointGroup, NodeView, Outline, ServiceName};
 
 use super::writer::Writer;
-use crate::datapath::plan::{Balancing, Desired, Job, Plan, Planner};
+use crate::datapath::services::plan::{Balancing, Desired, Job, Plan, Planner};
 
 /// The [`Plan::effort`] of one step. It also bounds the memory that a step takes.
 const STEP: usize = 4096;

@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use shunt_common::node::{Config, ConfigFlags, PortRange};
 
-use crate::datapath::{bpf::Map, plan::Summary, settings};
+use super::settings;
+use crate::datapath::{kernel::bpf::Map, services::plan::Summary};
 
 pub struct ConfigWriter {
     map: Map<u32, Config>,
@@ -34,11 +35,11 @@ impl ConfigWriter {
         Ok(())
     }
 
-    pub fn set_summary(&mut self, Summary { node_ports, udp_ports, adopts_flows }: Summary) -> Result<()> {
+    pub fn set_summary(&mut self, Summary { node_ports, watched_ports, sees_mid_stream }: Summary) -> Result<()> {
         let reserved_ports = settings::reserved_ports(node_ports, self.ephemeral_ports);
         self.update(|config| {
-            *config = Config { node_ports, udp_ports, reserved_ports, ..*config };
-            config.flags.set(ConfigFlags::ADOPTS_FLOWS, adopts_flows);
+            *config = Config { node_ports, watched_ports, reserved_ports, ..*config };
+            config.flags.set(ConfigFlags::SEES_MID_STREAM, sees_mid_stream);
         })
     }
 

@@ -3,9 +3,10 @@
 mod backlog;
 mod config;
 mod report;
+mod settings;
 mod writer;
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use backlog::Backlog;
@@ -13,21 +14,16 @@ pub use backlog::{Observer, Resolved};
 use report::Reporter;
 use shunt_common::node::ConfigFlags;
 use shunt_services::{Delta, NodeView};
-use tokio::sync::watch;
+use tokio::{io::unix::AsyncFd, sync::watch};
 use writer::Writer;
 
 use super::{
-    attach::cgroup,
-    devices::Addresses,
-    failover,
-    host::Assessment,
+    flows::sweeper::Swept,
+    host::{devices::Addresses, follower::Assessment},
+    kernel::{attach::cgroup, maps::Maps, state::State},
     load::Loaded,
-    maps::Maps,
-    options::{Mode, Options},
-    plan::Planner,
-    state::State,
-    stats::Stats,
-    sweeper::Swept,
+    options::Options,
+    services::{failover, netfilter::Netfilter, plan::Planner, stats::Stats},
 };
 
 /// Something that happened outside the view.
@@ -35,6 +31,8 @@ pub enum Happening {
     NodePortAddresses(Vec<IpAddr>),
     Swept(Swept),
     Assessed(Assessment),
+    /// Someone has changed nftables. If that touched shunt's table, it is mended.
+    NftablesChanged,
 }
 
 pub struct Datapath {
@@ -48,17 +46,34 @@ pub struct Datapath {
     fullest: [usize; 4],
     addresses: watch::Receiver<Addresses>,
     assessments: watch::Receiver<Assessment>,
+    nftables_events: AsyncFd<OwnedFd>,
+    /// The nftables table has not been written since it was last compared with the maps.
+    is_table_checked: bool,
 }
 
 impl Datapath {
-    pub fn new(options: Options, state: State, loaded: Loaded) -> Result<Self> {
+    pub fn new(options: Options, state: State, (loaded, netfilter): (Loaded, Netfilter)) -> Result<Self> {
         let (mut addresses, mut assessments) = (loaded.devices.addresses(), loaded.host.assessments());
         addresses.mark_changed();
         assessments.mark_changed();
         let (maps, links) = (Maps::open(&state.maps_dir())?, state.links_dir());
         let reporter = Reporter::new(state, &options, &loaded);
-        let writer = Writer::new(options, maps)?;
-        Ok(Self { writer, backlog: None, fullest: [0; 4], loaded, links, reporter, addresses, assessments })
+        // SAFETY: it owns the descriptor.
+        let nftables_events = unsafe { AsyncFd::register(netfilter.events()?) }.map_err(std::io::Error::from)?;
+        let writer = Writer::new(options, maps, netfilter, loaded.room.clone())?;
+        let (backlog, fullest, is_table_checked) = (None, [0; 4], true);
+        Ok(Self {
+            writer,
+            backlog,
+            fullest,
+            loaded,
+            links,
+            reporter,
+            addresses,
+            assessments,
+            nftables_events,
+            is_table_checked,
+        })
     }
 
     pub fn maps(&self) -> &Maps {
@@ -87,6 +102,14 @@ impl Datapath {
     pub async fn happening(&mut self) -> Result<Happening> {
         tokio::select! {
             Some(swept) = self.writer.sweeper.results.recv() => Ok(Happening::Swept(swept)),
+            ready = self.nftables_events.readable() => {
+                ready?.clear_ready();
+                if self.writer.netfilter.was_changed() {
+                    tracing::info!("someone has changed shunt's nftables table; writing it again");
+                    self.or_sync_everything(Self::mend_table);
+                }
+                Ok(Happening::NftablesChanged)
+            }
             changed = self.assessments.changed() => {
                 changed?;
                 let assessment = self.assessments.borrow_and_update().clone();
@@ -98,10 +121,29 @@ impl Datapath {
                 let Addresses { node_ports, node, .. } = self.addresses.borrow_and_update().clone();
                 self.writer.config.update(|config| config.node = node)?;
                 // An address that comes or goes can end a NodePort, or hand a ClusterIP to a cache on the node.
-                self.writer.config.next_epoch()?;
+                self.or_sync_everything(|this| {
+                    this.writer.netfilter.follow_node(&this.writer.maps)?;
+                    this.writer.disturb_udp(&[])
+                });
                 Ok(Happening::NodePortAddresses(node_ports))
             }
         }
+    }
+
+    /// After a failed write, nobody knows what the table holds.
+    fn or_sync_everything(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = write(self) {
+            tracing::error!("{error:#}; trying again");
+            (self.backlog, self.is_table_checked) = (None, false);
+        }
+    }
+
+    fn mend_table(&mut self) -> Result<()> {
+        let repaired = self.writer.netfilter.reconcile(&mut self.writer.maps)?;
+        self.writer.netfilter.remove_other_chains()?;
+        self.loaded.stats.count_entries(repaired);
+        // Flows that began meanwhile were not translated.
+        self.writer.disturb_udp(&[])
     }
 
     pub fn set_watching_peers(&mut self, is_watching: bool) -> Result<()> {
@@ -153,22 +195,30 @@ impl Datapath {
         let is_config_damaged = self.writer.config.repair()?;
         let planner = self.backlog.as_ref().map(|backlog| &backlog.planner);
         let agrees = planner.map_or(Ok(false), |planner| planner.agrees_with(&self.maps().services))?;
-        let repaired = if agrees {
-            self.write_node(view)? + self.writer.peers(view)?
+        let backlog = self.backlog.take().filter(|_| agrees);
+        let repaired = if backlog.is_some() {
+            if !self.writer.netfilter.tidy(&self.writer.maps)? {
+                self.mend_table()?;
+            }
+            let repaired = self.write_node(view)? + self.writer.peers(view)?;
+            self.backlog = backlog;
+            repaired
         } else {
-            self.backlog = None;
             self.sync_everything(view, observer)?
         };
         self.loaded.stats.count_entries(repaired + usize::from(is_config_damaged));
-        failover::prune(self.maps())?;
-        self.writer.forget_ended_kernel_flows()
+        failover::prune(self.maps())
     }
 
     /// Returns how many entries it changed.
     fn sync_everything(&mut self, view: &NodeView, observer: &mut impl Observer) -> Result<usize> {
         self.maps().services.repair_pins()?;
-        let is_first_ever = !self.writer.is_serving();
-        let inherited = if is_first_ever { self.writer.inherit() } else { 0 };
+        if !std::mem::take(&mut self.is_table_checked) {
+            self.writer.netfilter.reconcile(&mut self.writer.maps)?;
+        }
+        if !self.writer.is_serving() {
+            self.writer.note_kernels_flows();
+        }
         let mut changed = self.write_node(view)? + self.writer.peers(view)?;
         let mut planner = Planner::adopt(self.loaded.sizes, &self.maps().services)?;
         planner.expect(view.service_names().count());
@@ -184,10 +234,6 @@ impl Datapath {
         self.writer.config.update(|config| config.flags |= ConfigFlags::PROGRAMMED)?;
         // The last sync, or the last agent, may have ended between a change and its consequences.
         self.writer.disturb_udp(&[])?;
-        if is_first_ever && (inherited > 0 || self.writer.options.mode == Mode::Coexist) {
-            // Flows that began while the maps were being written.
-            self.writer.inherit();
-        }
         self.keep(backlog, view, observer);
         Ok(changed)
     }
@@ -213,6 +259,7 @@ impl Datapath {
         }
         self.loaded.stats.set_usage(planner.usage(), failed.len());
         self.reporter.synced(node, failed);
+        self.loaded.host.set_dsr_error(self.writer.netfilter.dsr_error());
         self.fullest.iter_mut().zip(fullness(planner)).for_each(|(most, now)| *most = now.max(*most));
         self.backlog = Some(backlog);
     }

@@ -2,12 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::datapath::{
-    hazards,
-    load::Loaded,
-    options::Options,
-    state::{Report, State},
-};
+use crate::datapath::{host::hazards, kernel::state::State, load::Loaded, options::Options, report::Report};
 
 pub struct Reporter {
     state: State,

@@ -4,19 +4,22 @@ use anyhow::Result;
 use shunt_common::{
     Port,
     node::{AddrPair, ConfigFlags, control},
-    service::{FrontendKey, RangeKey},
+    service::{Algorithm, Frontend, FrontendFlags, FrontendKey, RangeKey},
     time,
 };
 use shunt_services::NodeView;
 
 use super::config::ConfigWriter;
 use crate::datapath::{
-    failover, kernel_flows,
-    maps::{self, Maps},
-    options::{Forwarding, Mode, Options},
-    peers,
-    plan::{Plan, Summary},
-    sweeper::Sweeper,
+    flows::{conntrack::Room, kernel_flows, sweeper::Sweeper, unanswered},
+    kernel::maps::{self, Maps},
+    options::{Forwarding, Options, Routing},
+    services::{
+        failover,
+        netfilter::Netfilter,
+        peers,
+        plan::{Plan, Summary},
+    },
 };
 
 /// How long another node may take to list the Nodes, if it does not say that it has.
@@ -28,12 +31,15 @@ pub struct Writer {
     pub maps: Maps,
     pub config: ConfigWriter,
     pub sweeper: Sweeper,
+    pub netfilter: Netfilter,
+    room: Room,
 }
 
 impl Writer {
-    pub fn new(options: Options, maps: Maps) -> Result<Self> {
+    pub fn new(options: Options, maps: Maps, netfilter: Netfilter, room: Room) -> Result<Self> {
         let (config, sweeper) = (ConfigWriter::open(maps.folder())?, Sweeper::start(maps.folder().into())?);
-        Ok(Self { options, maps, config, sweeper })
+        unanswered::start(&maps)?;
+        Ok(Self { options, maps, config, sweeper, netfilter, room })
     }
 
     pub fn is_serving(&self) -> bool {
@@ -41,16 +47,12 @@ impl Writer {
     }
 
     pub fn node(&mut self, view: &NodeView, addresses: AddrPair, sees_pod_hooks: bool) -> Result<usize> {
-        let changed = peers::set_list(&self.maps, RangeKey::PODS, self.options.pod_ranges(view))?;
+        let changed = peers::set_list(&self.maps.services.ranges, RangeKey::PODS, self.options.pod_ranges(view))?;
         let (before, dsr_port) = (self.config.flags(), Port::new(self.options.dsr_port));
-        let kept = ConfigFlags::PROGRAMMED | ConfigFlags::ADOPTS_FLOWS | ConfigFlags::WATCHING_PEERS;
+        let kept = ConfigFlags::PROGRAMMED | ConfigFlags::SEES_MID_STREAM | ConfigFlags::WATCHING_PEERS;
         let flags = before & kept | self.options.flags(view, sees_pod_hooks);
-        let sockets = ConfigFlags::BALANCE_HOST_SOCKETS | ConfigFlags::BALANCE_POD_SOCKETS;
-        if self.is_serving() && (flags - before).intersects(sockets) {
-            // The hooks would give a new backend to sockets that have been using the packet path.
-            self.inherit();
-        }
         self.config.update(|config| (config.flags, config.node, config.dsr_port) = (flags, addresses, dsr_port))?;
+        self.netfilter.follow_node(&self.maps)?;
         Ok(changed)
     }
 
@@ -70,12 +72,8 @@ impl Writer {
             return Ok(0);
         }
         self.config.set_summary(summary)?;
-        // A Service can pass from kube-proxy to a running agent by its label.
-        if plan.may_take_kernel_flows && self.is_serving() && self.options.mode == Mode::Coexist {
-            self.inherit();
-        }
         failover::forget_failures(&self.maps, &plan.readmitted)?;
-        let result = plan.apply(&mut self.maps.services);
+        let result = self.write(plan);
         // Another pod may get the address.
         self.maps.health.delete_all(&plan.removed_members())?;
         if plan.disturbs_udp {
@@ -84,25 +82,33 @@ impl Writer {
         result.map(|()| plan.len())
     }
 
+    /// nftables gets each backend before a program can name it, and each frontend before a program can find it.
+    fn write(&mut self, plan: &Plan) -> Result<()> {
+        let frontends = plan.changed_frontends();
+        let is_tracked = |one: &Frontend| one.has(FrontendFlags::DSR) || one.algorithm == Algorithm::LEAST_CONNECTIONS;
+        if frontends.values().flatten().any(is_tracked) {
+            self.room.ensure()?;
+        }
+        self.netfilter.add_backends(&mut self.maps, plan.written_members())?;
+        plan.prepare(&mut self.maps.services)?;
+        self.netfilter.set_frontends(&self.maps, &frontends)?;
+        plan.switch(&mut self.maps.services)
+    }
+
     /// Has every UDP flow's backend checked again.
     pub fn disturb_udp(&mut self, removed_frontends: &[FrontendKey]) -> Result<()> {
+        // Otherwise a program could give a swept flow its old backend again.
+        let result = self.config.next_epoch();
         self.sweeper.request(removed_frontends);
-        self.config.next_epoch()
+        result
     }
 
-    /// Opens the maps afresh, since `shunt drain --undo` writes this one too.
-    pub fn inherit(&self) -> usize {
-        let inherited = Maps::open(self.maps.folder()).and_then(|mut maps| kernel_flows::inherit(&mut maps, false));
-        inherited
-            .inspect_err(|error| tracing::warn!("UDP flows under kube-proxy may change backend: {error:#}"))
-            .unwrap_or(0)
-    }
-
-    pub fn forget_ended_kernel_flows(&self) -> Result<()> {
-        let mut maps = Maps::open(self.maps.folder())?;
-        if maps.inherited.count()? > 0 {
-            kernel_flows::inherit(&mut maps, true)?;
+    /// Keeps the UDP flows that the kernel carries from being taken for new ones.
+    pub fn note_kernels_flows(&self) {
+        if self.options.routing == Routing::Direct
+            && let Err(error) = kernel_flows::note_udp(&self.maps)
+        {
+            tracing::warn!("UDP flows under kube-proxy may change backend: {error:#}");
         }
-        Ok(())
     }
 }

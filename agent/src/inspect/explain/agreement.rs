@@ -12,7 +12,7 @@ use super::{
     endpoints::wanted_backends,
 };
 use crate::{
-    datapath::plan::{Balancing, Desired, Plan, Planner},
+    datapath::services::plan::{Balancing, Desired, Plan, Planner},
     inspect::{Agent, output::some_of, programmed},
 };
 

@@ -5,7 +5,7 @@ use shunt_services::{Service, ServicePort};
 
 use super::{client::Client, destination::Destination};
 use crate::{
-    datapath::{maps::PolicyTables, plan},
+    datapath::{kernel::maps::PolicyTables, services::plan},
     inspect::{agent::Agent, network::Network},
 };
 

@@ -13,11 +13,11 @@ use shunt_services::{Selection, ServicePort, TrafficPolicy};
 
 use super::{
     case::Case,
-    hook::{Hook, Source},
+    hook::{Hook, Place, Source},
 };
 use crate::{
-    datapath::{maps, plan},
-    inspect::{backend::Record, names::Named, output::some_of, programmed},
+    datapath::{kernel::maps, services::plan},
+    inspect::{backend::Record, delegated::Uncounted, names::Named, output::some_of, programmed},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -77,17 +77,18 @@ pub fn list(case: &Case, hook: &Hook, port: Option<&ServicePort>, is_served: boo
         Some(port) => from_view(port, if is_local { TrafficPolicy::Local } else { TrafficPolicy::Cluster }),
         None => from_maps(case, is_local)?,
     };
-    let sticky = if hook.is_socket() { None } else { last_choice(case)? };
+    let sticky = if hook.place == Place::Ingress { last_choice(case)? } else { None };
     for backend in programmed::backends(&case.agent.maps, hook.pool(case))? {
         let address = backend.address().into();
         let endpoint = endpoints.entry(address).or_insert_with(|| Endpoint::excluded(address, Exclusion::NotSelected));
-        let way = if is_served { hook.way_to(case, &backend)? } else { None };
+        let way = is_served.then(|| hook.way_to(case, &backend)).transpose()?.flatten();
         (endpoint.eligible, endpoint.excluded, endpoint.sticky) = (true, None, sticky == Some(backend.address()));
         (endpoint.path, endpoint.source) = way.map(|(path, source)| (path.label(), source)).unzip();
     }
     let mut endpoints: Vec<_> = endpoints.into_values().collect();
+    let uncounted = Uncounted::read(&case.agent.maps)?;
     for endpoint in &mut endpoints {
-        endpoint.record = Record::read(&case.agent.maps, case.frontend.id, endpoint.named.address.into())?;
+        endpoint.record = Record::read(&case.agent.maps, &uncounted, case.frontend.id, endpoint.named.address.into())?;
     }
     endpoints.sort_by_key(|endpoint| !endpoint.eligible);
     Ok(endpoints)
@@ -152,7 +153,7 @@ fn from_maps(case: &Case, is_local: bool) -> Result<BTreeMap<SocketAddr, Endpoin
     Ok(endpoints)
 }
 
-/// On the packet path. A socket's affinity goes by its network namespace, which an address does not tell.
+/// For the ingress program. A socket's affinity goes by its network namespace, which an address does not tell.
 fn last_choice(case: &Case) -> Result<Option<AddrPort>> {
     let Some(ip) = case.client.address else { return Ok(None) };
     let last = case.agent.maps.flows.affinity.get(&AffinityKey { id: case.frontend.id, client: ip.into() })?;

@@ -7,11 +7,11 @@ use anyhow::Result;
 use serde::Serialize;
 use shunt_common::{
     Addr, AddrPort, Port,
-    flow::{Action, FlowFlags, Path, Rule, Side, Tuple},
+    flow::{Path, Side, Tuple},
     node::{Device, DeviceFlags},
     policy::{
         Tables, frontend,
-        packet::{Exit, Request, Routes, Way},
+        packet::{Exit, Request},
         socket::{self, Exception, Socket},
     },
     report::Reason,
@@ -20,7 +20,7 @@ use shunt_common::{
 };
 
 use super::{case::Case, client::Kind};
-use crate::datapath::{attach::cgroup, bpf::Program};
+use crate::datapath::kernel::{attach::cgroup, bpf::Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -28,8 +28,8 @@ pub enum Place {
     Socket,
     /// As the packet arrives from a pod or from another machine.
     Ingress,
-    /// As it is about to leave the node.
-    Egress,
+    /// No program meets the packet first, so shunt's nftables table chooses by itself.
+    Netfilter,
 }
 
 #[derive(Serialize)]
@@ -38,7 +38,7 @@ pub struct Hook {
     pub device: Option<String>,
     /// Why no socket hook takes a local client, or which of its sockets it leaves out.
     pub remark: Option<&'static str>,
-    /// `None` at the socket.
+    /// `None` if the flow is translated at the socket, or is the node's own.
     #[serde(skip)]
     packet: Option<Packet>,
 }
@@ -55,7 +55,6 @@ struct Packet {
 pub enum Source {
     Client,
     Node,
-    Frontend,
 }
 
 /// The hook, or why there is none.
@@ -68,35 +67,31 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
         return Ok(Err("only the node itself reaches a NodePort on its loopback address".into()));
     }
     let has_socket = matches!(client.kind, Kind::Pod | Kind::Node) && !hides_sockets;
-    let remark = if has_socket { why_not_at_the_socket(case, false) } else { None };
-    if has_socket && remark.is_none() {
-        let remark = why_not_at_the_socket(case, true);
-        return Ok(Ok(Hook { place: Place::Socket, device: None, remark, packet: None }));
+    let remark = if has_socket { why_not_at_the_socket(case) } else { None };
+    let is_at_socket = has_socket && remark.is_none();
+    let hook = |place, device, remark, packet| Ok(Ok(Hook { place, device, remark, packet }));
+    if is_at_socket && case.to.proto == Proto::UDP {
+        return hook(Place::Socket, None, Some("netfilter translates for a socket that does not connect"), None);
     }
-    let name = |ifindex| case.network.name(ifindex);
-    if client.kind != Kind::Node && client.ifindex.is_none_or(|ifindex| has_programs(case, ifindex)) {
-        let packet = Packet::at(case, Side::INGRESS, client.ifindex)?;
-        return Ok(if packet.request(case).is_for_this_hook(case.tables) {
-            Ok(Hook { place: Place::Ingress, device: client.ifindex.map(name), remark, packet: Some(packet) })
-        } else {
-            Err("--external-path kernel leaves other machines' traffic to kube-proxy".into())
-        });
+    if is_at_socket && !socket::needs_netfilter(case, &case.frontend) {
+        return hook(Place::Socket, None, None, None);
     }
-    let exit = case.network.device_towards(case.to.address.ip());
-    let packet = Packet::at(case, Side::EGRESS, exit)?;
-    // The way out catches what the way in did not, unless the packet ends on this node.
-    let is_caught =
-        packet.request(case).is_for_this_hook(case.tables) && !case.tables.is_own_address(&packet.tuple.dst);
-    Ok(match exit {
-        _ if client.kind != Kind::Node && !is_caught => {
-            Err(format!("shunt has no programs on {}", client.ifindex.map(name).unwrap_or_default()))
-        }
-        None => Err("the node has no route to the address, so no packet meets a hook".into()),
-        Some(ifindex) if !has_programs(case, ifindex) => {
-            Err(format!("the packet leaves by {}, where shunt has no programs", name(ifindex)))
-        }
-        Some(ifindex) => Ok(Hook { place: Place::Egress, device: Some(name(ifindex)), remark, packet: Some(packet) }),
-    })
+    if client.kind == Kind::Node {
+        return match case.network.device_towards(case.to.address.ip()) {
+            Some(_) => hook(Place::Netfilter, None, remark, None),
+            None => Ok(Err("the node has no route to the address, so no packet meets a hook".into())),
+        };
+    }
+    let (packet, device) = (Packet::of(case)?, client.ifindex.map(|ifindex| case.network.name(ifindex)));
+    if !packet.request(case).is_served(case.tables) {
+        Ok(Err("--external-path kernel leaves other machines' traffic to kube-proxy".into()))
+    } else if client.ifindex.is_some_and(|ifindex| !has_programs(case, ifindex)) {
+        hook(Place::Netfilter, device, Some("shunt has no programs on that device"), Some(packet))
+    } else if is_at_socket {
+        hook(Place::Socket, None, Some("the flow is masqueraded, which a socket hook cannot do"), Some(packet))
+    } else {
+        hook(Place::Ingress, device, remark, Some(packet))
+    }
 }
 
 /// An ordinary socket of the client's.
@@ -109,6 +104,10 @@ impl Socket for Case<'_> {
         self.client.kind == Kind::Node
     }
 
+    fn is_bound(&self) -> bool {
+        false
+    }
+
     fn has_own_route(&self) -> bool {
         false
     }
@@ -117,13 +116,13 @@ impl Socket for Case<'_> {
         false
     }
 
-    fn would_show_backend(&self) -> bool {
+    fn is_mptcp(&self) -> bool {
         false
     }
 }
 
-fn why_not_at_the_socket(case: &Case, connects: bool) -> Option<&'static str> {
-    let exception = socket::exception(case.tables, case, &case.frontend, connects);
+fn why_not_at_the_socket(case: &Case) -> Option<&'static str> {
+    let exception = socket::exception(case.tables, case, (&case.key, &case.frontend));
     if exception != Some(Exception::Disabled)
         && cgroup::attached(&case.agent.state.links_dir()) < Program::SOCKET_HOOKS.len()
     {
@@ -131,11 +130,16 @@ fn why_not_at_the_socket(case: &Case, connects: bool) -> Option<&'static str> {
     }
     Some(match exception? {
         Exception::Disabled => "--socket-lb leaves this client's sockets alone",
+        Exception::Protocol if case.to.proto == Proto::UDP => {
+            "UDP is not translated at the socket: see --connected-udp"
+        }
         Exception::Protocol => "SCTP has no socket hook",
         Exception::SourceRanges => "source ranges need the source address, which a socket lacks",
-        Exception::UdpAffinity => "UDP affinity must hold for connected sockets too, which take the packet path",
-        Exception::ConnectedUdp => "a connected UDP socket takes the packet path: see --packet-path",
-        Exception::OwnRouting | Exception::ShowsBackend | Exception::Draining => "the socket hooks leave it alone",
+        Exception::UdpAffinity => "UDP affinity must hold for unconnected sockets too, which no socket hook takes",
+        Exception::OwnAddress => {
+            "the node holds this address too: if NodeLocal DNSCache keeps conntrack away from it, that answers instead"
+        }
+        Exception::OwnRouting | Exception::Draining => "the socket hooks leave it alone",
     })
 }
 
@@ -149,47 +153,32 @@ fn has_programs(case: &Case, ifindex: u32) -> bool {
 
 impl Packet {
     /// A client that has no address gets one that is in no list, and a device of its kind.
-    fn at(case: &Case, side: Side, ifindex: Option<u32>) -> Result<Self> {
+    fn of(case: &Case) -> Result<Self> {
+        let ifindex = case.client.ifindex;
         let source = case.client.address.map_or(Addr::dummy(case.to.address.is_ipv6()), Addr::from);
-        let tuple = Tuple::new(AddrPort::new(source, Port(0)), case.to.address.into(), case.to.proto, side);
+        let tuple = Tuple::new(AddrPort::new(source, Port(0)), case.to.address.into(), case.to.proto, Side::INGRESS);
         let devices = case.agent.maps.devices.devices.entries()?.into_iter();
         // A bridge's flags are on its ports.
         let mut there = devices.filter(|(index, device)| [Some(*index), Some(device.routed_as)].contains(&ifindex));
         let mut device = there.next().map(|(_, device)| device).unwrap_or_default();
         device.flags.extend(there.map(|(_, port)| port.flags));
-        if side == Side::INGRESS {
-            device.flags.set(DeviceFlags::POD_SIDE, case.client.kind == Kind::Pod);
-        }
+        device.flags.set(DeviceFlags::POD_SIDE, case.client.kind == Kind::Pod);
         Ok(Self { tuple, device })
     }
 
     fn request<'a>(&'a self, case: &'a Case) -> Request<'a> {
         let (tuple, device, frontend) = (&self.tuple, &self.device, &case.frontend);
-        Request { tuple, device, frontend, is_from_pod: case.client.is_detected, is_rerouted: false }
-    }
-}
-
-/// The device that the routes lead to, if it is in the maps.
-struct KnownExit<'a>(Option<&'a Device>);
-
-impl<'a> Routes<'a> for KnownExit<'a> {
-    fn exit(&mut self, _: &Rule) -> Exit<'a> {
-        self.0.filter(|device| device.flags.contains(DeviceFlags::WATCHED)).map_or(Exit::Unseen, Exit::Watched)
-    }
-
-    /// A policy may go by the client's port and mark, which are unknown here.
-    fn meets_ipsec(&mut self, _: &Rule) -> bool {
-        false
+        Request { tuple, device, frontend, is_from_pod: case.client.is_detected, may_be_kernels: false }
     }
 }
 
 impl Hook {
-    pub fn is_socket(&self) -> bool {
-        self.place == Place::Socket
+    pub fn translates_socket(&self) -> bool {
+        self.place == Place::Socket && self.packet.is_none()
     }
 
     fn is_inside(&self, case: &Case) -> bool {
-        self.packet.as_ref().is_none_or(|packet| packet.request(case).is_inside())
+        self.place == Place::Socket || self.packet.is_none() || case.client.is_detected
     }
 
     pub fn pool(&self, case: &Case) -> Pool {
@@ -204,28 +193,24 @@ impl Hook {
         frontend::membership(&case.frontend, self.is_inside(case)) == BackendFlags::IN_LOCAL_SET
     }
 
-    /// `None` if the programs would find no route.
+    /// `None` if the node has no route to the backend.
     pub fn way_to(&self, case: &Case, backend: &Backend) -> Result<Option<(Path, Source)>> {
-        let Some(packet) = &self.packet else { return Ok(Some((Path::SOCKET, Source::Client))) };
-        let exit = case.network.device_towards(backend.addr.into());
-        let exit = exit.map(|ifindex| case.agent.maps.devices.devices.get(&ifindex)).transpose()?.flatten();
+        let is_itself = case.client.kind == Kind::Pod && case.client.address == Some(backend.addr.into());
+        if self.translates_socket() {
+            let is_hairpin = is_itself && case.to.proto == Proto::TCP;
+            return Ok(Some(if is_hairpin { (Path::HAIRPIN, Source::Node) } else { (Path::SOCKET, Source::Client) }));
+        }
+        let ifindex = case.network.device_towards(backend.addr.into());
+        let Some(packet) = &self.packet else { return Ok(ifindex.map(|_| (Path::NODE, Source::Node))) };
+        let exit = ifindex.map(|ifindex| case.agent.maps.devices.devices.get(&ifindex)).transpose()?.flatten();
         // With no device of its own, the client is taken to have the same MTU.
         let mtu = if packet.device.mtu == 0 { exit.unwrap_or_default().mtu } else { packet.device.mtu };
         let device = Device { mtu, ..packet.device };
-        let (request, mut routes) = (Request { device: &device, ..packet.request(case) }, KnownExit(exit.as_ref()));
-        let mut way = Way::new(&packet.tuple, 0);
-        way.aim_at(&case.frontend, backend);
-        if self.place == Place::Ingress {
-            way.plan_arrival(case.tables, &mut routes, &request, backend);
-        } else if way.plan_departure(case.tables, &mut routes, &request, backend).is_err() {
-            return Ok(None);
-        }
-        let source = match way.rule.to.src {
-            _ if way.rule.has(FlowFlags::MASQUERADE) => Source::Node,
-            source if way.rule.is_one_way() || source == packet.tuple.src => Source::Client,
-            _ if way.rule.action == Action::ROUTE => Source::Node,
-            _ => Source::Frontend,
-        };
-        Ok(Some((way.rule.path, source)))
+        let may_be_kernels = self.place == Place::Netfilter;
+        let request = Request { device: &device, may_be_kernels, ..packet.request(case) };
+        let watched = exit.as_ref().filter(|device| device.flags.contains(DeviceFlags::WATCHED));
+        let way = request.way(case.tables, backend, false, || watched.map_or(Exit::Unseen, Exit::Watched));
+        let source = if way.masquerades { Source::Node } else { Source::Client };
+        Ok((ifindex.is_some() || way.path == Path::DSR_ENTRY).then_some((way.path, source)))
     }
 }

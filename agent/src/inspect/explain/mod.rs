@@ -22,7 +22,7 @@ use client::{Client, Kind, Origin};
 use destination::Destination;
 use endpoints::Endpoint;
 use explanation::{Explanation, Found, Verdict};
-use hook::Hook;
+use hook::{Hook, Place};
 use shunt_common::{
     policy::{Tables, frontend},
     report::Reason,
@@ -33,7 +33,7 @@ use target::Target;
 use super::{Agent, CommonArgs, PortName, exit_status, network::Network, output, programmed};
 use crate::datapath::{
     Places,
-    announced::{self, Announcement},
+    kernel::{announced, announced::Announcement},
 };
 
 pub const EXAMPLES: &str = "\
@@ -202,7 +202,7 @@ fn all_fail(endpoints: &[Endpoint]) -> bool {
 /// In the order in which the programs decide.
 fn judge(case: &Case, hook: &Hook) -> Result<(Verdict, Option<String>)> {
     // A socket hook can fail a call, but has no packet to lose.
-    let lost = if hook.is_socket() { Verdict::Refused } else { Verdict::Dropped };
+    let lost = if hook.place == Place::Socket { Verdict::Refused } else { Verdict::Dropped };
     if let Some(ip) = case.client.address
         && !frontend::admits(case.tables, &case.frontend, &ip.into())
     {

@@ -93,29 +93,36 @@ fn describe_client(client: &Client) -> String {
 
 fn describe_hook(hook: &Hook, explanation: &Explanation) -> String {
     match (hook.place, hook.device.as_deref(), explanation.client.kind) {
-        (Place::Socket, ..) if explanation.protocol == "UDP" => "socket: sendmsg() is given a backend's address".into(),
-        (Place::Socket, ..) => "socket: connect() is given a backend's address, so no packet is translated".into(),
+        (Place::Socket, ..) if hook.translates_socket() => {
+            "socket: connect() is given a backend's address, so no packet is translated".into()
+        }
+        (Place::Socket, ..) => "socket: connect() chooses the backend, and netfilter translates".into(),
         (Place::Ingress, Some(device), _) => format!("packet: as it arrives by {device}"),
         (Place::Ingress, None, Kind::Pod) => "packet: as it arrives by the pod's veth".into(),
         (Place::Ingress, None, _) => "packet: as it arrives by the uplink".into(),
-        (Place::Egress, device, _) => format!("packet: as it is about to leave by {}", device.unwrap_or("the node")),
+        (Place::Netfilter, device, _) => format!(
+            "netfilter: shunt's table chooses for {}, unseen by metrics and `shunt monitor`",
+            device.map_or("the node's own packets".into(), |device| format!("what arrives by {device}"))
+        ),
     }
 }
 
-fn result(Explanation { frontend, verdict, reason, endpoints, .. }: &Explanation) -> Cell {
+fn result(Explanation { frontend, hook, verdict, reason, endpoints, .. }: &Explanation) -> Cell {
     let reason = reason.as_deref().unwrap_or_default();
     match (verdict, frontend) {
         (Verdict::Served, Some(Found { algorithm, affinity_seconds, .. })) => {
             let eligible = endpoints.iter().filter(|endpoint| endpoint.eligible).count();
-            let affinity =
-                affinity_seconds.map(|seconds| format!(", with affinity for {seconds} s")).unwrap_or_default();
+            let is_fallback = hook.as_ref().is_some_and(|hook| hook.place == Place::Netfilter);
+            let how = match affinity_seconds {
+                Some(_) if is_fallback => "always the same one".into(),
+                None if is_fallback => "random".into(),
+                Some(seconds) => format!("{algorithm}, with affinity for {seconds} s"),
+                None => algorithm.to_string(),
+            };
             let all = plural(endpoints.len(), "endpoint");
             match endpoints.iter().filter(|endpoint| endpoint.eligible && endpoint.record.ejected).count() {
-                0 => styled(format!("served by {eligible} of {all} ({algorithm}{affinity})"), GOOD),
-                out => styled(
-                    format!("served by {} of {all}, with {out} ejected ({algorithm}{affinity})", eligible - out),
-                    DOUBTFUL,
-                ),
+                0 => styled(format!("served by {eligible} of {all} ({how})"), GOOD),
+                out => styled(format!("served by {} of {all}, with {out} ejected ({how})", eligible - out), DOUBTFUL),
             }
         }
         (Verdict::Failing, _) => styled(format!("failing: {reason}"), BAD),
@@ -142,11 +149,11 @@ fn detail(endpoint: &Endpoint, has_weights: bool, verdict: Verdict) -> String {
     }
     let way = match endpoint.path {
         Some("socket") => Some("connected at the socket"),
-        Some("stack") if endpoint.source == Some(Source::Node) => Some("DNAT and SNAT"),
-        Some("stack") => Some("DNAT"),
+        Some("stack") if endpoint.source == Some(Source::Node) => Some("DNAT and SNAT by netfilter"),
+        Some("stack") => Some("DNAT by netfilter"),
         Some("direct") => Some("straight into the pod, skipping netfilter and NetworkPolicy"),
         Some("snat") => Some("DNAT and SNAT, skipping netfilter"),
-        Some("node") => Some("DNAT and SNAT"),
+        Some("node" | "hairpin") => Some("DNAT and SNAT by netfilter"),
         Some("dsr-entry") => Some("DSR: its node replies straight to the client"),
         Some("dsr-backend") => Some("DSR, on this node"),
         None if matches!(verdict, Verdict::Served | Verdict::Failing) => Some("the node has no route to it"),
@@ -155,7 +162,6 @@ fn detail(endpoint: &Endpoint, has_weights: bool, verdict: Verdict) -> String {
     let source = endpoint.source.map(|source| match source {
         Source::Client => "sees the client's address",
         Source::Node => "sees this node's address",
-        Source::Frontend => "sees the frontend's address",
     });
     let weight = endpoint.weight.filter(|_| has_weights).map(|weight| format!("weight {weight}"));
     let last_resort = (endpoint.terminating == Some(true)).then_some("terminating, but none is ready");

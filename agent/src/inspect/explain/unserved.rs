@@ -50,10 +50,6 @@ fn reason(maps: &Maps, key: &FrontendKey, node_port: &FrontendKey) -> Result<Str
     let name =
         |id: PortId| -> Result<_> { Ok(PortName::find(maps, id)?.map_or("a Service".into(), |name| name.service)) };
     let (ip, is_on_node) = (IpAddr::from(key.addr), maps.devices.addresses.get(&key.addr)?.is_some());
-    if let Some(frontend) = maps.services.frontends.get(key)?.filter(|_| is_on_node) {
-        let service = name(frontend.id)?;
-        return Ok(format!("it is the ClusterIP of {service}, but this node holds it too, as for NodeLocal DNSCache"));
-    }
     if let Some(frontend) = maps.services.frontends.get(node_port)? {
         let why = if is_on_node { "is not among --nodeport-addresses" } else { "is not an address of this node" };
         return Ok(format!("{:?} is a NodePort of {}, but {ip} {why}", key.port, name(frontend.id)?));

@@ -16,7 +16,10 @@ use shunt_common::{
 };
 
 use crate::{
-    datapath::{Maps, bpf::Map, maps},
+    datapath::{
+        Maps,
+        kernel::{bpf::Map, maps},
+    },
     inspect::output,
 };
 

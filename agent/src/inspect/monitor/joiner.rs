@@ -1,4 +1,4 @@
-//! Holds a new flow's event back until its sequels have told the client's address and how the handshake went.
+//! Holds a new TCP connection's event back until its sequels have told the client's address and how the handshake went.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,7 +8,6 @@ use std::{
 use jiff::Timestamp;
 use shunt_common::{
     Addr, AddrPort,
-    flow::Path,
     health::Handshake,
     report::{Event, Reason},
     wire::Proto,
@@ -16,7 +15,6 @@ use shunt_common::{
 
 /// A timeout shows after a second. A DSR entry node never hears of a refusal.
 const HANDSHAKE_WAIT: Duration = Duration::from_millis(1500);
-const FIRST_PACKET_WAIT: Duration = Duration::from_millis(200);
 const MOST_NAMESPACES: usize = 10_000;
 
 pub struct Seen {
@@ -62,18 +60,12 @@ impl Joiner {
             }
             ready.extend(self.release(Key::of(&event)));
             let seen = Seen { event: Event { handshake: Handshake::UNKNOWN, ..event }, time: Timestamp::now() };
-            let wait = match event.tuple.proto {
-                _ if event.reason != Reason(0) => None,
-                Proto::TCP => event.path.is_to_frontend().then_some(HANDSHAKE_WAIT),
-                _ => (event.path == Path::SOCKET).then_some(FIRST_PACKET_WAIT),
-            };
-            match wait {
-                Some(wait) => {
-                    self.count += 1;
-                    self.turns.insert(Key::of(&event), (now + wait, self.count));
-                    self.waiting.insert((now + wait, self.count), seen);
-                }
-                None => ready.push(seen),
+            if event.reason == Reason(0) && event.tuple.proto == Proto::TCP && event.path.is_to_frontend() {
+                self.count += 1;
+                self.turns.insert(Key::of(&event), (now + HANDSHAKE_WAIT, self.count));
+                self.waiting.insert((now + HANDSHAKE_WAIT, self.count), seen);
+            } else {
+                ready.push(seen);
             }
         }
         while let Some((_, seen)) = self.waiting.first_key_value().filter(|((due, _), _)| is_last || *due <= now) {
@@ -91,8 +83,7 @@ impl Joiner {
         let Seen { event, .. } = self.waiting.get_mut(self.turns.get(&Key::of(sequel))?)?;
         (event.tuple.src, event.tuple.src_port, event.handshake) =
             (sequel.tuple.src, sequel.tuple.src_port, sequel.handshake);
-        let is_complete = event.tuple.proto != Proto::TCP || sequel.handshake != Handshake::UNKNOWN;
-        is_complete.then(|| self.release(Key::of(sequel))).flatten()
+        (sequel.handshake != Handshake::UNKNOWN).then(|| self.release(Key::of(sequel))).flatten()
     }
 
     fn name_pod(&mut self, event: &mut Event) {

@@ -32,7 +32,7 @@ Examples:
   shunt monitor --duration 1m -o json     One JSON object to a line
 
 A TCP connection is shown once it has connected, been refused or timed out. Times are UTC. Up to 8 monitors can
-watch one agent at a time.";
+watch one agent at a time. Flows whose backend netfilter chooses, such as the node's own UDP, are not shown.";
 
 /// Pods come and go, and their addresses are used again.
 const NAMES_LAST: Duration = Duration::from_secs(10);

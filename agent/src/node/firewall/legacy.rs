@@ -3,73 +3,89 @@
 
 use std::{collections::HashMap, fs, io, os::fd::AsRawFd};
 
+use bytemuck::{Pod, Zeroable};
 use socket2::{Domain, Socket, Type};
 
-use super::ruleset::{Backend, Chain, Hook, Rule, Table, Verdict};
+use super::{Backend, Chain, Rule, Table, Verdict};
 use crate::netlink::c_text;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
-const NAME_LEN: usize = 32;
-const INFO_LEN: usize = 84;
 const ENTRIES_AT: usize = 40;
 /// A match or a target: its size, name and revision, then its data.
-const EXTENSION_HEADER: usize = 32;
+pub const EXTENSION_HEADER: usize = 32;
 const DROP: i32 = -1;
-const ACCEPT: i32 = -2;
+pub const ACCEPT: i32 = -2;
 const HOOKS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 
-struct Layout {
-    family: &'static str,
+pub struct Layout {
+    pub family: &'static str,
     /// Lists the tables in use. Asking for any other would load its module.
     names: &'static str,
     domain: Domain,
-    level: i32,
-    address_len: usize,
-    inversions_at: usize,
+    pub level: i32,
     /// Followed by the offset of the next entry.
-    target_offset_at: usize,
-    matches_at: usize,
+    pub target_offset_at: usize,
+    pub matches_at: usize,
 }
 
-const LAYOUTS: [Layout; 2] = [
-    Layout {
-        family: "ip",
-        names: "/proc/net/ip_tables_names",
-        domain: Domain::IPV4,
-        level: libc::IPPROTO_IP,
-        address_len: 4,
-        inversions_at: 83,
-        target_offset_at: 88,
-        matches_at: 112,
-    },
-    Layout {
-        family: "ip6",
-        names: "/proc/net/ip6_tables_names",
-        domain: Domain::IPV6,
-        level: libc::IPPROTO_IPV6,
-        address_len: 16,
-        inversions_at: 132,
-        target_offset_at: 140,
-        matches_at: 168,
-    },
-];
+pub const IPV4: Layout = Layout {
+    family: "ip",
+    names: "/proc/net/ip_tables_names",
+    domain: Domain::IPV4,
+    level: libc::IPPROTO_IP,
+    target_offset_at: 88,
+    matches_at: 112,
+};
+
+pub const IPV6: Layout = Layout {
+    family: "ip6",
+    names: "/proc/net/ip6_tables_names",
+    domain: Domain::IPV6,
+    level: libc::IPPROTO_IPV6,
+    target_offset_at: 140,
+    matches_at: 168,
+};
+
+/// `struct ipt_getinfo`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Info {
+    pub name: [u8; 32],
+    pub valid_hooks: u32,
+    /// For each hook, the offset of its chain's first entry.
+    pub starts: [u32; 5],
+    /// And that of its last, which is its policy.
+    pub policies: [u32; 5],
+    pub entry_count: u32,
+    pub size: u32,
+}
+
+/// A table as the kernel hands it over: all its entries, end to end.
+pub struct Blob {
+    pub layout: &'static Layout,
+    pub socket: Socket,
+    pub info: Info,
+    bytes: Vec<u8>,
+}
+
+pub struct Entry<'a> {
+    pub offset: u32,
+    pub bytes: &'a [u8],
+    matches: &'a [u8],
+    target: String,
+    /// The target's data, with which the entry ends.
+    pub data: &'a [u8],
+}
 
 pub fn chains() -> io::Result<Vec<Chain>> {
     let mut chains = Vec::new();
-    for layout in &LAYOUTS {
+    for layout in [&IPV4, &IPV6] {
         for name in fs::read_to_string(layout.names).unwrap_or_default().lines() {
-            let (info, entries) = layout.fetch(name)?;
-            let table = Table { backend: Backend::Legacy, family: layout.family, name: name.into() };
-            let parsed = layout.parse(&table, &info, &entries);
-            chains.extend(parsed.ok_or_else(|| io::Error::other(format!("table {name} has an unknown layout")))?);
+            chains.extend(Blob::fetch(layout, name)?.chains()?);
         }
     }
     Ok(chains)
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }
 
 fn short(bytes: &[u8], at: usize) -> Option<usize> {
@@ -82,99 +98,92 @@ fn extension(bytes: &[u8]) -> Option<(String, &[u8], &[u8])> {
     Some((c_text(this.get(2..EXTENSION_HEADER - 1)?), this.get(EXTENSION_HEADER..)?, rest))
 }
 
-impl Layout {
-    fn fetch(&self, table: &str) -> io::Result<(Vec<u8>, Vec<u8>)> {
-        let socket = Socket::new(self.domain, Type::DGRAM, None)?;
-        let ask = |option, length: usize, size: &[u8]| {
-            let mut buffer = vec![0_u8; length];
-            buffer.iter_mut().zip(table.bytes().take(NAME_LEN - 1)).for_each(|(to, from)| *to = from);
-            buffer[NAME_LEN..][..size.len()].copy_from_slice(size);
-            let mut length = length as libc::socklen_t;
+impl Blob {
+    pub fn fetch(layout: &'static Layout, table: &str) -> io::Result<Self> {
+        let socket = Socket::new(layout.domain, Type::DGRAM, None)?;
+        let ask = |option, buffer: &mut [u8]| {
+            let mut length = buffer.len() as libc::socklen_t;
             // SAFETY: the kernel reads and writes at most `length` bytes, which is the buffer's size.
             let result = unsafe {
-                libc::getsockopt(socket.as_raw_fd(), self.level, option, buffer.as_mut_ptr().cast(), &mut length)
+                libc::getsockopt(socket.as_raw_fd(), layout.level, option, buffer.as_mut_ptr().cast(), &mut length)
             };
-            if result == 0 { Ok(buffer) } else { Err(io::Error::last_os_error()) }
+            if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
         };
+        let mut info = Info::zeroed();
+        info.name.iter_mut().zip(table.bytes()).for_each(|(to, from)| *to = from);
         let mut attempts = 0;
         loop {
-            let info = ask(GET_INFO, INFO_LEN, &[])?;
-            let size = word(&info, INFO_LEN - 4).unwrap_or(0);
-            match ask(GET_ENTRIES, ENTRIES_AT + size as usize, &size.to_ne_bytes()) {
+            ask(GET_INFO, bytemuck::bytes_of_mut(&mut info))?;
+            let mut bytes = [&info.name[..], &info.size.to_ne_bytes()].concat();
+            bytes.resize(ENTRIES_AT + info.size as usize, 0);
+            match ask(GET_ENTRIES, &mut bytes) {
                 // The table was replaced in between.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && attempts < 10 => attempts += 1,
-                entries => return Ok((info, entries?.split_off(ENTRIES_AT))),
+                result => return result.map(|()| Self { layout, socket, info, bytes: bytes.split_off(ENTRIES_AT) }),
             }
         }
     }
 
-    fn parse(&self, table: &Table, info: &[u8], entries: &[u8]) -> Option<Vec<Chain>> {
-        let valid_hooks = word(info, NAME_LEN)?;
-        let hook_at = |list: usize, at: usize| {
-            (0..HOOKS.len()).find(|hook| valid_hooks >> hook & 1 == 1 && word(info, list + 4 * hook) == Some(at as u32))
+    pub fn entries(&self) -> io::Result<Vec<Entry<'_>>> {
+        let (mut entries, mut offset) = (Vec::new(), 0);
+        while offset < self.bytes.len() {
+            let unknown = || io::Error::other(format!("table {} has an unknown layout", c_text(&self.info.name)));
+            let entry = self.entry_at(offset).ok_or_else(unknown)?;
+            offset += entry.bytes.len();
+            entries.push(entry);
+        }
+        Ok(entries)
+    }
+
+    fn entry_at(&self, offset: usize) -> Option<Entry<'_>> {
+        let Layout { target_offset_at, matches_at, .. } = *self.layout;
+        let bytes = self.bytes.get(offset..)?;
+        let bytes = bytes.get(..short(bytes, target_offset_at + 2)?)?;
+        let (head, target) = bytes.split_at_checked(short(bytes, target_offset_at)?)?;
+        let (target, data, _) = extension(target)?;
+        Some(Entry { offset: offset as u32, bytes, matches: head.get(matches_at..)?, target, data })
+    }
+
+    pub fn chains(&self) -> io::Result<Vec<Chain>> {
+        let table = Table { backend: Backend::Legacy, family: self.layout.family, name: c_text(&self.info.name) };
+        let chain = |name| Chain { table: table.clone(), name, drops_by_default: false, rules: Vec::new() };
+        let hook_at = |offsets: [u32; 5], entry: &Entry| {
+            (0..HOOKS.len()).find(|&hook| self.info.valid_hooks >> hook & 1 == 1 && offsets[hook] == entry.offset)
         };
-        let (mut chains, mut starts, mut at) = (Vec::<Chain>::new(), HashMap::new(), 0);
-        let chain = |name, hook| Chain { table: table.clone(), name, hook, drops_by_default: false, rules: Vec::new() };
-        while at < entries.len() {
-            let entry = entries.get(at..)?;
-            let entry = entry.get(..short(entry, self.target_offset_at + 2)?)?;
-            let (head, target) = entry.split_at_checked(short(entry, self.target_offset_at)?)?;
-            let (target, data, _) = extension(target)?;
-            if let Some(hook) = hook_at(NAME_LEN + 4, at) {
-                let kind = match (HOOKS[hook], table.name.as_str()) {
-                    ("PREROUTING", "raw" | "mangle") => Some(Hook::BeforeDnat),
-                    ("OUTPUT", "mangle") => Some(Hook::Reroute),
-                    ("FORWARD", _) => Some(Hook::Forward),
-                    _ => None,
-                };
-                chains.push(chain(HOOKS[hook].into(), kind));
-            }
-            let verdict = word(data, 0).filter(|_| target.is_empty()).map(u32::cast_signed);
-            if target == "ERROR" {
-                // This is how a user's chain begins; a jump names the entry after it.
-                starts.insert((at + entry.len()).to_string(), c_text(data));
-                chains.push(chain(c_text(data), None));
-            } else if hook_at(NAME_LEN + 24, at).is_some() {
-                chains.last_mut()?.drops_by_default = verdict == Some(DROP);
-            } else {
-                let verdict = match verdict {
-                    Some(DROP) => Verdict::Drop,
-                    Some(offset @ 0..) => Verdict::Jump(offset.to_string()),
-                    Some(ACCEPT) => Verdict::Accept,
-                    _ => Verdict::Other,
-                };
-                let mut rule = Rule { verdict, ..self.tests(head)? };
-                rule.add_target(&target, data);
-                chains.last_mut()?.rules.push(rule);
-            }
-            at += entry.len();
-        }
-        for rule in chains.iter_mut().flat_map(|chain| &mut chain.rules) {
-            if let Verdict::Jump(offset) = &rule.verdict {
-                rule.verdict = starts.get(offset).cloned().map_or(Verdict::Other, Verdict::Jump);
+        let entries = self.entries()?;
+        // This is how a user's chain begins; a jump names the entry after it.
+        let heads = entries.iter().filter(|entry| entry.target == "ERROR");
+        let names: HashMap<_, _> =
+            heads.map(|head| (head.offset + head.bytes.len() as u32, c_text(head.data))).collect();
+        let mut chains = Vec::new();
+        for entry in &entries {
+            chains.extend(hook_at(self.info.starts, entry).map(|hook| chain(HOOKS[hook].into())));
+            match chains.last_mut() {
+                Some(chain) if hook_at(self.info.policies, entry).is_some() => {
+                    chain.drops_by_default = entry.code() == Some(DROP);
+                }
+                Some(chain) if entry.target != "ERROR" => chain.rules.push(entry.rule(&names)),
+                _ => chains.push(chain(c_text(entry.data))),
             }
         }
-        Some(chains)
+        Ok(chains)
+    }
+}
+
+impl Entry<'_> {
+    /// That of the standard target: a verdict if it is negative, or else the offset at which to go on.
+    pub fn code(&self) -> Option<i32> {
+        self.data.first_chunk().copied().filter(|_| self.target.is_empty()).map(i32::from_ne_bytes)
     }
 
-    /// An entry begins with a source and a destination, their masks, and the names of two devices.
-    fn tests(&self, head: &[u8]) -> Option<Rule> {
-        const INVERTS_DESTINATION: u8 = 0x10;
-        let field = |index: usize| head.get(index * self.address_len..)?.get(..self.address_len);
-        let is_set = |bytes: &[u8]| bytes.iter().any(|byte| *byte != 0);
-        let devices = head.get(4 * self.address_len..)?.get(..2 * libc::IFNAMSIZ)?;
-        let mut rule = Rule { tests_source: is_set(field(2)?), tests_more: is_set(devices), ..Rule::default() };
-        if head.get(self.inversions_at)? & INVERTS_DESTINATION != 0 {
-            rule.destination = Some(Vec::new());
-        } else if is_set(field(3)?) {
-            rule.set_destination(self.address_len == 16, field(1)?, field(3));
-        }
-        let mut matches = head.get(self.matches_at..)?;
-        while !matches.is_empty() {
-            let (name, data, rest) = extension(matches)?;
-            rule.add_match(&name, data);
-            matches = rest;
-        }
-        Some(rule)
+    fn rule(&self, chain_names: &HashMap<u32, String>) -> Rule {
+        let verdict = match self.code() {
+            Some(ACCEPT) => Verdict::Accept,
+            Some(code) => chain_names.get(&code.cast_unsigned()).cloned().map_or(Verdict::Other, Verdict::Jump),
+            None => Verdict::Other,
+        };
+        let mut matches = std::iter::successors(extension(self.matches), |(.., rest)| extension(rest));
+        let comment = matches.find(|(name, ..)| name == "comment").map(|(_, text, _)| c_text(text));
+        Rule { handle: self.offset.into(), comment: comment.unwrap_or_default(), verdict }
     }
 }

@@ -1,0 +1,215 @@
+//! The kernel's conntrack table, which has the flows that netfilter translates for shunt, and kube-proxy's.
+
+use std::{io, net::IpAddr};
+
+use anyhow::{Context, Result};
+use netlink_packet_core::{DefaultNla, NLA_F_NESTED};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+    conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status},
+};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use shunt_common::{
+    AddrPort, Port,
+    flow::{Side, Tuple},
+    node::control,
+    service::FrontendKey,
+    wire::Proto,
+};
+
+use crate::{
+    datapath::kernel::maps::{self, Maps},
+    netlink::{self, Netlink},
+};
+
+const CANNOT_READ: &str = "cannot read the kernel's conntrack table";
+const CTA_FILTER: u16 = 25;
+const CTA_STATUS_MASK: u16 = 26;
+const FILTER_BY_PROTOCOL: u32 = 1 << 3;
+const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
+const TCP_CONNTRACK_CLOSE_WAIT: u8 = 5;
+
+#[derive(Clone, Copy, Debug)]
+pub struct KernelFlow {
+    pub original: Tuple,
+    pub reply: Tuple,
+    pub seconds_left: u32,
+    pub tcp_state: Option<u8>,
+    pub is_answered: bool,
+    /// IPVS changes a flow's destination without this status.
+    is_dnat: bool,
+}
+
+impl KernelFlow {
+    pub fn is_translated(&self) -> bool {
+        self.is_dnat
+    }
+
+    pub fn is_open(&self) -> bool {
+        let open_states = TCP_CONNTRACK_ESTABLISHED..=TCP_CONNTRACK_CLOSE_WAIT;
+        self.is_answered && self.tcp_state.is_none_or(|state| open_states.contains(&state))
+    }
+}
+
+/// Shows `visit` every flow whose destination netfilter translates, whoever asked for that.
+pub fn visit_translated(visit: impl FnMut(KernelFlow)) -> Result<()> {
+    let mask = DefaultNla::new(CTA_STATUS_MASK, Status::DstNat.bits().to_be_bytes().into());
+    let filter = vec![ConntrackAttribute::CtaStatus(Status::DstNat), ConntrackAttribute::Other(mask)];
+    match KernelFlows::open().and_then(|table| table.scan(NetfilterProtoFamily::Unspec, filter, visit)) {
+        // A kernel with no conntrack has no such flows.
+        Err(error) if netlink::is_unsupported(&error) => Ok(()),
+        result => result.context(CANNOT_READ),
+    }
+}
+
+pub fn translated() -> Result<Vec<KernelFlow>> {
+    let mut flows = Vec::new();
+    visit_translated(|flow| flows.push(flow)).map(|()| flows)
+}
+
+/// Tells the programs of the UDP flows that the kernel translates, which `--routing direct` must leave to it.
+pub fn note_udp(maps: &Maps) -> Result<()> {
+    let mut flows = translated()?.into_iter().filter(|flow| flow.original.proto == Proto::UDP);
+    Ok(flows.try_for_each(|flow| maps.flows.untranslated.put(&flow.original, &maps::now()))?)
+}
+
+/// Closing a netfilter socket can hold up changes to nftables, so a thread that needs one often keeps it.
+pub struct KernelFlows(Netlink);
+
+impl KernelFlows {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(NETLINK_NETFILTER).map(Self)
+    }
+
+    /// Ends the UDP flows to shunt's frontends that lead to no serving backend, as kube-proxy does. Returns their
+    /// frontends.
+    pub fn remove_stale(&self, maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Vec<AddrPort>> {
+        let (tables, is_draining) = (maps.tables()?, maps.read_control(control::DRAINING)? != 0);
+        let is_stale = |flow: &KernelFlow| -> io::Result<bool> {
+            let to = flow.original.destination();
+            let was = |addr| removed_frontends.contains(&FrontendKey::new(addr, to.port, Proto::UDP));
+            Ok(match tables.find_frontend(to, Proto::UDP) {
+                Some((_, frontend)) if flow.is_dnat => !maps.is_serving(frontend.id, flow.reply.source())?,
+                // It began before its Service did; unless an earlier release translates it after netfilter.
+                Some(_) => {
+                    !is_draining
+                        && maps
+                            .flows
+                            .conntrack
+                            .get(&Tuple::new(flow.original.source(), to, Proto::UDP, Side::EGRESS))?
+                            .is_none()
+                }
+                None => {
+                    flow.is_dnat
+                        && (was(to.addr)
+                            || was(to.addr.unspecified()) && maps.devices.addresses.get(&to.addr)?.is_some())
+                }
+            })
+        };
+        let mut stale = Vec::new();
+        for family in [NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6] {
+            let flags = netlink::encode_attributes([(1, &FILTER_BY_PROTOCOL.to_ne_bytes()[..])]);
+            let filter = vec![
+                ConntrackAttribute::CtaTupleOrig(vec![conntrack::Tuple::Proto(vec![ProtoTuple::Protocol(
+                    Proto::UDP.0.into(),
+                )])]),
+                ConntrackAttribute::Other(DefaultNla::new(CTA_FILTER | NLA_F_NESTED, flags)),
+            ];
+            let keep =
+                |flow| stale.extend(is_stale(&flow).map(|is_stale| is_stale.then_some(flow.original)).transpose());
+            self.scan(family, filter, keep).context(CANNOT_READ)?;
+        }
+        stale
+            .into_iter()
+            .map(|original| Ok(original.and_then(|one| self.delete(&one).map(|()| one.destination()))?))
+            .collect()
+    }
+
+    /// Lets the flow's next SYN have another backend.
+    pub fn remove_unanswered(&self, original: &Tuple) -> io::Result<()> {
+        match self.0.get(request(original, ConntrackMessage::Get)).map(|found| found.and_then(read)) {
+            Ok(Some(flow)) if !flow.is_answered => self.delete(original),
+            other => other.map(drop).or_else(tolerate_absence),
+        }
+    }
+
+    fn scan(
+        &self,
+        family: NetfilterProtoFamily,
+        filter: Vec<ConntrackAttribute>,
+        mut visit: impl FnMut(KernelFlow),
+    ) -> io::Result<()> {
+        self.0
+            .visit(message(family, ConntrackMessage::Get(filter)), |found| read(found).into_iter().for_each(&mut visit))
+    }
+
+    fn delete(&self, original: &Tuple) -> io::Result<()> {
+        self.0.change(request(original, ConntrackMessage::Delete), 0).or_else(tolerate_absence)
+    }
+}
+
+fn tolerate_absence(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
+}
+
+fn message(family: NetfilterProtoFamily, request: ConntrackMessage) -> NetfilterMessage {
+    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request)
+}
+
+fn read(message: NetfilterMessage) -> Option<KernelFlow> {
+    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &message.inner else { return None };
+    let (mut original, mut reply, mut seconds_left) = (None, None, 0);
+    let (mut tcp_state, mut status) = (None, Status::empty());
+    for attribute in attributes {
+        match attribute {
+            ConntrackAttribute::CtaTupleOrig(parts) => original = tuple(parts),
+            ConntrackAttribute::CtaTupleReply(parts) => reply = tuple(parts),
+            ConntrackAttribute::CtaTimeout(seconds) => seconds_left = *seconds,
+            ConntrackAttribute::CtaStatus(bits) => status = *bits,
+            ConntrackAttribute::CtaProtoInfo(parts) => tcp_state = parts.iter().find_map(state_of),
+            _ => {}
+        }
+    }
+    let (is_answered, is_dnat) = (status.contains(Status::SeenReply), status.contains(Status::DstNat));
+    Some(KernelFlow { original: original?, reply: reply?, seconds_left, tcp_state, is_answered, is_dnat })
+}
+
+fn state_of(part: &ProtoInfo) -> Option<u8> {
+    let ProtoInfo::TCP(fields) = part else { return None };
+    fields.iter().find_map(|field| if let ProtoInfoTCP::State(state) = field { Some(*state) } else { None })
+}
+
+fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {
+    let (mut src, mut dst, mut src_port, mut dst_port, mut proto) = (None, None, None, None, None);
+    for part in parts {
+        match part {
+            conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match field {
+                IPTuple::SourceAddress(ip) => src = Some(*ip),
+                IPTuple::DestinationAddress(ip) => dst = Some(*ip),
+                _ => {}
+            }),
+            conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
+                ProtoTuple::SourcePort(port) => src_port = Some(*port),
+                ProtoTuple::DestinationPort(port) => dst_port = Some(*port),
+                ProtoTuple::Protocol(number) => proto = Some(Proto((*number).into())),
+                _ => {}
+            }),
+            _ => {}
+        }
+    }
+    let peer = |ip: Option<IpAddr>, port: Option<u16>| Some(AddrPort::new(ip?.into(), Port::new(port?)));
+    Some(Tuple::new(peer(src, src_port)?, peer(dst, dst_port)?, proto?, Side::INGRESS))
+}
+
+/// About one flow.
+fn request(original: &Tuple, kind: fn(Vec<ConntrackAttribute>) -> ConntrackMessage) -> NetfilterMessage {
+    let addresses = vec![IPTuple::SourceAddress(original.src.into()), IPTuple::DestinationAddress(original.dst.into())];
+    let ports = vec![
+        ProtoTuple::Protocol(original.proto.0.into()),
+        ProtoTuple::SourcePort(original.src_port.number()),
+        ProtoTuple::DestinationPort(original.dst_port.number()),
+    ];
+    let key = ConntrackAttribute::CtaTupleOrig(vec![conntrack::Tuple::Ip(addresses), conntrack::Tuple::Proto(ports)]);
+    let family = if original.dst.is_v4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+    message(family, kind(vec![key]))
+}

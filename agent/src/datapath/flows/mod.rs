@@ -1,0 +1,8 @@
+//! Open flows, in shunt's own conntrack and in the kernel's.
+
+pub mod conntrack;
+pub mod kernel_flows;
+mod stale_sockets;
+pub mod sweeper;
+pub mod tracked;
+pub mod unanswered;

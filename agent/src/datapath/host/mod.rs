@@ -1,0 +1,9 @@
+//! Follows the node's devices, routing and firewall.
+
+pub mod devices;
+pub mod follower;
+pub mod forwarding;
+mod generation;
+pub mod hazards;
+pub mod routing;
+mod throttle;

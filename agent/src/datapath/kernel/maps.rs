@@ -1,0 +1,244 @@
+//! The pinned maps, opened by their types. The agent and the commands that look inside it share these.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, PerCpuArray, RingBuf};
+use nix::time::{ClockId, clock_gettime};
+use shunt_common::{
+    Addr, AddrPort,
+    conntrack::{Entry, Settings, TicketKey, TicketPage, Timeouts, Usage},
+    flow::Tuple,
+    health::Health,
+    netfilter::BackendId,
+    node::{AddrPair, AddressFlags, Config, Device, control},
+    policy::{self, Tables},
+    report::Counters,
+    routing::{Routing, RoutingFlags},
+    service::{
+        Affinity, AffinityKey, Backend, BackendFlags, Frontend, FrontendKey, MemberKey, NodeId, Page, PortId, PortInfo,
+        RangeKey, SlotKey,
+    },
+    time::{self, Ticks},
+    wire::Proto,
+};
+
+use super::bpf::{Map, Plain, Table};
+
+/// The maps that the planner writes.
+pub struct ServiceMaps {
+    pub frontends: Table<FrontendKey, Frontend>,
+    pub backends: Table<SlotKey, Backend>,
+    pub pages: Table<SlotKey, Page>,
+    pub members: Table<MemberKey, Backend>,
+    pub ports: Table<PortId, PortInfo>,
+    pub ranges: Map<RangeKey, u32>,
+}
+
+/// The maps that follow the node's devices.
+pub struct DeviceMaps {
+    pub devices: Table<u32, Device>,
+    pub addresses: Table<Addr, AddressFlags>,
+}
+
+/// The maps that the programs write.
+pub struct FlowMaps {
+    pub conntrack: Table<Tuple, Entry>,
+    pub tickets: Table<TicketKey, TicketPage>,
+    /// By quota.
+    pub usage: Map<u32, Usage>,
+    pub settings: Map<u32, Settings>,
+    pub timeouts: Map<u32, Timeouts>,
+    pub server_filter: Map<u32, u32>,
+    pub untranslated: Map<Tuple, Ticks>,
+    pub affinity: Table<AffinityKey, Affinity>,
+}
+
+/// One agent's maps. A table may be replaced by a bigger one at any time, so only its writer may keep it open.
+pub struct Maps {
+    pub services: ServiceMaps,
+    pub devices: DeviceMaps,
+    pub flows: FlowMaps,
+    pub health: Map<MemberKey, Health>,
+    pub nodes: Table<NodeId, AddrPair>,
+    pub backend_ids: Table<AddrPort, BackendId>,
+    pub config: Map<u32, Config>,
+    /// Indexed by the constants in [`shunt_common::node::control`].
+    pub control: Map<u32, u32>,
+    routing: Map<u32, Routing>,
+    counters: PerCpuArray<MapData, Plain<Counters>>,
+    folder: PathBuf,
+}
+
+impl ServiceMaps {
+    pub fn repair_pins(&self) -> Result<()> {
+        self.frontends.repair_pin()?;
+        self.backends.repair_pin()?;
+        self.pages.repair_pin()?;
+        self.members.repair_pin()?;
+        self.ports.repair_pin()
+    }
+}
+
+impl FlowMaps {
+    pub fn open(folder: &Path) -> Result<Self> {
+        Ok(Self {
+            conntrack: Table::open(folder, "conntrack")?,
+            tickets: Table::open(folder, "tickets")?,
+            usage: Map::open(&folder.join("flow_usage"))?,
+            settings: Map::open(&folder.join("flow_settings"))?,
+            timeouts: Map::open(&folder.join("timeouts"))?,
+            server_filter: Map::open(&folder.join("server_filter"))?,
+            untranslated: Map::open(&folder.join("untranslated"))?,
+            affinity: Table::open(folder, "affinity")?,
+        })
+    }
+
+    pub fn read_settings(&self) -> io::Result<Settings> {
+        Ok(self.settings.get(&0)?.unwrap_or_default())
+    }
+
+    pub fn read_timeouts(&self) -> io::Result<Timeouts> {
+        Ok(self.timeouts.get(&0)?.unwrap_or(Timeouts::USUAL))
+    }
+
+    /// By quota.
+    pub fn read_usage(&self) -> io::Result<[Usage; 2]> {
+        Ok([self.usage.get(&0)?, self.usage.get(&1)?].map(Option::unwrap_or_default))
+    }
+}
+
+impl DeviceMaps {
+    pub fn open(folder: &Path) -> Result<Self> {
+        Ok(Self { devices: Table::open(folder, "devices")?, addresses: Table::open(folder, "addresses")? })
+    }
+}
+
+impl Maps {
+    pub fn open(folder: &Path) -> Result<Self> {
+        Ok(Self {
+            services: ServiceMaps {
+                frontends: Table::open(folder, "frontends")?,
+                backends: Table::open(folder, "backends")?,
+                pages: Table::open(folder, "pages")?,
+                members: Table::open(folder, "members")?,
+                ports: Table::open(folder, "ports")?,
+                ranges: Map::open(&folder.join("ranges"))?,
+            },
+            devices: DeviceMaps::open(folder)?,
+            flows: FlowMaps::open(folder)?,
+            health: Map::open(&folder.join("health"))?,
+            nodes: Table::open(folder, "nodes")?,
+            backend_ids: Table::open(folder, "backend_ids")?,
+            config: Map::open(&folder.join("config"))?,
+            control: Map::open(&folder.join("control"))?,
+            routing: Map::open(&folder.join("routing"))?,
+            counters: aya::maps::Map::PerCpuArray(open_data(folder, "counters")?).try_into()?,
+            folder: folder.to_owned(),
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn read_config(&self) -> Result<Config> {
+        self.config.get(&0)?.context("the config map is empty")
+    }
+
+    pub fn read_control(&self, index: u32) -> io::Result<u32> {
+        Ok(self.control.get(&index)?.unwrap_or(0))
+    }
+
+    pub fn read_routing(&self) -> Result<Routing> {
+        Ok(self.routing.get(&0)?.unwrap_or_default())
+    }
+
+    /// The totals over all CPUs.
+    pub fn read_counters(&self) -> Result<Counters> {
+        let mut total = Counters::default();
+        let sums: &mut [u64] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut total));
+        for &Plain(cpu) in self.counters.get(&0, 0)?.iter() {
+            sums.iter_mut().zip(bytemuck::cast_slice::<_, u64>(&[cpu])).for_each(|(sum, count)| *sum += count);
+        }
+        Ok(total)
+    }
+
+    /// A ring buffer can have only one reader.
+    pub fn ring(&self, name: &str) -> Result<RingBuf<MapData>> {
+        Ok(aya::maps::Map::RingBuf(open_data(&self.folder, name)?).try_into()?)
+    }
+
+    /// The maps as policy reads them, with the settings of this moment.
+    pub fn tables(&self) -> Result<PolicyTables<'_>> {
+        let (config, routing) = (self.read_config()?, self.read_routing()?.flags);
+        let is_draining = self.read_control(control::DRAINING)? != 0;
+        let has_dsr_rules = self.read_control(control::DSR_RULES)? != 0;
+        Ok(PolicyTables { maps: self, config, routing, is_draining, has_dsr_rules })
+    }
+
+    pub fn is_serving(&self, id: PortId, address: AddrPort) -> io::Result<bool> {
+        let member = self.services.members.get(&MemberKey { id, address })?;
+        Ok(member.is_some_and(|member| member.flags.contains(BackendFlags::SERVING)))
+    }
+}
+
+fn open_data(folder: &Path, name: &str) -> Result<MapData> {
+    MapData::from_pin(folder.join(name)).with_context(|| format!("cannot open the map {name}"))
+}
+
+/// As for the programs, a lookup in an open map can only find or miss.
+pub struct PolicyTables<'a> {
+    maps: &'a Maps,
+    config: Config,
+    routing: RoutingFlags,
+    is_draining: bool,
+    has_dsr_rules: bool,
+}
+
+impl PolicyTables<'_> {
+    /// The frontend that the programs find for a destination, with its key.
+    pub fn find_frontend(&self, to: AddrPort, proto: Proto) -> Option<(FrontendKey, Frontend)> {
+        let (mut key, mut frontend) = (FrontendKey::new(to.addr, to.port, proto), bytemuck::Zeroable::zeroed());
+        policy::frontend::find(self, &mut key, &mut frontend).then_some((key, frontend))
+    }
+}
+
+impl Tables for PolicyTables<'_> {
+    fn config(&self) -> &Config {
+        &self.config
+    }
+
+    fn routing(&self) -> RoutingFlags {
+        self.routing
+    }
+
+    fn is_draining(&self) -> bool {
+        self.is_draining
+    }
+
+    fn address(&self, addr: &Addr) -> Option<AddressFlags> {
+        self.maps.devices.addresses.get(addr).ok()?
+    }
+
+    fn is_listed(&self, list: u64, addr: &Addr) -> bool {
+        matches!(self.maps.services.ranges.get(&RangeKey::host(list, addr)), Ok(Some(_)))
+    }
+
+    fn node_address(&self, node: NodeId, v6: bool) -> Addr {
+        self.maps.nodes.get(&node).ok().flatten().filter(|_| self.has_dsr_rules).unwrap_or_default().of(v6)
+    }
+
+    fn read_frontend(&self, key: &FrontendKey, into: &mut Frontend) -> bool {
+        self.maps.services.frontends.get(key).ok().flatten().map(|found| *into = found).is_some()
+    }
+}
+
+/// The time on the programs' clock.
+pub fn now() -> Ticks {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map(std::time::Duration::from).unwrap_or_default();
+    time::from_nanos(now.as_nanos() as u64)
+}

@@ -1,0 +1,7 @@
+//! What the maps and shunt's nftables table say of Services and of other nodes.
+
+pub mod failover;
+pub mod netfilter;
+pub mod peers;
+pub mod plan;
+pub mod stats;

@@ -1,0 +1,112 @@
+//! What netfilter does with a frontend's packet that no program has seen.
+//!
+//! No program runs before the node's own packets meet netfilter, and before Linux 6.6 a new pod's device has none. So
+//! each frontend's element says which backend such a packet gets, or among how many slots to draw.
+
+use std::io;
+
+use shunt_common::{
+    Addr,
+    netfilter::{BackendId, Directive},
+    policy::frontend as policy,
+    report::Reason,
+    service::{Frontend, FrontendFlags, FrontendKey, FrontendKind, Pool, RangeKey, SlotKey},
+    wire::Proto,
+};
+
+use super::sets::Element;
+use crate::datapath::kernel::maps::Maps;
+
+/// Each count of slots up to this has a rule. A longer list is stretched or cut to [`Directive::MOST_SLOTS`].
+pub const MOST_EVEN_SLOTS: u32 = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fallback {
+    kind: FrontendKind,
+    directive: Directive,
+    slots: Box<[BackendId]>,
+    admitted: Box<[Addr]>,
+}
+
+impl Fallback {
+    pub fn is_guarded(&self) -> bool {
+        self.directive.has(Directive::GUARDED)
+    }
+
+    /// The frontend's own element comes last, after those that it leads to.
+    pub fn elements(&self, key: &FrontendKey) -> impl Iterator<Item = Element> {
+        let slots = (0..).zip(&self.slots).map(|(index, id)| Element::slot(key, index, *id));
+        let admitted = self.admitted.iter().map(|client| Element::admitted(key, client));
+        slots.chain(admitted).chain([Element::frontend(key, self.kind, self.directive)])
+    }
+}
+
+/// What decides a fallback, besides its frontend.
+#[derive(Default)]
+pub struct Chooser {
+    /// The connect hook chooses for the node's TCP sockets.
+    pub has_socket_hooks: bool,
+    pub masquerades_all: bool,
+    /// Makes nodes differ in the backends that they pick from a long list.
+    pub salt: u32,
+    pub own_addresses: Vec<Addr>,
+}
+
+impl Chooser {
+    /// `is_written` tells which backend a sticky frontend has now.
+    pub fn fallback(
+        &self,
+        maps: &Maps,
+        (key, frontend): (&FrontendKey, &Frontend),
+        is_written: impl Fn(&Element) -> bool,
+    ) -> io::Result<Fallback> {
+        let (is_guarded, pool) = (frontend.has(FrontendFlags::SOURCE_RANGES), policy::pool(frontend, true));
+        let masquerades = match frontend.kind {
+            FrontendKind::CLUSTER_IP => self.masquerades_all,
+            _ => !frontend.has(FrontendFlags::LOCAL_POLICY),
+        };
+        let flagged =
+            |plain: Directive| plain.with(Directive::MASQUERADE, masquerades).with(Directive::GUARDED, is_guarded);
+        // With the hook, TCP comes here too seldom to be worth an element for each backend.
+        let draws = !frontend.is_sticky() && (key.proto != Proto::TCP || is_guarded || !self.has_socket_hooks);
+        let start = self.salt ^ frontend.id as u32;
+        let mut ids = read_ids(maps, pool, start, if draws { Directive::MOST_SLOTS } else { 1 })?;
+        if frontend.is_sticky() {
+            let all = read_ids(maps, Pool { table_len: 0, ..pool }, 0, pool.count)?;
+            let has_it =
+                |id: &BackendId| is_written(&Element::frontend(key, frontend.kind, flagged(Directive::of(*id))));
+            ids = all.into_iter().find(has_it).map_or(ids, |kept| vec![kept]);
+        } else if ids.len() > MOST_EVEN_SLOTS as usize {
+            ids = ids.iter().copied().cycle().take(Directive::MOST_SLOTS as usize).collect();
+        }
+        let directive = match ids[..] {
+            _ if policy::lack_of_backends(frontend, true) == Some(Reason::NO_ENDPOINTS) => Directive::REJECT,
+            [] => Directive::DROP,
+            [only] => Directive::of(only),
+            _ => Directive::of(ids.len() as u32),
+        };
+        let mut admitted = Vec::new();
+        for client in self.own_addresses.iter().filter(|client| is_guarded && client.is_v4() == key.addr.is_v4()) {
+            admitted.extend(maps.services.ranges.get(&RangeKey::host(frontend.id, client))?.map(|_| *client));
+        }
+        let slots = if draws { ids.into() } else { Box::default() };
+        Ok(Fallback { kind: frontend.kind, directive: flagged(directive), slots, admitted: admitted.into() })
+    }
+}
+
+/// The ids of up to `most` of the pool's backends, in the proportion of their weights.
+fn read_ids(maps: &Maps, pool: Pool, start: u32, most: u32) -> io::Result<Vec<BackendId>> {
+    // A lookup table spreads each backend evenly, so its first page can stand for it.
+    let page = (pool.table_len > 0).then(|| maps.services.pages.get(&SlotKey { set: pool.set, index: 0 }));
+    let page = page.transpose()?.flatten();
+    let places = page.as_ref().map_or(pool.count, |page| pool.table_len.min(page.slots.len() as u32));
+    let mut ids = Vec::new();
+    for nth in 0..places.min(most) {
+        let place = if places > most { (start % places + nth) % places } else { nth };
+        let index = page.as_ref().map_or(place, |page| page.slots[place as usize].into());
+        if let Some(backend) = maps.services.backends.get(&SlotKey { set: pool.set, index })? {
+            ids.extend(maps.backend_ids.get(&backend.address())?);
+        }
+    }
+    Ok(ids)
+}

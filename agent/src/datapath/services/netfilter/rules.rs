@@ -1,0 +1,254 @@
+//! The chains of shunt's nftables table. They depend on the node's settings, and on no Service.
+
+use std::ops::Add;
+
+use ipnet::{IpNet, Ipv4Net};
+use shunt_common::{
+    netfilter::{DSR_MARK, Directive, MASQUERADE_MARK, TUNNEL_ENTRY_PORT},
+    node::AGENT_SOCKET_PRIORITY,
+    wire::Proto,
+};
+use shunt_services::Family;
+
+use super::{
+    expression::*,
+    fallback::MOST_EVEN_SLOTS,
+    sets::{FAMILIES, Role},
+};
+
+pub const LOOPBACK: IpNet = IpNet::V4(Ipv4Net::new_assert(std::net::Ipv4Addr::new(127, 0, 0, 0), 8));
+const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
+const FRONTENDS: [Role; 3] = [Role::ClusterIps, Role::ExternalIps, Role::NodePorts];
+const STATUS_ANSWERED: u32 = 1 << 1;
+const STATUS_DNAT: u32 = 1 << 5;
+const STATES_ESTABLISHED_OR_RELATED: u32 = 0b110;
+/// The conntrack zone in which the firewall judges a DSR SYN. The entry never sees an answer, and in the usual zone
+/// would make the flow's segments invalid if they came to cross this node's stack.
+const DSR_ZONE: u16 = 0x5348;
+
+pub struct Chain {
+    pub name: &'static str,
+    /// A base chain's type, hook and priority.
+    pub hook: Option<(&'static str, i32, i32)>,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// kube-proxy's local-traffic detector.
+    pub pod_ranges: Vec<IpNet>,
+    pub pod_devices: Option<String>,
+    pub devices: Vec<String>,
+    pub exclude_devices: Vec<String>,
+    pub serves_outside: bool,
+    /// The loopback addresses that serve NodePorts.
+    pub loopback: Vec<IpNet>,
+    pub dsr_port: u16,
+}
+
+fn chain(name: &'static str, rules: impl IntoIterator<Item = Rule>) -> Chain {
+    Chain { name, hook: None, rules: rules.into_iter().collect() }
+}
+
+fn base(name: &'static str, hook: (&'static str, i32, i32), rules: impl IntoIterator<Item = Rule>) -> Chain {
+    Chain { hook: Some(hook), ..chain(name, rules) }
+}
+
+fn is_directed() -> Rule {
+    PRIORITY.has(Directive::OURS_MASK, Directive::OURS)
+}
+
+fn is(directive: Directive) -> Rule {
+    PRIORITY.is(&directive.0.to_ne_bytes())
+}
+
+fn give(directive: Directive) -> Rule {
+    constant(&directive.0.to_ne_bytes()) + set_priority()
+}
+
+fn obey_masquerade() -> Rule {
+    PRIORITY.has_any(Directive::MASQUERADE) + set_mark(MASQUERADE_MARK, true)
+}
+
+/// The fields by which a frontend of this role is found.
+fn frontend(role: Role, of: Family) -> Vec<Field> {
+    let has_address = !matches!(role, Role::NodePorts | Role::NodePortSlots);
+    has_address.then_some(addresses(of).destination).into_iter().chain([PROTOCOL, PORT]).collect()
+}
+
+/// Takes the frontend's own directive, if the packet is for one of this role.
+fn fall_back(role: Role, of: Family, masquerades: bool) -> Rule {
+    let at_node = addresses(of).destination.load() + is_in(Role::NodeAddresses.of(of), true);
+    family(of) + if role == Role::NodePorts { at_node } else { Rule::default() } + take_directive(role, of, masquerades)
+}
+
+fn take_directive(role: Role, of: Family, masquerades: bool) -> Rule {
+    let mark = if masquerades { set_mark(MASQUERADE_MARK, true) } else { Rule::default() };
+    key(&frontend(role, of)) + look_up(role.of(of)) + set_priority() + mark + goto("choose")
+}
+
+fn fall_back_on(roles: &[Role], masquerades: bool) -> Vec<Rule> {
+    roles.iter().flat_map(|&role| FAMILIES.map(|of| fall_back(role, of, masquerades))).collect()
+}
+
+/// The chains that every node has. The NAT chains come before kube-proxy's and the CNI's.
+pub fn chains(settings: &Settings, is_draining: bool) -> Vec<Chain> {
+    let (dnat, snat) = (libc::NF_IP_PRI_NAT_DST - 10, libc::NF_IP_PRI_NAT_SRC - 10);
+    vec![
+        base("prerouting", ("nat", libc::NF_INET_PRE_ROUTING, dnat), prerouting(settings)),
+        base("output", ("nat", libc::NF_INET_LOCAL_OUT, dnat), output(settings)),
+        base("postrouting", ("nat", libc::NF_INET_POST_ROUTING, snat), postrouting()),
+        base("input", ("filter", libc::NF_INET_LOCAL_IN, -10), [guard_loopback()]),
+        draining(is_draining),
+        chain("directed", directed()),
+        chain("from_pod", fall_back_on(&FRONTENDS, false)),
+        chain("mid_stream", fall_back_on(&FRONTENDS[1..], true)),
+        chain("choose", choose()),
+        chain("slot", slot()),
+        chain("translate", translate()),
+    ]
+}
+
+pub fn draining(is_draining: bool) -> Chain {
+    chain("draining", is_draining.then(accept))
+}
+
+fn prerouting(settings: &Settings) -> Vec<Rule> {
+    let mut rules = vec![is(Directive::DROP) + discard(), is_directed() + jump("directed"), jump("draining")];
+    rules.extend(settings.exclude_devices.iter().map(|name| arrives_by(name, true) + accept()));
+    rules.extend(
+        settings.devices.iter().map(|name| arrives_by(name, false)).reduce(Rule::add).map(|rule| rule + accept()),
+    );
+
+    let in_range = |range: &IpNet| {
+        let of = Family::of(range.addr());
+        family(of) + addresses(of).source.is_within(*range, true)
+    };
+    let pods =
+        settings.pod_ranges.iter().map(in_range).chain(settings.pod_devices.iter().map(|name| arrives_by(name, true)));
+    rules.extend(pods.map(|is_pod| is_pod + goto("from_pod")));
+    for of in FAMILIES {
+        let detects =
+            settings.pod_devices.is_some() || settings.pod_ranges.iter().any(|range| Family::of(range.addr()) == of);
+        // With no detector, anyone may be a pod.
+        rules.extend((settings.serves_outside || !detects).then(|| fall_back(Role::ClusterIps, of, detects)));
+    }
+    // The programs skip these segments. Some backend must see one, to tell the client that its connection is gone.
+    rules.extend(settings.serves_outside.then(|| tcp_syn(false) + goto("mid_stream")));
+    rules
+}
+
+fn output(settings: &Settings) -> Vec<Rule> {
+    let mut rules = vec![is_directed() + jump("directed"), jump("draining")];
+    rules.extend(fall_back_on(&FRONTENDS[..1], true));
+    rules.push(PRIORITY.is(&AGENT_SOCKET_PRIORITY.to_ne_bytes()) + accept());
+    rules.extend(fall_back_on(&FRONTENDS[1..], true));
+    let to_loopback = |range: &IpNet| family(Family::V4) + addresses(Family::V4).destination.is_within(*range, true);
+    rules.extend(
+        settings.loopback.iter().map(|range| to_loopback(range) + take_directive(Role::NodePorts, Family::V4, true)),
+    );
+    rules
+}
+
+fn postrouting() -> Vec<Rule> {
+    // A tunnel's outer packet would inherit the mark.
+    let marked = MARK.has_any(MASQUERADE_MARK) + set_mark(MASQUERADE_MARK, false) + masquerade();
+    let hairpin = |of| {
+        let Addresses { source, destination, .. } = addresses(of);
+        let to_itself = key(&[source, destination]) + is_in(Role::Hairpins.of(of), true);
+        STATUS.has_any(STATUS_DNAT) + family(of) + to_itself + masquerade()
+    };
+    [marked].into_iter().chain(FAMILIES.map(hairpin)).collect()
+}
+
+/// NodePorts on localhost need `route_localnet`, which would open the node's loopback ports to its neighbours.
+fn guard_loopback() -> Rule {
+    let Addresses { source, destination, .. } = addresses(Family::V4);
+    let from_outside = family(Family::V4) + destination.is_within(LOOPBACK, true) + source.is_within(LOOPBACK, false);
+    from_outside + STATE.has(STATES_ESTABLISHED_OR_RELATED, 0) + STATUS.has(STATUS_DNAT, 0) + discard()
+}
+
+/// Anyone may set a priority, so it counts only on a packet for a frontend. With DSR, a NodePort's address is another
+/// node's.
+fn directed() -> Vec<Rule> {
+    let rule = |role: Role, of| family(of) + key(&frontend(role, of)) + is_in(role.of(of), true) + goto("translate");
+    FRONTENDS.into_iter().flat_map(|role| FAMILIES.map(|of| rule(role, of))).collect()
+}
+
+/// For a directive that comes from the frontend's element.
+fn choose() -> Vec<Rule> {
+    let guard = |of| {
+        let client = key(&[frontend(Role::Admitted, of), vec![addresses(of).source]].concat());
+        PRIORITY.has_any(Directive::GUARDED) + family(of) + client + is_in(Role::Admitted.of(of), false) + discard()
+    };
+    let draw =
+        |count| PRIORITY.has(Directive::NUMBER_MASK, count) + random_below(count) + set_priority() + goto("slot");
+    let draws = (2..=MOST_EVEN_SLOTS).chain([Directive::MOST_SLOTS]).map(draw);
+    FAMILIES.map(guard).into_iter().chain([obey_masquerade()]).chain(draws).chain([goto("translate")]).collect()
+}
+
+fn slot() -> Vec<Rule> {
+    let rule = |role: Role, of| {
+        let slot = key(&[frontend(role, of), vec![PRIORITY]].concat());
+        family(of) + slot + look_up(role.of(of)) + set_priority() + goto("translate")
+    };
+    let rules = || [Role::Slots, Role::NodePortSlots].into_iter().flat_map(|role| FAMILIES.map(|of| rule(role, of)));
+    // The agent may have removed the slot since the draw. The first one is always there.
+    rules().chain([give(Directive(0))]).chain(rules()).chain([discard()]).collect()
+}
+
+fn translate() -> Vec<Rule> {
+    let to_backend = |of, proto| {
+        let backend = PRIORITY.load() + keep(Directive::NUMBER_MASK) + look_up(Role::Backends.of(of));
+        family(of) + protocol(proto) + backend + dnat(of)
+    };
+    let is_rejected = || PRIORITY.has(Directive::NUMBER_MASK, Directive::REJECT.0 & Directive::NUMBER_MASK);
+    let mut rules = vec![obey_masquerade()];
+    rules.extend(PROTOCOLS.into_iter().flat_map(|proto| FAMILIES.map(|of| to_backend(of, proto))));
+    rules.extend([
+        is_rejected() + protocol(Proto::TCP) + reject_with_reset(),
+        is_rejected() + reject_with_icmp(),
+        discard(),
+    ]);
+    rules
+}
+
+/// A DSR packet with [`Directive::ASK`] crosses the stack as if netfilter carried its flow, so that the firewall judges
+/// it. If it gets through, it has its first addresses put back, and the egress program takes it.
+pub fn dsr_chains(&Settings { dsr_port, .. }: &Settings) -> Vec<Chain> {
+    let asks = || PRIORITY.has(Directive::OURS_MASK | Directive::ASK, Directive::OURS | Directive::ASK);
+    let is_to = |port: u16| protocol(Proto::UDP) + PORT.is(&port.to_be_bytes());
+    let early = |kind, priority| (kind, libc::NF_INET_PRE_ROUTING, priority);
+    let enter_tunnel = is(Directive::TUNNEL) + is_to(TUNNEL_ENTRY_PORT.number()) + dnat_to_port(dsr_port);
+    let marks = [asks(), is(Directive::TUNNEL)].map(|test| test + set_mark(DSR_MARK, true));
+    let last = ("filter", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC + 100);
+
+    let mut marked = vec![is_to(dsr_port) + set_mark(DSR_MARK, false) + give(Directive::TUNNEL) + accept()];
+    let mut restore = vec![set_mark(DSR_MARK, false), STATUS.has_any(STATUS_ANSWERED) + accept()];
+    for of in FAMILIES {
+        let Addresses { source, destination, original_source, original_destination } = addresses(of);
+        for (role, address) in [(Role::ExternalIps, vec![original_destination]), (Role::NodePorts, vec![])] {
+            let was_for = key(&[address, vec![PROTOCOL, ORIGINAL_PORT]].concat()) + is_in(role.of(of), true);
+            marked.extend(PROTOCOLS.map(|proto| family(of) + protocol(proto) + was_for.clone() + goto("dsr_restore")));
+        }
+        let sums = Checksum::of_addresses(of);
+        restore.push(family(of) + copy(original_source, source, sums) + copy(original_destination, destination, sums));
+    }
+    restore.extend(PROTOCOLS.map(|proto| {
+        let sums = Checksum::of_ports(proto);
+        protocol(proto) + copy(ORIGINAL_SOURCE_PORT, SOURCE_PORT, sums) + copy(ORIGINAL_PORT, PORT, sums)
+    }));
+    restore.push(give(Directive::ADMITTED));
+    vec![
+        base(
+            "dsr_zone",
+            early("filter", libc::NF_IP_PRI_CONNTRACK - 50),
+            [asks() + tcp_syn(true) + set_zone(DSR_ZONE)],
+        ),
+        base("dsr_tunnel", early("nat", libc::NF_IP_PRI_NAT_DST - 11), [enter_tunnel]),
+        base("dsr_mark", early("filter", libc::NF_IP_PRI_NAT_DST + 1), marks),
+        base("dsr_leave", last, [MARK.has_any(DSR_MARK) + goto("dsr_marked")]),
+        chain("dsr_marked", marked),
+        chain("dsr_restore", restore),
+    ]
+}

@@ -1,0 +1,159 @@
+//! The sets and maps of shunt's nftables table, and their elements.
+
+use shunt_common::{
+    Addr, AddrPort,
+    netfilter::{BackendId, Directive},
+    service::{FrontendKey, FrontendKind},
+};
+use shunt_services::Family;
+
+use super::{
+    expression::octets,
+    wire::{number, text, value},
+};
+
+pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Role {
+    /// An id's address and port.
+    Backends,
+    /// The backends among which netfilter draws, by frontend and number.
+    Slots,
+    NodePortSlots,
+    /// The node's own addresses that a frontend's source ranges cover.
+    Admitted,
+    /// These three hold every frontend, each with a [`Directive`] for packets that bring none.
+    ClusterIps,
+    ExternalIps,
+    NodePorts,
+    /// The addresses that serve NodePorts, but for loopback's.
+    NodeAddresses,
+    /// Each local backend's address, twice.
+    Hairpins,
+}
+
+/// Each role has a set for either family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Set {
+    role: Role,
+    is_v6: bool,
+}
+
+/// One of `nft`'s data types: its number, its length in a concatenation, and its byte order.
+type Type = (u32, u32, u32);
+
+const PROTOCOL: Type = (12, 4, 2);
+const PORT: Type = (13, 4, 2);
+const CLASS_ID: Type = (23, 4, 1);
+
+impl Role {
+    pub fn of(self, family: Family) -> Set {
+        Set { role: self, is_v6: family == Family::V6 }
+    }
+
+    fn at(self, addr: &Addr) -> Set {
+        Set { role: self, is_v6: !addr.is_v4() }
+    }
+}
+
+impl Set {
+    pub fn all() -> impl Iterator<Item = Self> {
+        use Role::*;
+        let roles =
+            [Backends, Slots, NodePortSlots, Admitted, ClusterIps, ExternalIps, NodePorts, NodeAddresses, Hairpins];
+        roles.into_iter().flat_map(|role| FAMILIES.map(|family| role.of(family)))
+    }
+
+    /// Its name, and the types of its keys and values.
+    fn shape(self) -> (&'static str, Vec<Type>, Vec<Type>) {
+        let address = if self.is_v6 { (8, 16, 2) } else { (7, 4, 2) };
+        match self.role {
+            Role::Backends => ("backends", vec![CLASS_ID], vec![address, PORT]),
+            Role::Slots => ("slots", vec![address, PROTOCOL, PORT, CLASS_ID], vec![CLASS_ID]),
+            Role::NodePortSlots => ("node_port_slots", vec![PROTOCOL, PORT, CLASS_ID], vec![CLASS_ID]),
+            Role::Admitted => ("admitted", vec![address, PROTOCOL, PORT, address], vec![]),
+            Role::ClusterIps => ("cluster_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
+            Role::ExternalIps => ("external_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
+            Role::NodePorts => ("node_ports", vec![PROTOCOL, PORT], vec![CLASS_ID]),
+            Role::NodeAddresses => ("node_addresses", vec![address], vec![]),
+            Role::Hairpins => ("hairpins", vec![address, address], vec![]),
+        }
+    }
+
+    pub fn name(self) -> String {
+        format!("{}{}", self.shape().0, if self.is_v6 { 6 } else { 4 })
+    }
+
+    /// The attributes that make it. `id` tells the sets of one transaction apart.
+    pub fn definition(self, id: u32) -> Vec<Vec<u8>> {
+        let (_, key, data) = self.shape();
+        let mut attributes = vec![text(2, &self.name()), number(10, id)];
+        let mut byte_orders = Vec::new();
+        for (nth, types) in (0..).zip([&key, &data]).filter(|(_, types)| !types.is_empty()) {
+            attributes.push(number(4 + 2 * nth, types.iter().fold(0, |all, one| all << 6 | one.0)));
+            attributes.push(number(5 + 2 * nth, types.iter().map(|one| one.1).sum()));
+            byte_orders.extend([nth as u8, 4]);
+            byte_orders.extend(if let [only] = types[..] { only.2 } else { 0 }.to_ne_bytes());
+        }
+        attributes.push(number(3, if data.is_empty() { 0 } else { libc::NFT_SET_MAP as u32 }));
+        attributes.push(value(13, &byte_orders));
+        attributes
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Element {
+    pub set: Set,
+    pub key: Vec<u8>,
+    /// Empty in a set that is no map.
+    pub data: Vec<u8>,
+}
+
+fn address(addr: &Addr) -> Vec<u8> {
+    octets((*addr).into())
+}
+
+fn port(address: AddrPort) -> Vec<u8> {
+    [address.port.number().to_be_bytes(), [0; 2]].concat()
+}
+
+/// A NodePort has no address.
+fn destination(key: &FrontendKey) -> Vec<u8> {
+    let addr = if key.addr.is_unspecified() { Vec::new() } else { address(&key.addr) };
+    [addr, vec![key.proto.0, 0, 0, 0], port(key.address())].concat()
+}
+
+impl Element {
+    pub fn backend(id: BackendId, backend: AddrPort) -> Self {
+        let data = [address(&backend.addr), port(backend)].concat();
+        Self { set: Role::Backends.at(&backend.addr), key: id.to_ne_bytes().into(), data }
+    }
+
+    pub fn frontend(key: &FrontendKey, kind: FrontendKind, directive: Directive) -> Self {
+        let role = match kind {
+            _ if key.addr.is_unspecified() => Role::NodePorts,
+            FrontendKind::CLUSTER_IP => Role::ClusterIps,
+            _ => Role::ExternalIps,
+        };
+        Self { set: role.at(&key.addr), key: destination(key), data: directive.0.to_ne_bytes().into() }
+    }
+
+    pub fn slot(key: &FrontendKey, index: u32, id: BackendId) -> Self {
+        let set = if key.addr.is_unspecified() { Role::NodePortSlots } else { Role::Slots }.at(&key.addr);
+        let data = Directive::of(id).0.to_ne_bytes().into();
+        Self { set, key: [destination(key), index.to_ne_bytes().into()].concat(), data }
+    }
+
+    pub fn admitted(key: &FrontendKey, client: &Addr) -> Self {
+        Self { set: Role::Admitted.at(client), key: [destination(key), address(client)].concat(), data: Vec::new() }
+    }
+
+    pub fn node_address(addr: &Addr) -> Self {
+        Self { set: Role::NodeAddresses.at(addr), key: address(addr), data: Vec::new() }
+    }
+
+    pub fn hairpin(addr: &Addr) -> Self {
+        Self { set: Role::Hairpins.at(addr), key: address(addr).repeat(2), data: Vec::new() }
+    }
+}

@@ -1,0 +1,183 @@
+//! What the egress program does with a packet that comes out of the stack, and has no flow in shunt's conntrack.
+
+use shunt_common::{
+    Addr, Port,
+    flow::{Action, FLIPPED_PORT_BIT, FlowFlags, Path, Side, Tuple},
+    health::Handshake,
+    netfilter::Directive,
+    node::{Config, LOOPBACK_IFINDEX},
+    report::{Event, Reason},
+    routing::RoutingFlags,
+    tcp::TcpFlags,
+    time::Ticks,
+    wire::Proto,
+};
+
+use super::{
+    admit, encapsulate,
+    frame::{Frame, FrameMut},
+    geneve, handshake,
+    headers::{Flags, Packet},
+    hook::Hook,
+    link,
+    mss::Clamp,
+    skb::{Skb, Tag},
+    stop::{Staged, Stop},
+    verdict::Verdict,
+};
+use crate::{
+    conntrack::{
+        filter,
+        open::{self, Claim, Draft, FirstPort},
+        table,
+    },
+    maps::{self, RECENT, Table},
+};
+
+/// Whether any function here could have something to do. It needs no hash table.
+#[inline(always)]
+pub fn may_concern_us(skb: Skb, packet: &Packet, config: &Config) -> bool {
+    is_answer(packet) || is_worth_noting(skb, packet, config) || may_be_claimed(packet)
+}
+
+/// The packet as its flow's client would have sent it.
+#[inline(always)]
+fn request_for(packet: &Packet, into: &mut Tuple) {
+    *into = packet.tuple.reversed();
+    into.side = Side::INGRESS;
+}
+
+/// Netfilter has let a DSR packet through, and given it its first addresses back. It goes in again where it came from,
+/// and is encapsulated there.
+#[inline(always)]
+pub fn take_back(skb: Skb, packet: &Packet, probe: &mut Tuple) -> Verdict {
+    *probe = packet.tuple;
+    probe.side = Side::INGRESS;
+    // Without a record, it may be another agent's.
+    let Some(recent) = RECENT.find(probe) else { return Verdict::NEXT };
+    let (ifindex, macs) = (recent.ifindex, recent.macs);
+    if link::ensure_header(skb, packet.link_len).and_then(|()| skb.write(0, &macs)).is_err() {
+        return Verdict::DROP;
+    }
+    let verdict = skb.send_into(ifindex);
+    skb.set_tag(Tag::ADMITTED);
+    verdict
+}
+
+/// For a datagram to the DSR port. Only what this node has encapsulated may leave with its source and shunt's header:
+/// masqueraded, anyone's datagram would pass for that.
+#[inline(always)]
+pub fn screen_tunnel(skb: Skb, packet: &Packet) -> Staged {
+    if skb.directive() == Directive::TUNNEL && !packet.has(Flags::RELATED) {
+        skb.set_directive(Directive::ENCAPSULATED);
+        return Ok(encapsulate::set_outer_source(skb, packet)?);
+    }
+    let is_forwarded = skb.ingress_ifindex() > LOOPBACK_IFINDEX && skb.directive() != Directive::ENCAPSULATED;
+    // Any segment of an aggregate could have the header.
+    let may_pass_for_ours = geneve::header(skb, packet).is_some() || skb.gso_size() != 0;
+    if is_forwarded && may_pass_for_ours && maps::is_own_address(&packet.tuple.src) {
+        return Err(Stop::drop(Reason::DSR_NOT_FROM_NODE));
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn is_answer(packet: &Packet) -> bool {
+    let segment = &packet.segment;
+    segment.has(TcpFlags::RST) || segment.has(TcpFlags::SYN) && segment.has(TcpFlags::ACK)
+}
+
+/// Judges the backend of a flow that netfilter carries by its SYN-ACK or RST, and makes room for DSR in the former.
+#[inline(always)]
+pub fn hear_answer(skb: Skb, packet: &Packet, now: Ticks, clamp: &mut Clamp, event: &mut Event) -> Staged {
+    if !is_answer(packet) || packet.has(Flags::RELATED) || packet.tuple.proto != Proto::TCP {
+        return Ok(());
+    }
+    let is_reset = packet.segment.has(TcpFlags::RST);
+    request_for(packet, &mut event.tuple);
+    if is_reset && filter::may_have(&event.tuple) {
+        stop_counting(&event.tuple);
+    }
+    let Some(recent) = RECENT.find(&event.tuple) else { return Ok(()) };
+    if packet.segment.ack.wrapping_sub(recent.seq) > u32::from(u16::MAX) {
+        return Ok(());
+    }
+    handshake::conclude_recent(recent, if is_reset { Handshake::REFUSED } else { Handshake::CONNECTED }, now, event);
+    if !is_reset && recent.path == Path::DSR_BACKEND {
+        clamp.apply(skb, packet, recent.ifindex)?;
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn stop_counting(key: &Tuple) {
+    if table::find(key).is_some_and(|entry| entry.rule.action == Action::COUNT) {
+        table::remove(key);
+    }
+}
+
+#[inline(always)]
+fn is_worth_noting(skb: Skb, packet: &Packet, config: &Config) -> bool {
+    let Tuple { proto, src_port, .. } = packet.tuple;
+    proto == Proto::UDP
+        && (skb.ingress_ifindex() != 0 || config.may_serve(src_port, proto))
+        && maps::routing().flags.contains(RoutingFlags::DIRECT)
+}
+
+/// With `--routing direct`, the kernel's UDP flows must be kept from shunt's SNAT, and from being taken for new ones.
+/// UDP has no handshake to show whose a datagram is.
+#[inline(always)]
+pub fn note_kernels_flow(skb: Skb, packet: &Packet, config: &Config, now: Ticks, probe: &mut Tuple) {
+    let Tuple { src, src_port, proto, .. } = &packet.tuple;
+    if is_worth_noting(skb, packet, config) && (config.may_serve(*src_port, *proto) || maps::is_own_address(src)) {
+        request_for(packet, probe);
+        open::note_untranslated(probe, now);
+    }
+}
+
+/// Its replies may be another flow's; or it may be in the middle of a flow of layout 1 or 2.
+#[inline(always)]
+fn may_be_claimed(packet: &Packet) -> bool {
+    let (tuple, port) = (&packet.tuple, packet.tuple.dst_port);
+    packet.has(Flags::OPENS)
+        && (filter::may_have_replies(tuple, port, Side::INGRESS)
+            || filter::may_have_replies(tuple, port, Side::EGRESS)
+            || filter::may_have_replies(tuple, port.xor(FLIPPED_PORT_BIT), Side::EGRESS))
+}
+
+/// The flags of the reply entry that would take this packet's replies, if they came from `port` and met `side`.
+#[inline(never)]
+fn claimant(packet: &Packet, side: Side, port: Port, probe: &mut Tuple) -> FlowFlags {
+    *probe = packet.tuple.reversed();
+    (probe.side, probe.src_port) = (side, port);
+    table::find(probe).map_or(FlowFlags::empty(), |entry| entry.rule.flags)
+}
+
+/// Drafts a flow that gives the packet another source, if it needs one.
+///
+/// The kernel picks a masqueraded flow's port without knowing those of shunt's own SNAT, so a flow that has hit one
+/// gets another. And while an upgrade replaces the programs, the old ingress program leaves the SNAT of its new flows
+/// to the egress program.
+#[inline(always)]
+pub fn draft_snat(skb: Skb, packet: &Packet, hook: &Hook, probe: &mut Tuple, draft: &mut Draft) -> Staged {
+    if !may_be_claimed(packet) {
+        return Err(Stop::PASS);
+    }
+    admit::begin(skb, packet, draft);
+    draft.first_port = FirstPort::Next;
+    let (port, source) = (packet.tuple.dst_port, hook.device.source.of(packet.is_v6()));
+    let first_stage =
+        claimant(packet, Side::EGRESS, port, probe) | claimant(packet, Side::EGRESS, port.xor(FLIPPED_PORT_BIT), probe);
+    if first_stage.contains(FlowFlags::REPLY | FlowFlags::MASQUERADE) && source != Addr::ZERO {
+        (draft.original.rule.to.src, draft.original.rule.path) = (source, Path::MASQUERADE);
+        return Ok(());
+    }
+    if !claimant(packet, Side::INGRESS, port, probe).contains(FlowFlags::REPLY) {
+        return Err(Stop::PASS);
+    }
+    if open::claim_on(probe, hook.now) == Claim::Lapsed {
+        table::remove(probe);
+        return Err(Stop::PASS);
+    }
+    Ok(())
+}
