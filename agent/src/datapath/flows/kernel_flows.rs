@@ -3,7 +3,7 @@
 use std::{io, net::IpAddr};
 
 use anyhow::{Context, Result};
-use netlink_packet_core::{DefaultNla, NLA_F_NESTED};
+use netlink_packet_core::NLA_F_NESTED;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
     conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status},
@@ -19,11 +19,18 @@ use shunt_common::{
 
 use crate::{
     datapath::kernel::maps::{self, Maps},
-    netlink::{self, Netlink},
+    netlink::{self, Netlink, Raw, encode_attributes},
 };
 
 const CANNOT_READ: &str = "cannot read the kernel's conntrack table";
+// From `linux/netfilter/nfnetlink_conntrack.h`.
+const IPCTNL_MSG_CT_GET: u16 = 0x101;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_STATUS: u16 = 3;
 const CTA_FILTER: u16 = 25;
+const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const CTA_STATUS_MASK: u16 = 26;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
@@ -53,9 +60,9 @@ impl KernelFlow {
 
 /// Shows `visit` every flow whose destination netfilter translates, whoever asked for that.
 pub fn visit_translated(visit: impl FnMut(KernelFlow)) -> Result<()> {
-    let mask = DefaultNla::new(CTA_STATUS_MASK, Status::DstNat.bits().to_be_bytes().into());
-    let filter = vec![ConntrackAttribute::CtaStatus(Status::DstNat), ConntrackAttribute::Other(mask)];
-    match KernelFlows::open().and_then(|table| table.scan(NetfilterProtoFamily::Unspec, filter, visit)) {
+    let dnat = Status::DstNat.bits().to_be_bytes();
+    let filter = encode_attributes([(CTA_STATUS, &dnat[..]), (CTA_STATUS_MASK, &dnat)]);
+    match KernelFlows::open().and_then(|table| table.scan(libc::AF_UNSPEC, &filter, visit)) {
         // A kernel with no conntrack has no such flows.
         Err(error) if netlink::is_unsupported(&error) => Ok(()),
         result => result.context(CANNOT_READ),
@@ -107,17 +114,14 @@ impl KernelFlows {
             })
         };
         let mut stale = Vec::new();
-        for family in [NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6] {
-            let flags = netlink::encode_attributes([(1, &FILTER_BY_PROTOCOL.to_ne_bytes()[..])]);
-            let filter = vec![
-                ConntrackAttribute::CtaTupleOrig(vec![conntrack::Tuple::Proto(vec![ProtoTuple::Protocol(
-                    Proto::UDP.0.into(),
-                )])]),
-                ConntrackAttribute::Other(DefaultNla::new(CTA_FILTER | NLA_F_NESTED, flags)),
-            ];
+        let nested = |kind, inner: &[u8]| encode_attributes([(kind | NLA_F_NESTED, inner)]);
+        let udp = nested(CTA_TUPLE_PROTO, &encode_attributes([(CTA_PROTO_NUM, &[Proto::UDP.0][..])]));
+        let by_protocol = encode_attributes([(CTA_FILTER_ORIG_FLAGS, &FILTER_BY_PROTOCOL.to_ne_bytes()[..])]);
+        let filter = [nested(CTA_TUPLE_ORIG, &udp), nested(CTA_FILTER, &by_protocol)].concat();
+        for family in [libc::AF_INET, libc::AF_INET6] {
             let keep =
                 |flow| stale.extend(is_stale(&flow).map(|is_stale| is_stale.then_some(flow.original)).transpose());
-            self.scan(family, filter, keep).context(CANNOT_READ)?;
+            self.scan(family, &filter, keep).context(CANNOT_READ)?;
         }
         stale
             .into_iter()
@@ -133,14 +137,10 @@ impl KernelFlows {
         }
     }
 
-    fn scan(
-        &self,
-        family: NetfilterProtoFamily,
-        filter: Vec<ConntrackAttribute>,
-        mut visit: impl FnMut(KernelFlow),
-    ) -> io::Result<()> {
-        self.0
-            .visit(message(family, ConntrackMessage::Get(filter)), |found| read(found).into_iter().for_each(&mut visit))
+    /// The crate cannot write a filter.
+    fn scan(&self, family: i32, filter: &[u8], mut visit: impl FnMut(KernelFlow)) -> io::Result<()> {
+        let request = Raw { kind: IPCTNL_MSG_CT_GET, payload: [&[family as u8, 0, 0, 0], filter].concat() };
+        self.0.visit(request, |found| read(found).into_iter().for_each(&mut visit))
     }
 
     fn delete(&self, original: &Tuple) -> io::Result<()> {
@@ -150,10 +150,6 @@ impl KernelFlows {
 
 fn tolerate_absence(error: io::Error) -> io::Result<()> {
     if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
-}
-
-fn message(family: NetfilterProtoFamily, request: ConntrackMessage) -> NetfilterMessage {
-    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request)
 }
 
 fn read(message: NetfilterMessage) -> Option<KernelFlow> {
@@ -211,5 +207,5 @@ fn request(original: &Tuple, kind: fn(Vec<ConntrackAttribute>) -> ConntrackMessa
     ];
     let key = ConntrackAttribute::CtaTupleOrig(vec![conntrack::Tuple::Ip(addresses), conntrack::Tuple::Proto(ports)]);
     let family = if original.dst.is_v4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
-    message(family, kind(vec![key]))
+    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), kind(vec![key]))
 }
