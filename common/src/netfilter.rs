@@ -3,7 +3,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::addr::Port;
+use crate::{
+    addr::{Addr, Port},
+    hash,
+};
 
 /// The packet mark that has a flow masqueraded. CNIs leave this bit and the next to kube-proxy.
 pub const MASQUERADE_MARK: u32 = 0x4000;
@@ -26,10 +29,12 @@ impl Directive {
     pub const OURS: u32 = 0xd000_0000;
     pub const OURS_MASK: u32 = 0xf000_0000;
 
-    /// The flow is for DSR. Netfilter only judges it, and hands the packet back as it came.
+    /// The flow is for DSR. Netfilter only judges it, and hands the packet back.
     pub const ASK: u32 = 1 << 27;
     /// In nftables' maps only: the frontend has source ranges.
     pub const GUARDED: u32 = 1 << 26;
+    /// From netfilter to the egress program: the firewall has let a packet with [`Self::ASK`] through.
+    pub const ADMITTED: u32 = 1 << 25;
     pub const MASQUERADE: u32 = 1 << 24;
 
     pub const NUMBER_MASK: u32 = (1 << 24) - 1;
@@ -39,8 +44,6 @@ impl Directive {
 
     pub const DROP: Self = Self::of(0);
     pub const REJECT: Self = Self::of(1);
-    /// From netfilter to the egress program: the firewall has let a packet with [`Self::ASK`] through.
-    pub const ADMITTED: Self = Self::of(0x200);
     /// The packet is encapsulated, and crosses the stack with its client's address as the outer source.
     pub const TUNNEL: Self = Self::of(0x210);
     /// This node has encapsulated the packet, which is ready to leave.
@@ -49,6 +52,13 @@ impl Directive {
     #[inline(always)]
     pub const fn of(number: u32) -> Self {
         Self(Self::OURS | number)
+    }
+
+    /// Netfilter cannot give an admitted packet its destination back: where a route has no gateway, the kernel would
+    /// look for a neighbour of that address. So this says which it was, among the few that its client is sending to.
+    #[inline(always)]
+    pub const fn admitted(destination: &Addr) -> Self {
+        Self::of(Self::ADMITTED | hash::endpoint(destination, Port(0), 0) & Self::NUMBER_MASK)
     }
 
     #[inline(always)]

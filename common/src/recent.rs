@@ -6,7 +6,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    flow::{Path, Tuple},
+    addr::{Addr, AddrPort},
+    flow::{Path, Side, Tuple},
     health::Watch,
     netfilter::Directive,
     service::MemberKey,
@@ -45,6 +46,13 @@ impl Recent {
     #[inline(always)]
     pub const fn is_alive(&self, now: Ticks) -> bool {
         time::since(self.checked_at, now) < Self::LIFETIME
+    }
+
+    /// The key of a copy of the record, by which an admitted packet finds it. There, `backend` has the frontend's address.
+    #[inline(always)]
+    pub const fn key_once_admitted(tuple: &Tuple, admitted: Directive) -> Tuple {
+        let destination = AddrPort::new(Addr::v4(admitted.0), tuple.dst_port);
+        Tuple::new(tuple.source(), destination, tuple.proto, Side::EGRESS)
     }
 
     /// The next packet can have the same directive, with no look at its Service.

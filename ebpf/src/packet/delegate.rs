@@ -116,4 +116,9 @@ fn issue(skb: Skb, packet: &Packet, recent: &mut Recent) {
     recent.macs = link::macs(skb, packet.link_len);
     RECENT.put(&packet.tuple, recent);
     skb.set_directive(recent.directive);
+    if recent.directive.has(Directive::ASK) {
+        let key = Recent::key_once_admitted(&packet.tuple, Directive::admitted(&packet.tuple.dst));
+        (recent.tag, recent.backend.address.addr) = (key.digest(), packet.tuple.dst);
+        RECENT.put(&key, recent);
+    }
 }

@@ -6,6 +6,7 @@ use shunt_common::{
     health::Handshake,
     netfilter::Directive,
     node::{Config, LOOPBACK_IFINDEX},
+    recent::Recent,
     report::{Event, Reason},
     routing::RoutingFlags,
     tcp::TcpFlags,
@@ -14,13 +15,14 @@ use shunt_common::{
 };
 
 use super::{
-    admit, encapsulate,
+    admit, choose, encapsulate,
     frame::{Frame, FrameMut},
     geneve, handshake,
     headers::{Flags, Packet},
     hook::Hook,
     link,
     mss::Clamp,
+    nat,
     skb::{Skb, Tag},
     stop::{Staged, Stop},
     verdict::Verdict,
@@ -47,19 +49,23 @@ fn request_for(packet: &Packet, into: &mut Tuple) {
     into.side = Side::INGRESS;
 }
 
-/// Netfilter has let a DSR packet through, and given it its first addresses back. It goes in again where it came from,
-/// and is encapsulated there.
+/// Netfilter has let a DSR packet through, and undone its NAT but for the destination address. The packet gets that
+/// back too, goes in again where it came from, and is encapsulated there.
 #[inline(always)]
-pub fn take_back(skb: Skb, packet: &Packet, probe: &mut Tuple) -> Verdict {
-    *probe = packet.tuple;
-    probe.side = Side::INGRESS;
+pub fn take_back(skb: Skb, packet: &Packet, probe: &mut Tuple, recent: &mut Recent) -> Verdict {
+    *probe = Recent::key_once_admitted(&packet.tuple, skb.directive());
     // Without a record, it may be another agent's.
-    let Some(recent) = RECENT.find(probe) else { return Verdict::NEXT };
-    let (ifindex, macs) = (recent.ifindex, recent.macs);
-    if link::ensure_header(skb, packet.link_len).and_then(|()| skb.write(0, &macs)).is_err() {
+    if !choose::read_recent(probe, recent) {
+        return Verdict::NEXT;
+    }
+    let Recent { ifindex, macs, backend, .. } = recent;
+    let restored = nat::set_destination(skb, packet, &backend.address.addr)
+        .and_then(|()| link::ensure_header(skb, packet.link_len))
+        .and_then(|()| skb.write(0, macs));
+    if restored.is_err() {
         return Verdict::DROP;
     }
-    let verdict = skb.send_into(ifindex);
+    let verdict = skb.send_into(*ifindex);
     skb.set_tag(Tag::ADMITTED);
     verdict
 }

@@ -64,6 +64,18 @@ pub fn translate_whole(
     frame.patch_l4_checksum(field, ports, flags)
 }
 
+#[inline(never)]
+pub fn set_destination(frame: impl FrameMut, packet: &Packet, dst: &Addr) -> Done {
+    let (src, proto) = (&packet.ip.src, packet.tuple.proto);
+    let change = address_change(packet, src, dst);
+    Header::of(packet, 0).write_addresses(frame, [src, dst], change, None)?;
+    if packet.has(Flags::LATER_FRAGMENT.or(Flags::NO_CHECKSUM)) || proto == Proto::SCTP {
+        return Ok(());
+    }
+    let flags = if proto == Proto::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
+    frame.patch_l4_checksum(packet.ip.l4 + checksum_offset(proto), change, flags | BPF_F_PSEUDO_HDR)
+}
+
 /// What new addresses add to the pseudo-header.
 #[inline(always)]
 pub fn address_change(packet: &Packet, src: &Addr, dst: &Addr) -> u32 {

@@ -87,10 +87,14 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
 #[inline(always)]
 fn is_admitted(skb: Skb) -> bool {
     let directive = skb.directive();
-    if directive.is_ours() && !matches!(directive, Directive::ADMITTED | Directive::TUNNEL | Directive::ENCAPSULATED) {
+    if !directive.is_ours() {
+        return false;
+    }
+    let is_admitted = directive.has(Directive::ADMITTED);
+    if !is_admitted && !matches!(directive, Directive::TUNNEL | Directive::ENCAPSULATED) {
         skb.set_directive(Directive(0));
     }
-    directive == Directive::ADMITTED
+    is_admitted
 }
 
 #[inline(always)]

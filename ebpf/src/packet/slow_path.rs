@@ -56,8 +56,8 @@ global! {
         delegate::ask_again(skb, packet, flow, hook.now, &mut selection.recent).into()
     }
 
-    fn shunt_take_back(skb, Values { packet, probe, .. }) {
-        leave::take_back(skb, packet, probe).0.cast_unsigned()
+    fn shunt_take_back(skb, Values { packet, probe, selection, .. }) {
+        leave::take_back(skb, packet, probe, &mut selection.recent).0.cast_unsigned()
     }
 
     fn shunt_follow(skb, Values { packet, hook, way_back, event, .. }, entry: *mut Entry) {

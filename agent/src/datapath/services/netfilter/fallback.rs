@@ -23,6 +23,7 @@ pub const MOST_EVEN_SLOTS: u32 = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fallback {
     kind: FrontendKind,
+    is_dsr: bool,
     directive: Directive,
     slots: Box<[BackendId]>,
     admitted: Box<[Addr]>,
@@ -37,7 +38,8 @@ impl Fallback {
     pub fn elements(&self, key: &FrontendKey) -> impl Iterator<Item = Element> {
         let slots = (0..).zip(&self.slots).map(|(index, id)| Element::slot(key, index, *id));
         let admitted = self.admitted.iter().map(|client| Element::admitted(key, client));
-        slots.chain(admitted).chain([Element::frontend(key, self.kind, self.directive)])
+        let dsr = (self.is_dsr && !key.addr.is_unspecified()).then(|| Element::dsr_ip(key));
+        slots.chain(admitted).chain(dsr).chain([Element::frontend(key, self.kind, self.directive)])
     }
 }
 
@@ -90,7 +92,13 @@ impl Chooser {
             admitted.extend(maps.services.ranges.get(&RangeKey::host(frontend.id, client))?.map(|_| *client));
         }
         let slots = if draws { ids.into() } else { Box::default() };
-        Ok(Fallback { kind: frontend.kind, directive: flagged(directive), slots, admitted: admitted.into() })
+        Ok(Fallback {
+            kind: frontend.kind,
+            is_dsr: frontend.has(FrontendFlags::DSR),
+            directive: flagged(directive),
+            slots,
+            admitted: admitted.into(),
+        })
     }
 }
 

@@ -214,7 +214,7 @@ fn translate() -> Vec<Rule> {
 }
 
 /// A DSR packet with [`Directive::ASK`] crosses the stack as if netfilter carried its flow, so that the firewall judges
-/// it. If it gets through, it has its first addresses put back, and the egress program takes it.
+/// it. If it gets through, its NAT is undone, and the egress program takes it.
 pub fn dsr_chains(&Settings { dsr_port, .. }: &Settings) -> Vec<Chain> {
     let asks = || PRIORITY.has(Directive::OURS_MASK | Directive::ASK, Directive::OURS | Directive::ASK);
     let is_to = |port: u16| protocol(Proto::UDP) + PORT.is(&port.to_be_bytes());
@@ -224,21 +224,24 @@ pub fn dsr_chains(&Settings { dsr_port, .. }: &Settings) -> Vec<Chain> {
     let last = ("filter", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC + 100);
 
     let mut marked = vec![is_to(dsr_port) + set_mark(DSR_MARK, false) + give(Directive::TUNNEL) + accept()];
-    let mut restore = vec![set_mark(DSR_MARK, false), STATUS.has_any(STATUS_ANSWERED) + accept()];
+    // An answer shows that netfilter carries this flow.
+    let mut restore = vec![set_mark(DSR_MARK, false), STATUS.has_any(STATUS_ANSWERED) + give(Directive(0)) + accept()];
     for of in FAMILIES {
-        let Addresses { source, destination, original_source, original_destination } = addresses(of);
-        for (role, address) in [(Role::ExternalIps, vec![original_destination]), (Role::NodePorts, vec![])] {
-            let was_for = key(&[address, vec![PROTOCOL, ORIGINAL_PORT]].concat()) + is_in(role.of(of), true);
-            marked.extend(PROTOCOLS.map(|proto| family(of) + protocol(proto) + was_for.clone() + goto("dsr_restore")));
+        let Addresses { source, original_source, original_destination, .. } = addresses(of);
+        let to_own_address = key(&[original_destination, PROTOCOL, ORIGINAL_PORT]) + look_up(Role::DsrIps.of(of));
+        let to_node_port = key(&[PROTOCOL, ORIGINAL_PORT]) + is_in(Role::NodePorts.of(of), true);
+        for admitted in
+            [to_own_address, to_node_port + original_destination.load() + look_up(Role::NodeAddresses.of(of))]
+        {
+            let hand_back = admitted + set_priority() + goto("dsr_restore");
+            marked.extend(PROTOCOLS.map(|proto| family(of) + protocol(proto) + hand_back.clone()));
         }
-        let sums = Checksum::of_addresses(of);
-        restore.push(family(of) + copy(original_source, source, sums) + copy(original_destination, destination, sums));
+        restore.push(family(of) + copy(original_source, source, Checksum::of_addresses(of)));
     }
     restore.extend(PROTOCOLS.map(|proto| {
         let sums = Checksum::of_ports(proto);
         protocol(proto) + copy(ORIGINAL_SOURCE_PORT, SOURCE_PORT, sums) + copy(ORIGINAL_PORT, PORT, sums)
     }));
-    restore.push(give(Directive::ADMITTED));
     vec![
         base(
             "dsr_zone",

@@ -27,7 +27,9 @@ pub enum Role {
     ClusterIps,
     ExternalIps,
     NodePorts,
-    /// The addresses that serve NodePorts, but for loopback's.
+    /// The frontends with DSR and an address of their own, each with its [`Directive::admitted`].
+    DsrIps,
+    /// The addresses that serve NodePorts, but for loopback's, each with the same.
     NodeAddresses,
     /// Each local backend's address, twice.
     Hairpins,
@@ -60,8 +62,18 @@ impl Role {
 impl Set {
     pub fn all() -> impl Iterator<Item = Self> {
         use Role::*;
-        let roles =
-            [Backends, Slots, NodePortSlots, Admitted, ClusterIps, ExternalIps, NodePorts, NodeAddresses, Hairpins];
+        let roles = [
+            Backends,
+            Slots,
+            NodePortSlots,
+            Admitted,
+            ClusterIps,
+            ExternalIps,
+            NodePorts,
+            DsrIps,
+            NodeAddresses,
+            Hairpins,
+        ];
         roles.into_iter().flat_map(|role| FAMILIES.map(|family| role.of(family)))
     }
 
@@ -76,7 +88,8 @@ impl Set {
             Role::ClusterIps => ("cluster_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
             Role::ExternalIps => ("external_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
             Role::NodePorts => ("node_ports", vec![PROTOCOL, PORT], vec![CLASS_ID]),
-            Role::NodeAddresses => ("node_addresses", vec![address], vec![]),
+            Role::DsrIps => ("dsr_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
+            Role::NodeAddresses => ("node_addresses", vec![address], vec![CLASS_ID]),
             Role::Hairpins => ("hairpins", vec![address, address], vec![]),
         }
     }
@@ -149,8 +162,16 @@ impl Element {
         Self { set: Role::Admitted.at(client), key: [destination(key), address(client)].concat(), data: Vec::new() }
     }
 
+    pub fn dsr_ip(key: &FrontendKey) -> Self {
+        Self { set: Role::DsrIps.at(&key.addr), key: destination(key), ..Self::node_address(&key.addr) }
+    }
+
     pub fn node_address(addr: &Addr) -> Self {
-        Self { set: Role::NodeAddresses.at(addr), key: address(addr), data: Vec::new() }
+        Self {
+            set: Role::NodeAddresses.at(addr),
+            key: address(addr),
+            data: Directive::admitted(addr).0.to_ne_bytes().into(),
+        }
     }
 
     pub fn hairpin(addr: &Addr) -> Self {
