@@ -83,8 +83,8 @@ pub struct Entry {
     pub shortcut: Shortcut,
     /// In the original entry only.
     pub watch: Watch,
-    /// [`Rule::seal`], or zero in an entry from layout 2. The kernel reuses a removed entry's memory at once, even under
-    /// a reader, who can tell by this that its copy of the rule is another flow's.
+    /// [`crate::flow::seal_of`], or zero in an entry from layout 2. The kernel reuses a removed entry's memory at once,
+    /// even under a reader, who can tell by this that its copy of the rule is another flow's.
     pub seal: u32,
 }
 

@@ -73,6 +73,13 @@ impl Tuple {
     }
 }
 
+/// What [`crate::conntrack::Entry::seal`] holds at `key`, in a flow whose other entry is at `other`. It is never zero,
+/// and differs between the two: a new flow's reply often gets the memory of the last one's original.
+#[inline(always)]
+pub const fn seal_of(key: &Tuple, other: &Tuple) -> u32 {
+    key.digest().wrapping_mul(other.digest() ^ 2)
+}
+
 codes! {
     /// What to do with a packet of a flow. Only flows from layouts 1 and 2 have `REFLECT`, `INJECT` or `REENTER`.
     Action {
@@ -181,12 +188,6 @@ impl Rule {
     #[inline(always)]
     pub const fn is_one_way(&self) -> bool {
         self.encapsulates() || self.action.0 == Action::COUNT.0
-    }
-
-    /// What [`crate::conntrack::Entry::seal`] holds for this rule at `key`.
-    #[inline(always)]
-    pub const fn seal(&self, key: &Tuple) -> u32 {
-        key.digest().wrapping_mul(self.to.digest())
     }
 
     /// Whether this is the rule of the entry opposite the one at `key`, not of a later flow that took its place.

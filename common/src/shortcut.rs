@@ -28,7 +28,8 @@ codes! {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Shortcut {
-    /// The [`crate::node::control::GENERATION`] in which it was made.
+    /// The [`crate::node::control::GENERATION`] in which it was made. In an entry it is XORed with the flow's seal, so
+    /// that a shortcut which lands in reused memory is void.
     pub generation: u32,
     pub made_at: Ticks,
     /// The device at which it applies. A reply entry keeps it without a shortcut too, as the one that replies come by.

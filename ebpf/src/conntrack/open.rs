@@ -88,13 +88,19 @@ impl Draft {
             return Ok(Opened::New);
         }
         let winner = table::find(&self.key);
-        let is_reply_shared = winner.as_ref().is_some_and(|winner| winner.rule.points_to(&self.reply_key));
+        // A flow that is being removed may have lost its reply entry already, and would leave this one behind.
+        let is_reply_shared = winner
+            .as_ref()
+            .is_some_and(|winner| winner.state() != State::NONE && winner.rule.points_to(&self.reply_key));
         if !self.original.rule.is_one_way() && !is_reply_shared {
             table::delete(&self.reply_key);
         }
         self.abandon();
-        self.original.rule = winner.ok_or(Reason::KERNEL_REFUSED)?.rule;
-        Ok(Opened::Already)
+        let winner = winner.ok_or(Reason::KERNEL_REFUSED)?;
+        self.original.rule = winner.rule;
+        self.reply_key = self.original.rule.to.reversed();
+        let is_whole = table::has_seal(winner, table::seal_apart(&self.key, &self.reply_key));
+        if is_whole { Ok(Opened::Already) } else { Err(Reason::KERNEL_REFUSED) }
     }
 
     /// Takes it off its backend's count.

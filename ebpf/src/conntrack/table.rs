@@ -4,7 +4,7 @@
 
 use shunt_common::{
     conntrack::{Entry, Limits, Queue, State, Usage, quota_of},
-    flow::Tuple,
+    flow::{Tuple, seal_of},
     service::MemberKey,
     tcp::Direction,
     time::Ticks,
@@ -51,7 +51,7 @@ fn count(proto: Proto, state: u32, change: i32) {
 #[inline(always)]
 pub fn insert(key: &Tuple, entry: &mut Entry) -> bool {
     filter::add(key, &entry.rule);
-    entry.seal = entry.rule.seal(key);
+    entry.seal = seal_of(key, &entry.rule.to.reversed());
     maps::put_new_in_first(&CONNTRACK, key, entry)
 }
 
@@ -139,32 +139,54 @@ pub fn delete(key: &Tuple) {
     maps::delete_from_both(&CONNTRACK, key);
 }
 
+/// Whether the entry still has this [`Entry::seal`], and so is the one that was found.
+#[inline(always)]
+pub fn has_seal(entry: &Entry, seal: u32) -> bool {
+    let found = maps::tag_after_copy(&entry.seal);
+    found == seal || found == 0
+}
+
+/// In a frame of its own, which keeps its caller's small.
+#[inline(never)]
+pub fn seal_apart(key: &Tuple, other: &Tuple) -> u32 {
+    seal_of(key, other)
+}
+
 /// Takes an original entry out of the counts. Returns whether it is the caller's to delete.
 #[inline(always)]
-pub fn retire(original: &mut Entry) -> bool {
+fn retire(original: &mut Entry, seal: u32) -> bool {
     let state = kernel::exchange(&mut original.state, 0);
-    if state != 0 {
-        count(original.rule.to.proto, state, -1);
-        recount(original);
+    if state == 0 {
+        return false;
     }
-    state != 0
+    if !has_seal(original, seal) {
+        // Another CPU was quicker, and this is already another flow.
+        kernel::compare_exchange(&mut original.state, 0, state);
+        return false;
+    }
+    count(original.rule.to.proto, state, -1);
+    recount(original);
+    true
 }
 
 /// Removes the flow that has an entry at `key`.
 #[inline(never)]
 pub fn remove(key: &Tuple) {
     let Some(entry) = find(key) else { return };
-    let other = entry.rule.to.reversed();
-    let partner = if entry.rule.is_one_way() { None } else { find(&other) };
-    let partner = partner.filter(|partner| partner.rule.points_to(key));
-    let has_partner = partner.is_some();
-    let original = if entry.rule.is_reply() { partner } else { Some(entry) };
-    if original.is_none_or(retire) {
-        if has_partner {
-            delete(&other);
-        }
-        delete(key);
+    let (other, is_reply) = (entry.rule.to.reversed(), entry.rule.is_reply());
+    let seal = seal_apart(key, &other);
+    if !has_seal(entry, seal) || !is_reply && !retire(entry, seal) {
+        return;
     }
+    if let Some(partner) =
+        find(&other).filter(|partner| partner.rule.points_to(key) && partner.rule.is_reply() != is_reply)
+    {
+        if is_reply && !retire(partner, seal_apart(&other, key)) {
+            return;
+        }
+        delete(&other);
+    }
+    delete(key);
 }
 
 /// Counts a flow that is about to be removed before its time.

@@ -3,7 +3,7 @@
 use shunt_common::{
     checksum::Sum,
     conntrack::Entry,
-    flow::{Action, FlowFlags, Rule},
+    flow::{Action, FlowFlags, Rule, seal_of},
     netfilter::Directive,
     node::{Config, DeviceFlags},
     shortcut::{Exit, Shortcut},
@@ -104,9 +104,11 @@ pub fn remember(skb: Skb, delivery: &Delivery, entry: &mut Entry) {
     shortcut.exit = Exit::NONE;
     kernel::barrier();
     let exit = redirection(skb, delivery, shortcut);
-    (shortcut.generation, shortcut.made_at, shortcut.ifindex) = (hook.generation, hook.now, skb.ifindex());
+    (shortcut.made_at, shortcut.ifindex) = (hook.now, skb.ifindex());
     shortcut.address_change = nat::address_change(packet, &rule.to.src, &rule.to.dst);
     shortcut.port_change = Sum::ZERO.change(packet.tuple.ports(), rule.to.ports()).fold32();
+    kernel::barrier();
+    shortcut.generation = hook.generation ^ seal_of(&packet.tuple, &rule.to.reversed());
     kernel::barrier();
     shortcut.exit = exit;
 }

@@ -2,7 +2,7 @@
 
 use shunt_common::{
     conntrack::{Entry, Queue},
-    flow::{FlowFlags, Path, Rule, Tuple},
+    flow::{FlowFlags, Path, Rule, Tuple, seal_of},
     health::Handshake,
     node::{Config, DeviceFlags},
     report::Event,
@@ -86,8 +86,9 @@ impl Flow {
         self.admitted_at = entry.direction.advanced_at;
         kernel::barrier();
         self.rule = entry.rule;
-        let seal = maps::tag_after_copy(&entry.seal);
-        seal == self.rule.seal(key) || seal == 0
+        let seal = seal_of(key, &self.rule.to.reversed());
+        self.shortcut.generation ^= seal;
+        table::has_seal(entry, seal)
     }
 }
 
