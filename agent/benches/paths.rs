@@ -12,7 +12,8 @@ use harness::{
     Hook::{Driver, In, Out},
     *,
 };
-use shunt::datapath::{SizeOverrides, bpf::Program};
+use shunt::datapath::{SizeOverrides, kernel::bpf::Program};
+use shunt_common::routing::RoutingFlags;
 use shunt_services::{
     Family,
     Protocol::{Tcp, Udp},
@@ -21,13 +22,6 @@ use shunt_services::{
 const RUNS: u32 = 10_000;
 /// Half of them in each family.
 const MANY_FLOWS: u32 = 1_000_000;
-
-/// A flow to a local pod, as the uplink's two hooks alone see it.
-const DNAT: Way = Way {
-    there: Leg { hooks: &[In(UPLINK)], ..TO_LOCAL_POD.there },
-    back: Leg { hooks: &[Out(UPLINK)], ..TO_LOCAL_POD.back },
-    ..TO_LOCAL_POD
-};
 
 /// A name, the program that runs, and a function that returns nanoseconds.
 type Row = (&'static str, Program, fn(&mut Node) -> u32);
@@ -38,9 +32,11 @@ const ON_AN_IDLE_NODE: &[Row] = &[
     ("Bystander, TCP SYN", Program::Ingress, |node| bystander(node, In(UPLINK), opening(Tcp), 40_000)),
     ("Bystander, UDP", Program::Ingress, |node| bystander(node, In(UPLINK), opening(Udp), 40_000)),
     ("Bystander, UDP from a SNAT port", Program::Egress, |node| bystander(node, Out(UPLINK), opening(Udp), 20_000)),
-    ("Established, request", Program::Ingress, |node| established(node, DNAT, Connection::request)),
-    ("Established, reply", Program::Egress, |node| established(node, DNAT, Connection::reply)),
-    ("New flow", Program::Ingress, |node| new_flow(node, DNAT)),
+    ("Stack, new flow", Program::Ingress, choose),
+    ("Stack, a UDP flow's later datagram", Program::Ingress, choose_as_before),
+    ("Direct, request", Program::Ingress, |node| established(node, DIRECT, Connection::request)),
+    ("Direct, reply", Program::Ingress, |node| established(node, DIRECT, Connection::reply)),
+    ("Direct, new flow", Program::Ingress, |node| new_flow(node, DIRECT)),
     ("SNAT, established", Program::Ingress, |node| established(node, SNAT, Connection::request)),
     ("SNAT, new flow", Program::Ingress, |node| new_flow(node, SNAT)),
     ("DSR encapsulation, established", Program::Ingress, |node| encapsulate(node, In(UPLINK))),
@@ -53,7 +49,7 @@ const ON_AN_IDLE_NODE: &[Row] = &[
 ];
 
 const AMONG_MANY_FLOWS: &[Row] = &[
-    ("Established, request, any of a million flows", Program::Ingress, one_of_many),
+    ("Direct, request, any of a million flows", Program::Ingress, one_of_many),
     ("Bystander, TCP, beside a million flows", Program::Ingress, bystander_among_many),
 ];
 
@@ -104,7 +100,7 @@ fn repeat(node: &mut Node, hook: Hook, packet: &Packet, verdict: Verdict, expect
 fn not_ip(node: &mut Node) -> u32 {
     let lldp = [&UPLINK.mac()[..], &UPLINK.neighbour_mac(), &[0x88, 0xcc], &[0; 46]].concat();
     median(|_| {
-        let outcome = node.run_frame(Program::Ingress, UPLINK, &lldp).unwrap();
+        let outcome = node.run_frame(In(UPLINK), &lldp);
         outcome.assert_untouched(&[]);
         outcome
     })
@@ -112,11 +108,31 @@ fn not_ip(node: &mut Node) -> u32 {
 
 /// A packet between the node and the outside, on a node that has a Service.
 fn bystander(node: &mut Node, hook: Hook, transport: Transport, node_port: u16) -> u32 {
+    node.set_routing(RoutingFlags::empty());
     node.serve(&node.service(Tcp, &[REMOTE_POD]));
     let (here, there) = (node.at(NODE, node_port), node.at(OTHER_CLIENT, 443));
     let (src, dst) = if hook == Out(UPLINK) { (here, there) } else { (there, here) };
     let packet = Packet::new(src, dst, transport).carrying(64);
     repeat(node, hook, &packet, Verdict::Pass, &packet)
+}
+
+fn choose(node: &mut Node) -> u32 {
+    node.set_routing(RoutingFlags::empty());
+    node.serve(&node.service(Tcp, &[REMOTE_POD]));
+    let directive = node.masquerade_to(REMOTE_POD);
+    median(|run| {
+        let outcome = node.run(In(UPLINK), &node.first_packet(10_000 + run as u16, SNAT, Tcp).bytes());
+        outcome.assert_directed(directive, &[]);
+        outcome
+    })
+}
+
+fn choose_as_before(node: &mut Node) -> u32 {
+    node.set_routing(RoutingFlags::empty());
+    node.serve(&node.service(Udp, &[REMOTE_POD]));
+    let datagram = node.first_packet(40_000, SNAT, Udp).carrying(64);
+    node.assert_directs(UPLINK, &datagram, node.masquerade_to(REMOTE_POD));
+    repeat(node, In(UPLINK), &datagram, Verdict::Pass, &datagram)
 }
 
 fn established(node: &mut Node, way: Way, packet: fn(&Connection) -> Packet) -> u32 {
@@ -166,23 +182,23 @@ fn encapsulate(node: &mut Node, hook: Hook) -> u32 {
 }
 
 fn decapsulate(node: &mut Node) -> u32 {
+    node.set_routing(RoutingFlags::empty());
     node.serve(&node.dsr_service(Tcp, &[LOCAL_POD], "maglev"));
-    let connection = node.connect_from(40_000, DNAT, Tcp);
-    assert_eq!(node.live_entries(), 2);
-    let encapsulated = node.encapsulated_for_here(&connection.request().bytes());
-    repeat(node, In(UPLINK), &encapsulated, Verdict::Pass, &connection.translation(&connection.request()).1)
+    let inner =
+        Packet { transport: ongoing(Tcp, ACK, CLIENT_SEQ, BACKEND_SEQ), ..node.first_packet(40_000, SNAT, Tcp) };
+    repeat(node, In(UPLINK), &node.encapsulated_for_here(&inner.bytes()), Verdict::Pass, &inner)
 }
 
 /// Many clients connect, and the Service is deleted.
 fn fill(node: &mut Node) {
     node.reset(Family::V4);
-    node.size_tables(&SizeOverrides { max_tcp_flows: Some(2 * MANY_FLOWS), ..Default::default() }, MANY_FLOWS);
+    node.size_tables(&SizeOverrides { max_tcp_flows: Some(2 * MANY_FLOWS), ..Default::default() });
     for family in FAMILIES {
         node.family = family;
-        let (service, syn) = (node.service_for(DNAT, Tcp), node.first_packet(0, DNAT, Tcp));
+        let (service, syn) = (node.service_for(DIRECT, Tcp), node.first_packet(0, DIRECT, Tcp));
         node.serve(&service);
         for index in 0..MANY_FLOWS / 2 {
-            let connection = node.open_with(&Packet { src: nth_client(family, index), ..syn.clone() }, DNAT, Tcp);
+            let connection = node.open_with(&Packet { src: nth_client(family, index), ..syn.clone() }, DIRECT, Tcp);
             node.establish(&connection);
         }
         node.plan(&service.name, None);
@@ -195,7 +211,7 @@ fn one_of_many(node: &mut Node) -> u32 {
     let (frontend, backend) = (node.at(LOAD_BALANCER, SERVICE_PORT), node.at(LOCAL_POD, BACKEND_PORT));
     median(|run| {
         let client = nth_client(node.family, run * (MANY_FLOWS / 2 / RUNS));
-        let connection = Connection { way: DNAT, protocol: Tcp, client, frontend, source: client, backend };
+        let connection = Connection { way: DIRECT, protocol: Tcp, client, frontend, source: client, backend };
         node.carry(&connection, &connection.request().carrying(64))
     })
 }

@@ -1,6 +1,5 @@
 //! What is not for a frontend goes on as it came, and leaves no state.
 
-use shunt::datapath::bpf::Program;
 use shunt_common::node::{ConfigFlags, control};
 use shunt_services::Protocol;
 
@@ -8,7 +7,7 @@ use crate::{harness::*, *};
 
 #[test]
 fn packets_that_miss_a_frontend_by_one_field_are_untouched() {
-    each_protocol(|node, protocol| {
+    each_routing_and_protocol(|node, protocol| {
         node.serve(&node.service(protocol, &[REMOTE_POD]));
         let client = node.at(CLIENT, 40_000);
         let near_misses = [(LOAD_BALANCER, SERVICE_PORT + 1), (ROUTER, SERVICE_PORT), (OTHER_NODE, NODE_PORT)];
@@ -25,7 +24,7 @@ fn packets_that_miss_a_frontend_by_one_field_are_untouched() {
 
 #[test]
 fn a_connection_that_began_elsewhere_is_left_to_the_kernel() {
-    each_family(|node| {
+    each_routing(|node| {
         node.serve(&node.service(Protocol::Tcp, &[REMOTE_POD]));
         for flags in [ACK, SYN | ACK, FIN | ACK, RST, SYN | FIN, SYN | RST, 0] {
             let packet = Packet { transport: Transport::tcp(flags, 1, 1), ..node.first_packet(1, SNAT, Protocol::Tcp) };
@@ -42,7 +41,7 @@ fn a_frame_for_another_host_or_of_another_protocol_is_untouched() {
         let (ip, arp) = (if syn.src.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] }, [0x08, 0x06]);
         let mut run = |mac: [u8; 6], ether_type: [u8; 2]| {
             let frame = [&mac[..], &UPLINK.neighbour_mac(), &ether_type, &syn.bytes()].concat();
-            node.run_frame(Program::Ingress, UPLINK, &frame).unwrap()
+            node.run_frame(Hook::In(UPLINK), &frame)
         };
         run(SECOND_UPLINK.mac(), ip).assert_untouched(&[]);
         run([0xff; 6], ip).assert_untouched(&[]);
@@ -74,9 +73,11 @@ fn a_draining_node_keeps_its_flows_and_takes_no_more() {
 
 #[test]
 fn outside_clients_can_be_left_to_the_kernel() {
-    each_protocol(|node, protocol| {
+    each_routing_and_protocol(|node, protocol| {
         node.configure(|config| config.flags.remove(ConfigFlags::SERVE_OUTSIDE));
-        node.connect(FROM_POD, protocol);
+        node.serve(&node.service(protocol, &[REMOTE_POD]));
+        let from_pod = node.first_packet(40_000, Way { client: CLIENT_POD, ..SNAT }, protocol);
+        node.assert_directs(CLIENT_POD_VETH, &from_pod, node.masquerade_to(REMOTE_POD));
         node.run(Hook::In(UPLINK), &node.first_packet(40_000, SNAT, protocol).bytes()).assert_untouched(&[]);
     });
 }

@@ -71,7 +71,9 @@ fn a_reply_to_a_datagram_that_left_from_a_node_ports_number_is_no_new_flow() {
         node.serve(&node.service_for(BY_NODE_PORT, Protocol::Udp));
         let question = Packet::new(node.at(NODE, NODE_PORT), node.at(OTHER_CLIENT, 53), Transport::UDP);
         node.run(Hook::Out(UPLINK), &question.bytes()).assert_untouched(&[]);
-        node.run(Hook::In(UPLINK), &question.between(question.dst, question.src).bytes()).assert_untouched(&[]);
+        // Netfilter knows it for a reply, and so does not look at the directive.
+        node.assert_directs(UPLINK, &question.between(question.dst, question.src), node.masquerade_to(REMOTE_POD));
+        assert_eq!(node.entries(), 0);
         node.connect_from(54, Way { client: OTHER_CLIENT, ..BY_NODE_PORT }, Protocol::Udp);
     });
 }
@@ -125,12 +127,12 @@ fn a_reset_flows_port_is_reused_at_once() {
 #[test]
 fn one_port_to_two_services_with_one_backend_makes_two_flows() {
     each_protocol(|node, protocol| {
-        let first = node.connect(FROM_POD, protocol);
-        let mut twin = node.service_for(FROM_POD, protocol);
+        let first = node.connect(DIRECT, protocol);
+        let mut twin = node.service_for(DIRECT, protocol);
         twin.name = ServiceName::new("test", "twin");
         twin.ports[0].frontends.iter_mut().for_each(|frontend| frontend.address.set_port(81));
         node.serve(&twin);
-        let way = Way { frontend: (CLUSTER_IP, 81), disguise: Some(CLIENT_POD), ..FROM_POD };
+        let way = Way { frontend: (LOAD_BALANCER, 81), disguise: Some(CLIENT), ..DIRECT };
         let second = node.connect_from(first.client.port(), way, protocol);
         assert_ne!(first.source, second.source);
         node.assert_carries(&first);
@@ -141,8 +143,8 @@ fn one_port_to_two_services_with_one_backend_makes_two_flows() {
 #[test]
 fn a_direct_connection_with_a_translated_tuple_is_moved_aside() {
     each_protocol(|node, protocol| {
-        let first = node.connect(FROM_POD, protocol);
-        let way = Way { frontend: (REMOTE_POD, BACKEND_PORT), disguise: Some(CLIENT_POD), ..FROM_POD };
+        let first = node.connect(DIRECT, protocol);
+        let way = Way { frontend: (LOCAL_POD, BACKEND_PORT), disguise: Some(CLIENT), released: None, ..RELEASED_DNAT };
         let direct = node.connect_from(first.client.port(), way, protocol);
         assert_ne!(first.source, direct.source);
         node.assert_carries(&first);
@@ -154,9 +156,8 @@ fn a_direct_connection_with_a_translated_tuple_is_moved_aside() {
 fn the_nodes_own_connection_is_moved_off_a_snat_port() {
     each_protocol(|node, protocol| {
         let first = node.connect(SNAT, protocol);
-        let (there, back) =
-            (Leg { verdict: Verdict::Pass, ..FROM_NODE.there }, Leg { verdict: Verdict::Pass, ..FROM_NODE.back });
-        let way = Way { frontend: (REMOTE_POD, BACKEND_PORT), there, back, ..FROM_NODE };
+        let (there, back) = (Leg::stack(&[Hook::Out(UPLINK)]), Leg::stack(&[Hook::In(UPLINK)]));
+        let way = Way { client: NODE, frontend: (REMOTE_POD, BACKEND_PORT), there, back, ..SNAT };
         let own = node.connect_from(first.source.port(), way, protocol);
         assert_ne!(first.source, own.source);
         node.assert_carries(&first);
@@ -167,17 +168,17 @@ fn the_nodes_own_connection_is_moved_off_a_snat_port() {
 #[test]
 fn a_tuple_that_the_backend_already_knows_is_given_back() {
     each_family(|node| {
-        node.serve(&node.service_for(FROM_POD, Protocol::Tcp));
-        let contested = node.open(40_000, FROM_POD, Protocol::Tcp);
+        node.serve(&node.service_for(DIRECT, Protocol::Tcp));
+        let contested = node.open(40_000, DIRECT, Protocol::Tcp);
         // The backend answers the SYN as part of an older, direct connection.
         node.carry(&contested, &contested.backend_segment(ACK, 777));
         let reset = contested.client_segment(RST, CLIENT_SEQ);
-        node.cross(FROM_POD.there.hooks, &reset.bytes()).assert_dropped(Reason::PORT_CONTESTED);
+        node.cross(DIRECT.there.hooks, &reset.bytes()).assert_dropped(Reason::PORT_CONTESTED);
         let older = contested.backend_segment(ACK, 777).carrying(10);
-        node.cross(FROM_POD.back.hooks, &older.bytes()).assert_untouched(&[]);
+        node.cross(DIRECT.back.hooks, &older.bytes()).assert_untouched(&[]);
 
-        let moved = node.connect_from(40_000, Way { disguise: Some(CLIENT_POD), ..FROM_POD }, Protocol::Tcp);
+        let moved = node.connect_from(40_000, Way { disguise: Some(CLIENT), ..DIRECT }, Protocol::Tcp);
         assert_ne!(moved.source, contested.source);
-        node.cross(FROM_POD.back.hooks, &older.bytes()).assert_untouched(&[]);
+        node.cross(DIRECT.back.hooks, &older.bytes()).assert_untouched(&[]);
     });
 }

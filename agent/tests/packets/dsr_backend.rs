@@ -1,21 +1,25 @@
 //! DSR's backend node: what it decapsulates, what it turns away, and how it replies.
 
-use shunt_common::{report::Reason, wire::DsrHeader};
+use shunt_common::{flow::Path, netfilter::Directive, report::Reason, wire::DsrHeader};
 use shunt_services::{Family, Protocol};
 
 use crate::{harness::*, icmp::too_big, *};
 
-/// The flow of a client whose packets the other node encapsulates.
+fn is_direct(node: &Node) -> bool {
+    node.maps.read_routing().unwrap().flags.contains(RoutingFlags::DIRECT)
+}
+
+/// The flow of a client whose packets the other node encapsulates. Where netfilter translates, the uplink's hooks see
+/// only the frontend's address.
 fn connection(node: &Node, frontend: (Host, u16), protocol: Protocol) -> Connection {
-    let (client, backend) = (node.at(CLIENT, 40_000), node.at(LOCAL_POD, BACKEND_PORT));
-    Connection {
-        way: TO_LOCAL_POD,
-        protocol,
-        client,
-        frontend: node.at(frontend.0, frontend.1),
-        source: client,
-        backend,
-    }
+    let (client, frontend) = (node.at(CLIENT, 40_000), node.at(frontend.0, frontend.1));
+    let (there, back) = (Leg::stack(&[Hook::In(UPLINK)]), Leg::stack(&[Hook::Out(UPLINK)]));
+    let (way, backend) = if is_direct(node) {
+        (DIRECT, node.at(LOCAL_POD, BACKEND_PORT))
+    } else {
+        (Way { there, back, ..DIRECT }, frontend)
+    };
+    Connection { way, protocol, client, frontend, source: client, backend }
 }
 
 fn first_packet(connection: &Connection) -> Packet {
@@ -23,13 +27,18 @@ fn first_packet(connection: &Connection) -> Packet {
 }
 
 #[track_caller]
-fn assert_decapsulates_bytes(node: &mut Node, inner: &[u8], expected: &[u8]) {
-    node.cross(TO_LOCAL_POD.there.hooks, &node.encapsulated_for_here(inner).bytes()).assert_is(Verdict::Pass, expected);
+fn assert_decapsulates_bytes(node: &mut Node, connection: &Connection, inner: &[u8], expected: &[u8]) -> Directive {
+    let outcome = node.run(Hook::In(UPLINK), &node.encapsulated_for_here(inner).bytes());
+    outcome.assert_is(connection.way.there.verdict, expected);
+    outcome.directive
 }
 
 #[track_caller]
 fn assert_decapsulates(node: &mut Node, connection: &Connection, packet: &Packet) {
-    assert_decapsulates_bytes(node, &packet.bytes(), &connection.translation(packet).1.bytes());
+    let directive =
+        assert_decapsulates_bytes(node, connection, &packet.bytes(), &connection.translation(packet).1.bytes());
+    let is_delegated = connection.way.there.verdict == Verdict::Pass;
+    assert_eq!(directive, if is_delegated { node.dnat_to(LOCAL_POD) } else { Directive(0) });
 }
 
 fn serve_and_open(node: &mut Node, protocol: Protocol) -> Connection {
@@ -43,7 +52,9 @@ fn serve_and_open(node: &mut Node, protocol: Protocol) -> Connection {
 fn the_backend_sees_the_client_and_the_reply_comes_from_the_frontend() {
     // The last is a NodePort at an address that its Node does not list.
     for frontend in [(LOAD_BALANCER, SERVICE_PORT), (OTHER_NODE, NODE_PORT), (OTHER_CLIENT, NODE_PORT)] {
-        each_protocol(|node, protocol| {
+        each_routing_and_protocol(|node, protocol| {
+            let counted = |node: &Node| node.counters().new_flows[usize::from(Path::DSR_BACKEND.0)];
+            let before = counted(node);
             // This node's own default is SNAT.
             node.serve(&node.service(protocol, &[LOCAL_POD, REMOTE_POD]));
             let connection = connection(node, frontend, protocol);
@@ -55,34 +66,54 @@ fn the_backend_sees_the_client_and_the_reply_comes_from_the_frontend() {
                 assert_decapsulates(node, &connection, &connection.request().with_options().carrying(len));
                 node.carry(&connection, &connection.reply().carrying(len));
             }
-            assert_eq!(node.entries(), 2);
+            assert_eq!((node.entries(), counted(node) - before), (if is_direct(node) { 2 } else { 0 }, 1));
         });
     }
 }
 
 #[test]
-fn lost_state_is_rebuilt_from_any_packet() {
-    each_protocol(|node, protocol| {
-        node.serve(&node.dsr_service(protocol, &[LOCAL_POD], "random"));
-        let connection = connection(node, (LOAD_BALANCER, SERVICE_PORT), protocol);
-        assert_decapsulates(node, &connection, &connection.request());
-        node.carry(&connection, &connection.reply().carrying(10));
+fn netfilter_can_pick_a_flow_up_from_any_packet() {
+    for routing in ROUTINGS {
+        each_protocol(|node, protocol| {
+            node.serve(&node.dsr_service(protocol, &[LOCAL_POD], "random"));
+            // Any datagram can open a direct flow.
+            node.set_routing(if protocol == Protocol::Udp { routing } else { RoutingFlags::empty() });
+            let connection = connection(node, (LOAD_BALANCER, SERVICE_PORT), protocol);
+            node.set_routing(routing);
+            assert_decapsulates(node, &connection, &connection.request());
+            node.carry(&connection, &connection.reply().carrying(10));
+        });
+    }
+}
+
+#[test]
+fn netfilter_still_gets_a_connection_whose_backend_has_left_the_service() {
+    each_family(|node| {
+        node.set_routing(RoutingFlags::empty());
+        let connection = serve_and_open(node, Protocol::Tcp);
+        node.serve(&node.dsr_service(Protocol::Tcp, &[REMOTE_POD], "random"));
+        let request = connection.request().bytes();
+        // That applies only if netfilter does not have the flow.
+        assert_eq!(assert_decapsulates_bytes(node, &connection, &request, &request), Directive::DROP);
     });
 }
 
 #[test]
 fn encapsulated_fragments_and_errors_reach_the_backend() {
-    each_family(|node| {
+    each_routing(|node| {
         let connection = serve_and_open(node, Protocol::Udp);
         for tail in 1..=8 {
             let long = connection.request().carrying(120 + tail);
             for (piece, expected) in long.fragments(64).iter().zip(connection.translation(&long).1.fragments(64)) {
-                assert_decapsulates_bytes(node, piece, &expected);
+                assert_decapsulates_bytes(node, &connection, piece, &expected);
             }
         }
         let (reply, family) = (connection.reply().carrying(100), node.family);
-        let error = |packet: &Packet| packet.error(ROUTER.ip(family), too_big(family, 1300), 999).bytes();
-        assert_decapsulates_bytes(node, &error(&connection.translation(&reply).1), &error(&reply));
+        let error = |packet: &Packet| packet.error(ROUTER.ip(family), too_big(family, 1300), 999);
+        let hops = connection.way.there.hops;
+        let (sent, expected) =
+            (error(&connection.translation(&reply).1), error(&reply.after_hops(hops)).after_hops(hops));
+        assert_decapsulates_bytes(node, &connection, &sent.bytes(), &expected.bytes());
     });
 }
 
@@ -101,7 +132,7 @@ fn assert_options(node: &mut Node, connection: &Connection, options: &[u8], expe
         ..connection.reply()
     };
     let (leg, expected) = connection.translation(&syn_ack(expected));
-    node.cross(leg.hooks, &syn_ack(options).bytes()).assert_is(Verdict::Pass, &expected.bytes());
+    node.cross(leg.hooks, &syn_ack(options).bytes()).assert_is(leg.verdict, &expected.bytes());
 }
 
 fn mss(size: u16) -> Vec<u8> {
@@ -114,7 +145,7 @@ fn mss_that_fits(family: Family) -> u16 {
 
 #[test]
 fn the_mss_is_lowered_wherever_it_stands_and_never_raised() {
-    each_family(|node| {
+    each_routing(|node| {
         let (connection, fits) = (serve_and_open(node, Protocol::Tcp), mss_that_fits(node.family));
         let timestamps_and_scale = [8, 10, 2, 4, 0xff, 0xff, 5, 6, 7, 8, 3, 3, 7];
         for before in [&[][..], &[1], &[1, 1], &[4, 2, 1], &timestamps_and_scale] {
@@ -133,19 +164,21 @@ fn the_mss_is_lowered_wherever_it_stands_and_never_raised() {
 
 #[test]
 fn the_mss_is_lowered_for_a_dsr_flow_that_entered_here_and_for_no_other() {
-    each_family(|node| {
-        node.serve(&node.dsr_service(Protocol::Tcp, &[LOCAL_POD], "random"));
-        let connection = node.open(40_000, TO_LOCAL_POD, Protocol::Tcp);
-        assert_options(node, &connection, &mss(1460), &mss(mss_that_fits(node.family)));
-        node.serve(&node.service_for(TO_LOCAL_POD, Protocol::Tcp));
-        let connection = node.open(40_001, TO_LOCAL_POD, Protocol::Tcp);
-        assert_options(node, &connection, &mss(1460), &mss(1460));
-    });
+    for is_dsr in [true, false] {
+        each_routing(|node| {
+            let services =
+                [node.service_for(DIRECT, Protocol::Tcp), node.dsr_service(Protocol::Tcp, &[LOCAL_POD], "random")];
+            node.serve(&services[usize::from(is_dsr)]);
+            let connection = connection(node, (LOAD_BALANCER, SERVICE_PORT), Protocol::Tcp);
+            node.carry(&connection, &first_packet(&connection));
+            assert_options(node, &connection, &mss(1460), &mss(if is_dsr { mss_that_fits(node.family) } else { 1460 }));
+        });
+    }
 }
 
 #[test]
 fn only_a_node_may_send_a_encapsulated_packet() {
-    each_protocol(|node, protocol| {
+    each_routing_and_protocol(|node, protocol| {
         // Not even into a flow that exists.
         let encapsulated = {
             let connection = serve_and_open(node, protocol);
@@ -164,38 +197,30 @@ fn only_a_node_may_send_a_encapsulated_packet() {
 }
 
 #[test]
-fn a_service_cannot_masquerade_its_clients_to_another_nodes_tunnel_port() {
-    each_family(|node| {
-        let mut service = node.service(Protocol::Udp, &[OTHER_NODE]);
-        service.ports[0].endpoints[0].address.set_port(shunt::datapath::DEFAULT_DSR_PORT);
-        node.serve(&service);
-        let first = node.first_packet(40_000, SNAT, Protocol::Udp);
-        node.run(Hook::In(UPLINK), &first.bytes()).assert_dropped(Reason::DSR_NOT_FROM_NODE);
-        // A pod may have that port.
-        service.ports[0].endpoints[0].address.set_ip(REMOTE_POD.ip(node.family));
-        node.serve(&service);
-        assert_eq!(node.run(Hook::In(UPLINK), &first.bytes()).read().dst, service.ports[0].endpoints[0].address);
-    });
-}
-
-#[test]
-fn that_guard_holds_on_a_node_that_has_no_list_of_nodes() {
-    each_family(|node| {
-        let mut service = node.service(Protocol::Udp, &[SPARE_POD]);
-        service.ports[0].endpoints[0].address.set_port(shunt::datapath::DEFAULT_DSR_PORT);
-        node.serve(&service);
-        let plain = node.first_packet(40_000, SNAT, Protocol::Udp).carrying(100);
-        let forged = Packet { payload: node.encapsulated_for_here(&plain.bytes()).payload, ..plain.clone() };
-        for _as_first_packet_and_later in 0..2 {
-            node.run(Hook::In(UPLINK), &forged.bytes()).assert_dropped(Reason::DSR_NOT_FROM_NODE);
-            assert_eq!(node.run(Hook::In(UPLINK), &plain.bytes()).verdict, Verdict::Redirect);
-        }
-    });
+fn a_masqueraded_client_cannot_pass_for_this_node_at_the_tunnel_port() {
+    for backend in [OTHER_NODE, SPARE_POD] {
+        each_routing(|node| {
+            let mut service = node.service(Protocol::Udp, &[backend]);
+            service.ports[0].endpoints[0].address.set_port(shunt::datapath::DEFAULT_DSR_PORT);
+            node.serve(&service);
+            let (backend, plain) =
+                (service.ports[0].endpoints[0].address, node.first_packet(40_000, SNAT, Protocol::Udp).carrying(100));
+            let forged = Packet { payload: node.encapsulated_for_here(&plain.bytes()).payload, ..plain.clone() };
+            // Even with `--routing direct` it crosses the stack, so that the egress program sees it.
+            let directive = node.directive_to(backend, true);
+            let [plain, forged] = [plain, forged].map(|packet| {
+                node.assert_directs(UPLINK, &packet, directive);
+                node.run_forwarded(UPLINK, &packet.between(node.at(NODE, 50_000), backend).bytes(), Directive(0))
+            });
+            plain.assert_untouched(&[]);
+            forged.assert_dropped(Reason::DSR_NOT_FROM_NODE);
+        });
+    }
 }
 
 #[test]
 fn an_outer_header_must_name_a_local_backend_of_an_external_frontend() {
-    each_protocol(|node, protocol| {
+    each_routing_and_protocol(|node, protocol| {
         node.serve(&node.dsr_service(protocol, &[LOCAL_POD, REMOTE_POD], "random"));
         let encapsulate = |frontend, backend| {
             let inner = first_packet(&connection(node, frontend, protocol)).bytes();
@@ -221,7 +246,7 @@ fn an_outer_header_must_name_a_local_backend_of_an_external_frontend() {
 
 #[test]
 fn an_outer_header_is_no_way_round_source_ranges() {
-    each_protocol(|node, protocol| {
+    each_routing_and_protocol(|node, protocol| {
         let mut service = node.dsr_service(protocol, &[LOCAL_POD], "random");
         service.ports[0].source_ranges = [OTHER_CLIENT, OTHER_NODE].map(|host| host.ip(node.family).into()).into();
         node.serve(&service);
@@ -240,13 +265,19 @@ fn an_outer_header_is_no_way_into_a_flows_replies_or_on_to_a_third_node() {
         node.run(Hook::In(UPLINK), &node.encapsulated_for_here(&connection.reply().bytes()).bytes())
             .assert_untouched(&[]);
         let onward = node.encapsulated(&connection.request().bytes(), node.at(OTHER_NODE, 50_000), NODE, REMOTE_POD);
-        node.run(Hook::In(UPLINK), &onward.bytes()).assert_untouched(&[Reason::DSR_NO_SUCH_BACKEND]);
+        let outcome = node.run(Hook::In(UPLINK), &onward.bytes());
+        if protocol == Protocol::Udp {
+            outcome.assert_untouched(&[Reason::DSR_NO_SUCH_BACKEND]);
+        } else {
+            outcome.assert_is(Verdict::Pass, &connection.request().bytes());
+            assert_eq!(outcome.directive, Directive::DROP);
+        }
     });
 }
 
 #[test]
 fn an_outer_header_that_this_release_cannot_read_stays_on() {
-    each_family(|node| {
+    each_routing(|node| {
         let connection = serve_and_open(node, Protocol::Tcp);
         let encapsulated = node.encapsulated_for_here(&connection.request().carrying(200).bytes());
         let changed = |at: usize| {
@@ -265,7 +296,7 @@ fn an_outer_header_that_this_release_cannot_read_stays_on() {
 
 #[test]
 fn other_traffic_on_the_port_is_untouched() {
-    each_family(|node| {
+    each_routing(|node| {
         let connection = serve_and_open(node, Protocol::Tcp);
         let encapsulated = node.encapsulated_for_here(&connection.request().bytes());
         let hello = bytemuck::bytes_of(&DsrHeader::hello(node.family == Family::V6)).to_vec();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shunt::datapath::SizeOverrides;
+use shunt::datapath::{SizeOverrides, flows::conntrack::Conntrack};
 use shunt_common::{time, wire::Proto};
 use shunt_services::{Protocol, Service, ServiceName};
 
@@ -82,41 +82,81 @@ fn new_flows_remove_the_expired_while_the_agent_is_down() {
 fn flows_survive_a_resize_and_the_filters_renewal() {
     each_way(|node, way, protocol| {
         let connection = node.connect(way, protocol);
-        let conntrack = node.size_tables(&SizeOverrides::default(), 0);
+        let conntrack = node.size_tables(&SizeOverrides::default());
         (0..3).for_each(|_| conntrack.refresh_filter().unwrap());
         node.assert_carries(&connection);
     });
-    each_family(|node| {
-        let connection = node.connect(SNAT, Protocol::Tcp);
-        for (flows, capacity) in [(2000, 8000), (9000, 36_000), (1000, 4096)] {
-            let flags = SizeOverrides { max_tcp_flows: Some(flows), max_udp_flows: Some(flows), ..Default::default() };
-            node.size_tables(&flags, 0);
+    for (flows, capacity) in [(2000, 8000), (1000, 4096), (300_000, 1_200_000)] {
+        each_family(|node| {
+            let connection = node.connect(SNAT, Protocol::Tcp);
+            resize(node, flows).refresh_filter().unwrap();
             assert_eq!(node.maps.flows.conntrack.capacity(), capacity);
             node.assert_carries(&connection);
+            node.idle_for(25 * 3600);
+            assert_eq!(node.entries(), 0);
+        });
+    }
+}
+
+fn resize(node: &mut Node, flows: u32) -> Conntrack {
+    node.size_tables(&SizeOverrides { max_tcp_flows: Some(flows), max_udp_flows: Some(flows), ..Default::default() })
+}
+
+#[test]
+fn a_flow_that_ends_in_the_second_slot_is_not_revived() {
+    each_family(|node| {
+        node.serve(&node.service_for(SNAT, Protocol::Tcp));
+        let [kept, ended, reopened] = [40_000, 40_001, 40_002].map(|port| node.connect_from(port, SNAT, Protocol::Tcp));
+        resize(node, 2000);
+        let by_slot = |node: &Node| {
+            let first = node.maps.flows.conntrack.count().unwrap();
+            [first, node.entries() - first]
+        };
+        assert_eq!(by_slot(node), [0, 6]);
+
+        node.carry(&ended, &ended.client_segment(RST, CLIENT_SEQ));
+        node.close(&reopened);
+        let successor = node.connect_from(40_002, SNAT, Protocol::Tcp);
+        node.idle_for(75);
+        // The second resize must wait, since the first one's map still has a flow.
+        for flows in [2000, 9000] {
+            resize(node, flows);
+            assert_eq!((by_slot(node), node.maps.flows.conntrack.capacity()), ([2, 2], 8000));
+            for packet in [ended.request(), ended.reply(), reopened.reply()] {
+                node.run(Hook::In(UPLINK), &packet.bytes()).assert_untouched(&[]);
+            }
+            node.assert_carries(&kept);
+            node.assert_carries(&successor);
         }
-        node.idle_for(25 * 3600);
-        assert_eq!(node.entries(), 0);
+
+        node.close(&kept);
+        node.idle_for(75);
+        resize(node, 9000);
+        assert_eq!((by_slot(node), node.maps.flows.conntrack.capacity()), ([0, 2], 36_000));
+        node.run(Hook::In(UPLINK), &kept.reply().bytes()).assert_untouched(&[]);
+        node.assert_carries(&successor);
+        node.assert_counts_are_right();
     });
 }
 
 #[test]
 fn a_udp_flow_leaves_its_service_when_the_address_passes_to_another() {
     each_family(|node| {
-        let old = node.connect(FROM_POD, Protocol::Udp);
-        let mut previous = node.service_for(FROM_POD, Protocol::Udp);
+        let old = node.connect(SNAT, Protocol::Udp);
+        let mut previous = node.service_for(SNAT, Protocol::Udp);
         previous.ports[0].frontends.iter_mut().for_each(|frontend| frontend.address.set_port(81));
         let mut next = node.service(Protocol::Udp, &[REMOTE_POD, SPARE_POD]);
         next.name = ServiceName::new("test", "next");
         next.ports[0].endpoints[0].in_cluster_set = shunt_services::Selection::Terminating;
         node.serve(&next);
         node.serve(&previous);
-        node.open(old.client.port(), Way { backend: SPARE_POD, ..FROM_POD }, Protocol::Udp);
+        node.open(old.client.port(), Way { backend: SPARE_POD, ..SNAT }, Protocol::Udp);
     });
 }
 
 #[test]
 fn a_udp_flow_stays_with_a_serving_backend_and_leaves_any_other() {
-    for way in [SNAT, BY_NODE_PORT, FROM_POD, FROM_NODE] {
+    for way in [SNAT, BY_NODE_PORT] {
         each_family(|node| {
             let connection = node.connect(way, Protocol::Udp);
             for _ in 0..10 {

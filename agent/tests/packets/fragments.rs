@@ -33,7 +33,7 @@ fn carry_in_pieces(node: &mut Node, connection: &Connection, packet: &Packet, le
 
 #[test]
 fn two_clients_fragments_never_share_an_id_after_snat() {
-    for way in [SNAT, MASQUERADED] {
+    for way in [SNAT, DIRECT_MASQUERADED, RELEASED_MASQUERADE] {
         each_family(|node| {
             let one = node.connect(way, Protocol::Udp);
             let other = node.connect_from(40_000, Way { client: OTHER_CLIENT, ..way }, Protocol::Udp);
@@ -72,11 +72,11 @@ fn fragments_may_be_tiny_or_full_and_may_have_options() {
 #[test]
 fn a_fragmented_datagram_can_start_a_flow() {
     each_family(|node| {
-        node.serve(&node.service_for(FROM_POD, Protocol::Udp));
-        let first = node.first_packet(40_000, FROM_POD, Protocol::Udp).carrying(200);
-        let expected = first.between(first.src, node.at(REMOTE_POD, BACKEND_PORT));
+        node.serve(&node.service_for(DIRECT, Protocol::Udp));
+        let first = node.first_packet(40_000, DIRECT, Protocol::Udp).carrying(200);
+        let expected = first.between(first.src, node.at(LOCAL_POD, BACKEND_PORT)).after_hops(1);
         for (piece, expected) in first.fragments(PIECE).iter().zip(expected.fragments(PIECE)) {
-            node.cross(FROM_POD.there.hooks, piece).assert_is(Verdict::Pass, &expected);
+            node.cross(DIRECT.there.hooks, piece).assert_is(Verdict::Redirect, &expected);
         }
     });
 }
@@ -147,7 +147,7 @@ fn fragmented_sctp_is_carried_if_its_first_fragment_shows_its_length() {
         bytes
     };
     each_family(|node| {
-        let connection = node.connect(FROM_POD, Protocol::Sctp);
+        let connection = node.connect(DIRECT, Protocol::Sctp);
         let with_chunks = |lengths: &[usize]| Packet {
             payload: lengths.iter().flat_map(|&len| chunk(len)).collect(),
             ..connection.request()
@@ -157,12 +157,12 @@ fn fragmented_sctp_is_carried_if_its_first_fragment_shows_its_length() {
         }
         // The first chunk ends with the fragment, so nothing says how much follows.
         let first = &with_chunks(&[PIECE - 12, 100]).fragments(PIECE)[0];
-        node.cross(FROM_POD.there.hooks, first).assert_dropped(Reason::SCTP_FRAGMENT);
+        node.cross(DIRECT.there.hooks, first).assert_dropped(Reason::SCTP_FRAGMENT);
 
         // With the same ports, the checksum stays as it is.
-        let way = Way { frontend: (CLUSTER_IP, BACKEND_PORT), ..FROM_POD };
+        let way = Way { frontend: (LOAD_BALANCER, BACKEND_PORT), ..DIRECT };
         let mut service = node.service_for(way, Protocol::Sctp);
-        service.ports[0].frontends[0].address.set_port(BACKEND_PORT);
+        service.ports[0].frontends[1].address.set_port(BACKEND_PORT);
         node.serve(&service);
         let connection = node.connect_from(40_001, way, Protocol::Sctp);
         carry_in_pieces(node, &connection, &connection.request().carrying(200), PIECE);

@@ -99,7 +99,7 @@ fn a_quoted_udp_checksum_of_zero_stays_zero_and_no_other_becomes_it() {
 #[test]
 fn an_error_about_a_first_fragment_is_translated() {
     each_family(|node| {
-        let connection = node.connect(TO_LOCAL_POD, Protocol::Udp);
+        let connection = node.connect(RELEASED_DNAT, Protocol::Udp);
         let (reply, kind) = (connection.reply().carrying(500), too_big(node.family, 1300));
         let about_piece = |packet: &Packet, index: usize| {
             let payload = packet.fragments(200).swap_remove(index);
@@ -130,7 +130,7 @@ fn other_icmp_is_untouched() {
 #[test]
 fn a_redirect_about_a_translated_flow_is_dropped() {
     in_family(Family::V4, |node| {
-        let connection = node.connect(FROM_POD, Protocol::Tcp);
+        let connection = node.connect(RELEASED_FROM_POD, Protocol::Tcp);
         let redirect = |packet: Packet| packet.error(NODE.ip(Family::V4), (5, 1, 0xc000_0202), 999).bytes();
         let left = connection.translation(&connection.request()).1;
         let direct = left.between(left.src, node.at(REMOTE_POD, 9));

@@ -13,13 +13,17 @@ mod icmp;
 mod malformed;
 mod rejections;
 mod shortcuts;
+mod stack;
 mod tcp;
+mod timeouts;
 mod translation;
+mod two_cpus;
 mod xdp;
 
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use harness::*;
+use shunt_common::routing::RoutingFlags;
 use shunt_services::{Family, Protocol};
 
 /// The verifier takes longer than most tests, so they take turns on one node.
@@ -47,5 +51,25 @@ fn each_way(mut test: impl FnMut(&mut Node, Way, Protocol)) {
     for way in WAYS {
         println!("{}", way.name);
         each_protocol(|node, protocol| test(node, way, protocol));
+    }
+}
+
+/// `--routing auto`, then `direct`.
+const ROUTINGS: [RoutingFlags; 2] = [RoutingFlags::empty(), RoutingFlags::DIRECT];
+
+fn each_routing(mut test: impl FnMut(&mut Node)) {
+    for routing in ROUTINGS {
+        println!("{routing:?}");
+        each_family(|node| {
+            node.set_routing(routing);
+            test(node);
+        });
+    }
+}
+
+fn each_routing_and_protocol(mut test: impl FnMut(&mut Node, Protocol)) {
+    for protocol in PROTOCOLS {
+        println!("{protocol:?}");
+        each_routing(|node| test(node, protocol));
     }
 }

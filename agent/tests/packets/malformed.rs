@@ -1,7 +1,7 @@
 //! A packet that cannot be read is passed on untouched or dropped, with a counted reason. It is never misread.
 
 use fastrand::Rng;
-use shunt_common::report::Reason;
+use shunt_common::{netfilter::Directive, report::Reason};
 use shunt_services::{Family, Protocol};
 
 use crate::{harness::*, icmp::port_unreachable, *};
@@ -157,6 +157,9 @@ fn mutated_packets_are_never_lost_uncounted_nor_damaged() {
             } else if !outcome.is_changed {
                 assert_eq!(outcome.verdict, Verdict::Pass, "{}", context());
                 untouched += 1;
+            } else if outcome.directive == Directive::DROP {
+                // Only the kernel's conntrack could know the inner packet's flow.
+                assert!(outcome.verdict == Verdict::Pass && packet.ends_with(&outcome.packet), "{}", context());
             } else if !outcome.reasons.is_empty() {
                 assert_eq!(outcome.verdict, Verdict::Redirect, "{}", context());
                 outcome.read();

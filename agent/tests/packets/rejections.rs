@@ -1,10 +1,7 @@
-//! What cannot be delivered is answered with a RST or an ICMP error, or dropped, and is always counted.
+//! What cannot be delivered is always counted. Netfilter turns a new flow away; the programs answer for their own.
 
-use nix::{
-    sched::{CpuSet, sched_getcpu, sched_setaffinity},
-    unistd::Pid,
-};
-use shunt_common::{report::Reason, time};
+use nix::sched::sched_getcpu;
+use shunt_common::{netfilter::Directive, report::Reason, time};
 use shunt_services::{Protocol, Service, TrafficPolicy};
 
 use crate::{harness::*, icmp::*, *};
@@ -20,60 +17,49 @@ pub fn assert_error(outcome: &Outcome, reason: Reason, (kind, code, rest): Kind,
 }
 
 #[test]
-fn an_empty_service_resets_tcp() {
-    for way in [SNAT, BY_NODE_PORT, FROM_POD, FROM_NODE] {
-        each_family(|node| {
-            node.serve(&node.service(Protocol::Tcp, &[]));
-            let syn = node.first_packet(40_000, way, Protocol::Tcp);
-            let with_mss = Transport::Tcp { flags: SYN, seq: CLIENT_SEQ - 1, ack: 0, options: vec![2, 4, 5, 0xb4] };
-            for syn in [syn.clone(), syn.clone().with_options().carrying(33), Packet { transport: with_mss, ..syn }] {
-                let outcome = node.cross(way.there.hooks, &syn.bytes());
-                let transport = Transport::tcp(RST | ACK, 0, CLIENT_SEQ + syn.payload.len() as u32);
-                let expected = Read { src: syn.dst, dst: syn.src, transport, payload: Vec::new() };
-                assert_eq!(outcome.rejection(Reason::NO_ENDPOINTS), expected);
-                let expected_macs = match way.there.hooks[0] {
-                    Hook::In(device) | Hook::Driver(device) => [device.neighbour_mac(), device.mac()],
-                    Hook::Out(device) => [device.mac(), device.neighbour_mac()],
-                };
-                assert_eq!(outcome.macs, expected_macs);
-            }
-            assert_eq!(node.entries(), 0);
-        });
-    }
+fn netfilter_is_told_to_reject_a_client_of_an_empty_service() {
+    let from_pod = Way { client: CLIENT_POD, frontend: (CLUSTER_IP, SERVICE_PORT), ..SNAT };
+    each_routing_and_protocol(|node, protocol| {
+        node.serve(&node.service(protocol, &[]));
+        for (device, way) in [(UPLINK, SNAT), (UPLINK, BY_NODE_PORT), (CLIENT_POD_VETH, from_pod)] {
+            let outcome = node.run(Hook::In(device), &node.first_packet(40_000, way, protocol).bytes());
+            outcome.assert_directed(Directive(0xd000_0001), &[Reason::NO_ENDPOINTS]);
+        }
+        assert_eq!(node.entries(), 0);
+    });
 }
 
 #[test]
-fn an_empty_service_calls_its_port_unreachable() {
-    for protocol in [Protocol::Udp, Protocol::Sctp] {
-        each_family(|node| {
-            node.serve(&node.service(protocol, &[]));
-            for (way, len) in
-                [SNAT, FROM_NODE].into_iter().flat_map(|way| (0..28).chain([1200]).map(move |len| (way, len)))
-            {
-                let plain = node.first_packet(40_000, way, protocol).carrying(len);
-                let sent = if len % 3 == 0 { plain.with_options() } else { plain };
-                let outcome = node.cross(way.there.hooks, &sent.bytes());
-                assert_error(&outcome, Reason::NO_ENDPOINTS, port_unreachable(node.family), &sent, &sent.bytes());
-            }
-        });
-    }
+fn an_error_quotes_a_packet_of_any_length_and_goes_back_the_way_that_it_came() {
+    each_protocol(|node, protocol| {
+        let connection = node.connect(SNAT, protocol);
+        for len in (0..28).chain([1200]) {
+            let plain = Packet { ttl: 1, ..connection.request().carrying(len) };
+            let sent = if len % 3 == 0 { plain.with_options() } else { plain };
+            let outcome = node.run(Hook::In(UPLINK), &sent.bytes());
+            assert_error(&outcome, Reason::TTL_EXPIRED, time_exceeded(node.family), &sent, &sent.bytes());
+            assert_eq!(outcome.macs, [UPLINK.neighbour_mac(), UPLINK.mac()]);
+        }
+    });
 }
 
 #[test]
 fn a_service_that_gets_a_backend_serves_a_client_that_it_refused() {
     each_protocol(|node, protocol| {
         node.serve(&node.service(protocol, &[]));
-        node.run(Hook::In(UPLINK), &node.first_packet(40_000, SNAT, protocol).bytes()).rejection(Reason::NO_ENDPOINTS);
+        node.run(Hook::In(UPLINK), &node.first_packet(40_000, SNAT, protocol).bytes())
+            .assert_directed(Directive::REJECT, &[Reason::NO_ENDPOINTS]);
         node.connect(SNAT, protocol);
     });
 }
 
 #[test]
 fn a_local_policy_with_no_local_backend_drops() {
-    each_protocol(|node, protocol| {
+    each_routing_and_protocol(|node, protocol| {
         node.serve(&Service { external_policy: TrafficPolicy::Local, ..node.service(protocol, &[REMOTE_POD]) });
         let first = node.first_packet(40_000, SNAT, protocol);
-        node.run(Hook::In(UPLINK), &first.bytes()).assert_dropped(Reason::NO_LOCAL_ENDPOINTS);
+        node.run(Hook::In(UPLINK), &first.bytes())
+            .assert_directed(Directive(0xd000_0000), &[Reason::NO_LOCAL_ENDPOINTS]);
     });
 }
 
@@ -86,7 +72,12 @@ fn source_ranges_guard_the_load_balancer_address_only() {
         node.connect_from(40_000, SNAT, protocol);
         node.connect_from(40_000, Way { client: OTHER_CLIENT, ..BY_NODE_PORT }, protocol);
         let first = node.first_packet(40_000, Way { client: OTHER_CLIENT, ..SNAT }, protocol);
-        node.run(Hook::In(UPLINK), &first.bytes()).assert_dropped(Reason::SOURCE_RANGE);
+        node.run(Hook::In(UPLINK), &first.bytes()).assert_directed(Directive::DROP, &[Reason::SOURCE_RANGE]);
+        if protocol != Protocol::Udp {
+            // Netfilter would pick a connection up from any segment.
+            let later = Packet { transport: ongoing(protocol, ACK, CLIENT_SEQ, BACKEND_SEQ), ..first };
+            node.assert_directs(UPLINK, &later, Directive::DROP);
+        }
     });
 }
 
@@ -131,7 +122,7 @@ fn an_aggregate_is_measured_by_its_segments() {
 fn an_sctp_aggregate_has_no_segment_size_to_measure() {
     const GSO_BY_FRAGS: u32 = 0xffff;
     each_family(|node| {
-        let connection = node.connect(FROM_NODE, Protocol::Sctp);
+        let connection = node.connect(RELEASED_FROM_NODE, Protocol::Sctp);
         node.gso_size = GSO_BY_FRAGS;
         node.carry(&connection, &connection.request().carrying(3000));
     });
@@ -165,29 +156,30 @@ fn errors_and_resets_are_never_answered() {
 #[test]
 fn the_node_drops_what_it_cannot_route() {
     each_protocol(|node, protocol| {
-        node.serve(&node.service(protocol, &[LOST_POD]));
-        let first = node.first_packet(40_000, FROM_NODE, protocol);
-        node.run(Hook::Out(UPLINK), &first.bytes()).assert_dropped(Reason::NO_ROUTE);
+        let (connection, route) = (node.connect(SNAT, protocol), format!("unreachable {}", REMOTE_POD.ip(node.family)));
+        run_ip(&[format!("route add {route}")]);
+        node.next_generation();
+        let outcome = node.run(Hook::In(UPLINK), &connection.request().bytes());
+        run_ip(&[format!("route del {route}")]);
+        outcome.assert_dropped(Reason::NO_ROUTE);
     });
 }
 
 #[test]
 fn icmp_errors_are_limited_and_resume_after_a_second_at_any_uptime() {
     in_family(Family::V4, |node| {
-        node.serve(&node.service(Protocol::Udp, &[]));
-        let datagram = node.first_packet(40_000, SNAT, Protocol::Udp).bytes();
+        node.serve(&node.service(Protocol::Udp, &[REMOTE_POD]));
+        let datagram = Packet { ttl: 1, ..node.first_packet(40_000, SNAT, Protocol::Udp) }.bytes();
         // The limit is for each CPU.
-        let mut one_cpu = CpuSet::new();
-        one_cpu.set(sched_getcpu().unwrap()).unwrap();
-        sched_setaffinity(Pid::from_raw(0), &one_cpu).unwrap();
+        pin_thread(sched_getcpu().unwrap());
         for now in [0, 1 << 31, u32::MAX - 90, 3 << 30] {
             node.set_clock(now - now % time::seconds(1) + time::seconds(1) / 2);
             node.stop_clock();
             let mut outcomes = (0..100_000).map(|_| node.run(Hook::In(UPLINK), &datagram));
             let unanswered = outcomes.find(|outcome| outcome.verdict == Verdict::Drop);
-            unanswered.expect("every datagram was answered").assert_dropped(Reason::NO_ENDPOINTS);
+            unanswered.expect("every datagram was answered").assert_dropped(Reason::TTL_EXPIRED);
             node.skip(2);
-            node.run(Hook::In(UPLINK), &datagram).rejection(Reason::NO_ENDPOINTS);
+            node.run(Hook::In(UPLINK), &datagram).rejection(Reason::TTL_EXPIRED);
         }
     });
 }

@@ -1,6 +1,6 @@
 //! The fast path gives what the long way would, and only while that is known.
 
-use shunt_common::{report::Reason, routing::RoutingFlags, shortcut::Exit};
+use shunt_common::{report::Reason, shortcut::Exit};
 use shunt_services::Protocol::{self, Tcp, Udp};
 
 use crate::{harness::*, *};
@@ -18,9 +18,9 @@ fn every_packet_of_a_warm_flow_is_translated_as_its_first_were() {
     for (way, protocol) in WAYS.into_iter().flat_map(|way| [(way, Tcp), (way, Udp)]) {
         each_family(|node| {
             let connection = warm(node, way, protocol);
-            let entries = node.maps.flows.conntrack.entries().unwrap();
+            let entries = node.table();
             let shortcuts = entries.iter().filter(|(_, entry)| entry.shortcut.exit != Exit::NONE).count();
-            assert!(shortcuts > 0 || way.name == HAIRPIN.name, "{}", way.name);
+            assert!(shortcuts == 2 || way.released.is_some(), "{}", way.name);
             let mut random = fastrand::Rng::with_seed(1);
             for packet in [connection.request(), connection.reply()].iter().cycle().take(400) {
                 let (ttl, tos, id) = (random.u8(2..), random.u8(..4), random.u16(..));
@@ -62,13 +62,11 @@ fn a_new_next_hop_applies_with_the_next_generation_or_soon_without_one() {
 }
 
 #[test]
-fn a_warm_flow_leaves_a_removed_udp_backend_and_obeys_new_routing() {
+fn a_warm_flow_leaves_a_removed_udp_backend() {
     each_family(|node| {
         let old = warm(node, SNAT, Udp);
         node.serve(&node.service(Udp, &[SPARE_POD]));
         let moved = node.open(old.client.port(), Way { backend: SPARE_POD, ..SNAT }, Udp);
         (0..2).for_each(|_| node.assert_carries(&moved));
-        node.set_routing(RoutingFlags::STACK);
-        assert_eq!(node.run(Hook::In(UPLINK), &moved.request().bytes()).verdict, Verdict::Pass);
     });
 }

@@ -72,6 +72,7 @@ fn one_fin_leaves_the_flow_open_and_two_end_it() {
         each_family(|node| {
             let connection = node.connect(way, Tcp);
             node.carry(&connection, &connection.client_segment(FIN | ACK, CLIENT_SEQ));
+            node.carry(&connection, &connection.backend_ack(CLIENT_SEQ + 1));
             node.idle_for(3500);
             node.carry(&connection, &connection.backend_segment(FIN | ACK, BACKEND_SEQ));
             node.carry(&connection, &connection.client_segment(ACK, CLIENT_SEQ + 1));
@@ -89,7 +90,7 @@ fn a_reused_port_reaches_a_live_backend_at_its_first_syn() {
         // The client went away without a word.
         |_, _| (),
     ];
-    for (way, end) in [SNAT, FROM_POD, FROM_NODE].into_iter().flat_map(|way| endings.map(|end| (way, end))) {
+    for (way, end) in [SNAT, BY_NODE_PORT].into_iter().flat_map(|way| endings.map(|end| (way, end))) {
         each_family(|node| {
             let old = node.connect(way, Tcp);
             end(node, &old);

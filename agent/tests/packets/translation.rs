@@ -100,13 +100,13 @@ fn a_damaged_packet_stays_damaged() {
 #[test]
 fn an_sctp_crc_that_the_device_will_compute_stays_zero() {
     each_family(|node| {
-        let connection = node.connect(FROM_POD, Protocol::Sctp);
+        let connection = node.connect(DIRECT, Protocol::Sctp);
         let request = connection.request().carrying(16);
         let [mut sent, mut expected] = [request.bytes(), connection.translation(&request).1.bytes()];
         for packet in [&mut sent, &mut expected] {
             packet[request.ip_len() + 8..][..4].fill(0);
         }
-        node.cross(FROM_POD.there.hooks, &sent).assert_is(Verdict::Pass, &expected);
+        node.run(Hook::In(UPLINK), &sent).assert_is(Verdict::Redirect, &expected);
     });
 }
 
@@ -123,7 +123,7 @@ fn ethernet_padding_is_no_part_of_the_packet() {
 #[test]
 fn a_hairpin_packet_is_addressed_back_to_its_pod() {
     each_protocol(|node, protocol| {
-        let connection = node.connect(HAIRPIN, protocol);
+        let connection = node.connect(RELEASED_HAIRPIN, protocol);
         for packet in [connection.request(), connection.reply()] {
             assert_eq!(node.carry(&connection, &packet).macs, [LOCAL_POD_VETH.neighbour_mac(), LOCAL_POD_VETH.mac()]);
         }
@@ -132,21 +132,32 @@ fn a_hairpin_packet_is_addressed_back_to_its_pod() {
 
 #[test]
 fn replies_are_addressed_to_the_neighbour_that_the_client_last_came_by() {
-    each_protocol(|node, protocol| {
-        let mut connection = node.connect(TO_LOCAL_POD, protocol);
-        connection.way.there.hooks = &[Hook::In(SECOND_UPLINK), Hook::Out(LOCAL_POD_VETH)];
-        connection.way.back.verdict = Verdict::Redirect;
-        node.carry(&connection, &connection.request());
-        let reply = node.carry(&connection, &connection.reply());
-        assert_eq!(reply.macs, [SECOND_UPLINK.neighbour_mac(), SECOND_UPLINK.mac()]);
-    });
+    let moves: [(Way, &[Hook]); 2] =
+        [(DIRECT, &[Hook::In(SECOND_UPLINK)]), (RELEASED_DNAT, &[Hook::In(SECOND_UPLINK), Hook::Out(LOCAL_POD_VETH)])];
+    for (way, hooks) in moves {
+        each_protocol(|node, protocol| {
+            let mut connection = node.connect(way, protocol);
+            connection.way.there.hooks = hooks;
+            connection.way.back.verdict = Verdict::Redirect;
+            node.carry(&connection, &connection.request());
+            let reply = node.carry(&connection, &connection.reply());
+            assert_eq!(reply.macs, [SECOND_UPLINK.neighbour_mac(), SECOND_UPLINK.mac()]);
+        });
+    }
 }
 
 #[test]
 fn a_pod_that_forges_an_outside_client_does_not_draw_its_replies() {
-    each_protocol(|node, protocol| {
-        let connection = node.connect(TO_LOCAL_POD, protocol);
-        node.run(Hook::In(CLIENT_POD_VETH), &connection.request().bytes()).assert_dropped(Reason::FORGED_SOURCE);
-        assert_eq!(node.carry(&connection, &connection.reply()).macs, [UPLINK.neighbour_mac(), UPLINK.mac()]);
-    });
+    for way in [DIRECT, RELEASED_DNAT] {
+        each_protocol(|node, protocol| {
+            let connection = node.connect(way, protocol);
+            node.run(Hook::In(CLIENT_POD_VETH), &connection.request().bytes()).assert_dropped(Reason::FORGED_SOURCE);
+            node.carry(&connection, &connection.reply());
+            let entries = node.table();
+            assert_eq!(
+                entries.iter().map(|(_, entry)| entry.rule.ifindex).collect::<Vec<_>>(),
+                [u32::from(UPLINK.0); 2]
+            );
+        });
+    }
 }

@@ -1,5 +1,6 @@
 //! XDP forwards what has a shortcut, byte for byte as TC would, and leaves all else alone.
 
+use shunt_common::time;
 use shunt_services::Protocol::{Tcp, Udp};
 
 use crate::{harness::*, shortcuts::warm, *};
@@ -41,6 +42,28 @@ fn a_dsr_flow_is_encapsulated_as_by_tc() {
 }
 
 #[test]
+fn a_dsr_datagram_that_netfilter_must_judge_again_goes_on_to_tc() {
+    each_family(|node| {
+        node.set_routing(RoutingFlags::empty());
+        node.stop_clock();
+        node.serve(&node.dsr_service(Udp, &[REMOTE_POD], "random"));
+        let first = node.first_packet(40_000, SNAT, Udp);
+        let datagram = first.bytes();
+        node.enter(&first);
+        // By now it is a stream.
+        node.advance(time::seconds(3));
+        node.enter(&first);
+        node.advance(10);
+        // This renews the shortcut, and not the admission.
+        node.next_generation();
+        let by_tc = node.run(Hook::In(UPLINK), &datagram);
+        node.run(DRIVER, &datagram).assert_is(Verdict::Redirect, &by_tc.packet);
+        node.advance(7);
+        node.run(DRIVER, &datagram).assert_untouched(&[]);
+    });
+}
+
+#[test]
 fn all_else_goes_on_untouched() {
     each_family(|node| {
         let connection = warm(node, Way { backend: NARROW_POD, ..SNAT }, Tcp);
@@ -63,7 +86,7 @@ fn all_else_goes_on_untouched() {
         node.next_generation();
         node.run(DRIVER, &request.bytes()).assert_untouched(&[]);
 
-        let local = warm(node, Way { client: OTHER_CLIENT, ..TO_LOCAL_POD }, Tcp);
+        let local = warm(node, Way { client: OTHER_CLIENT, ..DIRECT }, Tcp);
         node.run(DRIVER, &local.request().bytes()).assert_untouched(&[]);
     });
 }

@@ -57,6 +57,11 @@ impl Connection {
         Packet { transport: Transport::tcp(flags, seq, CLIENT_SEQ), ..self.reply() }
     }
 
+    /// The backend has had everything up to `ack`.
+    pub fn backend_ack(&self, ack: u32) -> Packet {
+        Packet { transport: Transport::tcp(ACK, BACKEND_SEQ, ack), ..self.reply() }
+    }
+
     /// The leg that a request or a reply takes, and what should come out of it.
     pub fn translation(&self, packet: &Packet) -> (Leg, Packet) {
         let is_request = (packet.src, packet.dst) == (self.client, self.frontend);
@@ -96,6 +101,9 @@ impl Node {
 
     #[track_caller]
     pub fn open_with(&mut self, first: &Packet, way: Way, protocol: Protocol) -> Connection {
+        if let Some(released) = way.released {
+            self.inherit(first, way, released, protocol);
+        }
         let outcome = self.cross(way.there.hooks, &first.bytes());
         let source = way.disguise.map_or(first.src, |host| self.at(host, outcome.read().src.port()));
         let backend = self.at(way.backend, BACKEND_PORT);

@@ -4,11 +4,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use shunt::datapath::{
     SizeOverrides, Sizes,
-    conntrack::{self, Conntrack},
-    maps::{self, FlowMaps},
+    flows::{conntrack, conntrack::Conntrack},
+    kernel::{maps, maps::FlowMaps},
 };
 use shunt_common::{
-    conntrack::{Limits, State, Usage, quota_of},
+    conntrack::{Entry, Limits, State, Timeouts, Usage, quota_of},
+    flow::Tuple,
     time::{self, Ticks},
     wire::Proto,
 };
@@ -26,11 +27,12 @@ pub fn nth_client(family: Family, index: u32) -> SocketAddr {
 }
 
 impl Node {
-    /// As an agent that starts with these flags, and expects this many flows of each protocol.
-    pub fn size_tables(&mut self, flags: &SizeOverrides, expected: u32) -> Conntrack {
+    /// As an agent that starts with these flags, on a node that has kube-proxy's timeouts.
+    pub fn size_tables(&mut self, flags: &SizeOverrides) -> Conntrack {
         let open = || FlowMaps::open(self.maps.folder()).unwrap();
-        let conntrack = Conntrack::configure(open(), Sizes::for_machine(0, 1, flags), [expected; 2]).unwrap();
+        let conntrack = Conntrack::configure(open(), Sizes::for_machine(0, 1, flags), [0; 2], true).unwrap();
         self.maps.flows = open();
+        self.maps.flows.timeouts.put(&0, &Timeouts::USUAL).unwrap();
         conntrack
     }
 
@@ -51,12 +53,18 @@ impl Node {
 
     /// Keeps the clock where it is for each run, to within a tick, so that no shortcut expires on a slow machine.
     pub fn stop_clock(&self) {
-        self.stopped_at.set(Some(self.now()));
+        *self.stopped_at.lock().unwrap() = Some(self.now());
+    }
+
+    /// Moves a stopped clock on.
+    pub fn advance(&self, ticks: Ticks) {
+        let mut stopped_at = self.stopped_at.lock().unwrap();
+        *stopped_at = Some(stopped_at.expect("the clock is running").wrapping_add(ticks));
     }
 
     /// Time passes while the agent is down.
     pub fn skip(&self, seconds: u32) {
-        self.stopped_at.set(None);
+        *self.stopped_at.lock().unwrap() = None;
         self.set_clock(self.now().wrapping_add(time::seconds(seconds)));
     }
 
@@ -67,13 +75,20 @@ impl Node {
         self.assert_counts_are_right();
     }
 
+    /// Every entry that the programs can find.
+    pub fn table(&self) -> Vec<(Tuple, Entry)> {
+        let mut entries = Vec::new();
+        self.maps.flows.conntrack.scan_both(|key, entry| entries.push((*key, *entry))).unwrap();
+        entries
+    }
+
     pub fn entries(&self) -> usize {
-        self.maps.flows.conntrack.count().unwrap()
+        self.table().len()
     }
 
     /// Those of the flows that cannot be evicted.
     pub fn live_entries(&self) -> usize {
-        let entries = self.maps.flows.conntrack.entries().unwrap().into_iter();
+        let entries = self.table().into_iter();
         let live = entries.filter(|(_, entry)| matches!(entry.state(), State::ESTABLISHED | State::ASSUMED));
         live.map(|(_, entry)| if entry.rule.is_one_way() { 1 } else { 2 }).sum()
     }
@@ -86,7 +101,7 @@ impl Node {
     #[track_caller]
     pub fn assert_counts_are_right(&self) {
         let mut found = [[0; 8]; 2];
-        for (key, entry) in self.maps.flows.conntrack.entries().unwrap() {
+        for (key, entry) in self.table() {
             found[quota_of(key.proto) as usize][entry.state as usize] += i32::from(entry.state != 0);
         }
         assert_eq!(self.maps.flows.read_usage().unwrap().map(|usage| usage.flows), found);

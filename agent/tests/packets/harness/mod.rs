@@ -2,11 +2,14 @@
 
 mod connection;
 mod conntrack;
+mod netfilter;
 mod network;
 mod node;
 mod outcome;
 mod packet;
 mod read;
+mod released;
+mod run;
 mod ways;
 
 pub use connection::*;
@@ -16,4 +19,6 @@ pub use node::*;
 pub use outcome::*;
 pub use packet::*;
 pub use read::*;
+pub use released::*;
+pub use run::*;
 pub use ways::*;

@@ -1,21 +1,24 @@
 //! Loads the programs, fills their maps with the real planner, and runs them.
 
-use std::{cell::Cell, collections::BTreeSet, fs::File, net::SocketAddr, path::Path, thread};
+use std::{collections::BTreeSet, fs::File, net::SocketAddr, path::Path, sync::Mutex, thread};
 
 use bytemuck::{Pod, Zeroable};
 use nix::sched::{CloneFlags, setns, unshare};
 use shunt::datapath::{
     DEFAULT_DSR_PORT, Maps, SizeOverrides, Sizes,
-    bpf::{Constants, Map, Program, Programs, sys},
-    devices::pair,
-    peers,
-    plan::{Balancing, Desired, Plan, Planner, node_id},
+    kernel::bpf::{Constants, Map, Program, Programs},
+    services::{
+        peers,
+        plan::{Balancing, Desired, Plan, Planner, node_id},
+    },
 };
 use shunt_common::{
     Addr, Port,
     conntrack::Usage,
+    flow::Tuple,
     fragment::{Datagram, DatagramKey},
     node::{self as map, AddressFlags, Config, ConfigFlags, DeviceFlags, PortRange, control},
+    recent::Recent,
     report::{Counters, Reason},
     routing::{Routing, RoutingFlags},
     service::RangeKey,
@@ -26,44 +29,7 @@ use shunt_services::{Family, Service, ServiceName};
 
 use super::*;
 
-/// Gives the packet a NIC's sum of its bytes, and fails the run if that is wrong afterwards.
-const CHECKSUM_COMPLETE: u32 = 1 << 2;
-
 pub const RESERVED_PORTS: PortRange = PortRange { first: 30_000, last: 60_999 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hook {
-    In(Device),
-    Out(Device),
-    /// XDP.
-    Driver(Device),
-}
-
-impl Hook {
-    pub fn program(self) -> Program {
-        match self {
-            Self::In(_) => Program::Ingress,
-            Self::Out(_) => Program::Egress,
-            Self::Driver(_) => Program::Xdp,
-        }
-    }
-}
-
-/// What a test run takes from `struct __sk_buff`.
-#[derive(Default)]
-struct Context {
-    ifindex: u32,
-    head_len: u32,
-    gso_size: u32,
-}
-
-impl Context {
-    fn bytes(&self) -> Vec<u8> {
-        let mut words = [0; 45];
-        (words[10], words[20], words[44]) = (self.ifindex, self.head_len, self.gso_size);
-        bytemuck::bytes_of(&words).to_vec()
-    }
-}
 
 pub struct Node {
     pub family: Family,
@@ -75,7 +41,7 @@ pub struct Node {
     pub checks_nic_sum: bool,
     /// Only this much of an IP packet is in its buffer's linear part, where the kernel can arrange that.
     pub head_len: Option<usize>,
-    pub(super) stopped_at: Cell<Option<Ticks>>,
+    pub(super) stopped_at: Mutex<Option<Ticks>>,
     can_split: bool,
     planner: Planner,
     services: BTreeSet<ServiceName>,
@@ -97,15 +63,14 @@ impl Node {
         let programs = Programs::load(&folder, None, Constants::default())?;
         programs.verify(&[Program::Ingress, Program::Egress, Program::Expire])?;
         let maps = Maps::open(&folder)?;
-        describe_network(&maps)?;
         let ingress = programs.get(Program::Ingress)?;
-        let can_run = |context: Context, flags| sys::test_run(ingress, &[0; 60], &context.bytes(), flags).is_ok();
+        let can_run = |context, flags| test_run(ingress, Hook::In(UPLINK), &[0; 60], context, flags).is_ok();
         Ok(Self {
             family: Family::V4,
             gso_size: 0,
             checks_nic_sum: can_run(Context::default(), CHECKSUM_COMPLETE),
             head_len: None,
-            stopped_at: Cell::new(None),
+            stopped_at: Mutex::new(None),
             can_split: can_run(Context { head_len: 54, ..Context::default() }, 0),
             planner: Planner::new(Sizes::for_machine(0, 1, &SizeOverrides::default())),
             services: BTreeSet::new(),
@@ -119,20 +84,25 @@ impl Node {
         })
     }
 
-    /// Forgets every Service and flow, and moves this thread into the node's namespaces.
+    /// Forgets every Service and flow, and moves this thread into the node's namespaces. The node then has
+    /// `--routing direct`, under which the programs do the most.
     pub fn reset(&mut self, family: Family) {
         setns(&self.netns, CloneFlags::CLONE_NEWNET).unwrap();
         unshare(CloneFlags::CLONE_FS).unwrap();
         setns(&self.mounts, CloneFlags::CLONE_NEWNS).unwrap();
         (self.family, self.gso_size, self.head_len) = (family, 0, None);
-        self.stopped_at.set(None);
+        *self.stopped_at.lock().unwrap() = None;
         std::mem::take(&mut self.services).iter().for_each(|name| self.plan(name, None));
         let flows = &self.maps.flows;
+        flows.conntrack.release_previous(|_| false).unwrap();
+        flows.tickets.release_previous(|_| false).unwrap();
         clear(&flows.conntrack);
         clear(&flows.tickets);
         clear(&flows.untranslated);
         clear(&flows.affinity);
         clear(&self.datagrams);
+        clear(&self.maps.health);
+        clear(&Map::<Tuple, Recent>::open(&self.maps.folder().join("recent")).unwrap());
         clear(&Map::<Addr, Ticks>::open(&self.maps.folder().join("greetings")).unwrap());
         flows.usage.put_all(&[0, 1], &[Usage::default(); 2]).unwrap();
         self.cursors.put_all(&Vec::from_iter(0..CURSORS), &vec![Cursor::default(); CURSORS as usize]).unwrap();
@@ -140,8 +110,10 @@ impl Node {
         let mut settings = flows.read_settings().unwrap();
         (settings.generation, settings.oldest_generation) = (settings.generation + 1, settings.generation + 1);
         flows.settings.put(&0, &settings).unwrap();
-        self.size_tables(&SizeOverrides::default(), 0);
+        self.size_tables(&SizeOverrides::default());
         (0..control::LEN as u32).for_each(|index| self.maps.control.put(&index, &0).unwrap());
+        self.maps.control.put(&control::DSR_RULES, &1).unwrap();
+        describe_network(&self.maps).unwrap();
         self.configure(|config| {
             *config = Config {
                 flags: ConfigFlags::SERVE_OUTSIDE | ConfigFlags::DETECTS_V4_PODS | ConfigFlags::DETECTS_V6_PODS,
@@ -153,7 +125,7 @@ impl Node {
                 ..Config::zeroed()
             }
         });
-        self.set_routing(RoutingFlags::empty());
+        self.set_routing(RoutingFlags::DIRECT);
         self.drops = self.counters().drops;
     }
 
@@ -180,6 +152,7 @@ impl Node {
     /// Adds the Service, or replaces the one of its name.
     pub fn serve(&mut self, service: &Service) {
         self.services.insert(service.name.clone());
+        self.give_ids(service);
         self.plan(&service.name, Some(service));
     }
 
@@ -197,8 +170,9 @@ impl Node {
             frontends.iter().filter(|(key, _)| key.addr.is_unspecified()).map(|(key, _)| key.port.number());
         self.configure(|config| {
             config.epoch += u32::from(plan.disturbs_udp);
-            config.flags.set(ConfigFlags::ADOPTS_FLOWS, frontends.iter().any(|(_, frontend)| frontend.adopts_flows()));
-            config.udp_ports = self.planner.summary().udp_ports;
+            let sees_mid_stream = frontends.iter().any(|(_, frontend)| frontend.sees_mid_stream());
+            config.flags.set(ConfigFlags::SEES_MID_STREAM, sees_mid_stream);
+            config.watched_ports = self.planner.summary().watched_ports;
             config.node_ports =
                 node_ports.map(|port| PortRange { first: port, last: port }).fold(PortRange::EMPTY, PortRange::hull);
         });
@@ -220,26 +194,27 @@ impl Node {
     /// Runs one hook's program on an IP packet of the node's present family.
     #[track_caller]
     pub fn run(&mut self, hook: Hook, packet: &[u8]) -> Outcome {
-        let (device, macs) = match hook {
-            Hook::In(device) | Hook::Driver(device) => (device, [device.mac(), device.neighbour_mac()]),
-            Hook::Out(device) => (device, [device.neighbour_mac(), device.mac()]),
-        };
-        let ether_type = if self.family == Family::V4 { [0x08, 0x00] } else { [0x86, 0xdd] };
-        let frame = [macs.as_flattened(), &ether_type, packet].concat();
-        let outcome = self.run_frame(hook.program(), device, &frame);
-        outcome.unwrap_or_else(|error| panic!("the run failed ({error}; EBADMSG is a wrong NIC sum): {}", hex(packet)))
+        self.run_with(hook, packet, Context::default())
     }
 
-    pub fn run_frame(&mut self, program: Program, device: Device, frame: &[u8]) -> std::io::Result<Outcome> {
+    #[track_caller]
+    pub fn run_with(&mut self, hook: Hook, packet: &[u8], context: Context) -> Outcome {
+        self.run_frame_with(hook, &hook.frame(self.family == Family::V4, packet), context)
+    }
+
+    #[track_caller]
+    pub fn run_frame(&mut self, hook: Hook, frame: &[u8]) -> Outcome {
+        self.run_frame_with(hook, frame, Context::default())
+    }
+
+    #[track_caller]
+    fn run_frame_with(&mut self, hook: Hook, frame: &[u8], context: Context) -> Outcome {
         let head_len = self.head_len.filter(|_| self.can_split).map_or(0, |len| frame.len().min(14 + len) as u32);
-        let context = match program {
-            // `struct xdp_md`.
-            Program::Xdp => bytemuck::bytes_of(&[0, frame.len() as u32, 0, device.0.into(), 0, 0]).to_vec(),
-            _ => Context { ifindex: device.0.into(), gso_size: self.gso_size, head_len }.bytes(),
-        };
-        self.stopped_at.get().into_iter().for_each(|now| self.set_clock(now));
+        let (program, context) = (hook.program(), Context { gso_size: self.gso_size, head_len, ..context });
+        // The first time, this waits for the verifier.
         let code = self.programs.get(program).unwrap();
-        let run = |flags| sys::test_run(code, frame, &context, flags);
+        self.stopped_at.lock().unwrap().iter().for_each(|&now| self.set_clock(now));
+        let run = |flags| test_run(code, hook, frame, context, flags);
         let has_nic_sum = self.checks_nic_sum && program == Program::Ingress;
         let mut result = run(if has_nic_sum { CHECKSUM_COMPLETE } else { 0 });
         // A rejection goes straight out again, where that sum plays no part.
@@ -247,28 +222,14 @@ impl Node {
             self.drops = self.counters().drops;
             result = run(0);
         }
-        let sys::TestRun { verdict, packet, nanos } = result?;
-        let verdict = match verdict {
-            1 if program == Program::Xdp => Verdict::Drop,
-            2 if program == Program::Xdp => Verdict::Pass,
-            3 | 4 if program == Program::Xdp => Verdict::Redirect,
-            -1 | 0 => Verdict::Pass,
-            2 => Verdict::Drop,
-            7 => Verdict::Redirect,
-            other => panic!("the program returned {other}"),
-        };
+        let outcome = result
+            .unwrap_or_else(|error| panic!("the run failed ({error}; EBADMSG is a wrong NIC sum): {}", hex(frame)));
         let now = self.counters().drops;
         let before = std::mem::replace(&mut self.drops, now);
         let rises =
             |reason: &Reason| (before[reason.0 as usize]..now[reason.0 as usize]).map(|_| *reason).collect::<Vec<_>>();
-        Ok(Outcome {
-            verdict,
-            macs: [0, 6].map(|at| packet[at..at + 6].try_into().unwrap()),
-            reasons: if before == now { Vec::new() } else { Reason::ALL.iter().flat_map(rises).collect() },
-            is_changed: packet != frame,
-            packet: packet[14..].to_vec(),
-            nanos,
-        })
+        let reasons = if before == now { Vec::new() } else { Reason::ALL.iter().flat_map(rises).collect() };
+        Outcome { reasons, ..outcome }
     }
 
     /// Takes a packet through each hook in turn, as the stack would, until one does not pass it.
@@ -279,15 +240,16 @@ impl Node {
             if outcome.verdict == Verdict::Pass {
                 let next = self.run(hook, &outcome.packet);
                 let reasons = [outcome.reasons, next.reasons].concat();
-                outcome = Outcome { is_changed: outcome.is_changed || next.is_changed, reasons, ..next };
+                let directive = if outcome.directive.is_ours() { outcome.directive } else { next.directive };
+                outcome = Outcome { is_changed: outcome.is_changed || next.is_changed, reasons, directive, ..next };
             }
         }
         outcome
     }
 }
 
-fn both(host: Host) -> map::AddrPair {
-    pair(FAMILIES.map(|family| host.ip(family)).into_iter())
+pub fn both(host: Host) -> map::AddrPair {
+    map::AddrPair::first_of(FAMILIES.map(|family| host.ip(family)).into_iter())
 }
 
 fn clear<K: Pod, V: Pod>(map: &Map<K, V>) {
@@ -303,13 +265,15 @@ fn describe_network(maps: &Maps) -> anyhow::Result<()> {
         let described = map::Device { flags, mtu: MTU as u32, routed_as: device.0.into(), _pad: 0, source: both(NODE) };
         maps.devices.devices.put(&device.0.into(), &described)?;
     }
+    clear(&maps.devices.addresses);
     for family in FAMILIES {
         maps.devices.addresses.put(&NODE.ip(family).into(), &AddressFlags::NODE_PORTS)?;
     }
     for list in [RangeKey::PODS, RangeKey::CLUSTER_PODS] {
-        peers::set_list(maps, list, POD_RANGES.map(|range| range.parse().unwrap()))?;
+        peers::set_list(&maps.services.ranges, list, POD_RANGES.map(|range| range.parse().unwrap()))?;
     }
+    peers::set_list(&maps.services.ranges, RangeKey::IPSEC, [])?;
     let nodes = [NODE, OTHER_NODE].into_iter().flat_map(|node| FAMILIES.map(|family| node.ip(family).into()));
-    peers::set_list(maps, RangeKey::NODES, nodes)?;
+    peers::set_list(&maps.services.ranges, RangeKey::NODES, nodes)?;
     Ok(maps.nodes.put(&node_id(OTHER_NODE_NAME), &both(OTHER_NODE))?)
 }

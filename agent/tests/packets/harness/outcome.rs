@@ -1,6 +1,6 @@
 //! What the programs made of a packet.
 
-use shunt_common::report::Reason;
+use shunt_common::{netfilter::Directive, report::Reason};
 
 use super::{Read, read};
 
@@ -21,6 +21,8 @@ pub struct Outcome {
     pub packet: Vec<u8>,
     /// The drop counters that rose.
     pub reasons: Vec<Reason>,
+    /// The priority that it leaves with.
+    pub directive: Directive,
     pub is_changed: bool,
     #[allow(dead_code, reason = "the benchmark reads it")]
     pub nanos: u32,
@@ -42,8 +44,15 @@ impl Outcome {
     /// It went on as it came, counted for `reasons`.
     #[track_caller]
     pub fn assert_untouched(&self, reasons: &[Reason]) {
+        self.assert_directed(Directive(0), reasons);
+    }
+
+    /// The same, but for its priority.
+    #[track_caller]
+    pub fn assert_directed(&self, directive: Directive, reasons: &[Reason]) {
         assert_eq!((self.verdict, &self.reasons[..]), (Verdict::Pass, reasons), "{}", hex(&self.packet));
         assert!(!self.is_changed, "it became {}", hex(&self.packet));
+        assert!(self.directive == directive, "its priority is {:x?}, not {directive:x?}", self.directive);
     }
 
     #[track_caller]

@@ -1,4 +1,4 @@
-//! Each way that a flow can take through the node, and the Service that makes it do so.
+//! Each way by which the programs carry a flow through the node themselves, and the Service that makes it do so.
 
 use std::net::SocketAddr;
 
@@ -6,10 +6,7 @@ use shunt_services::{
     Endpoint, Frontend, FrontendKind, Protocol, Selection, Service, ServiceName, ServicePort, TrafficPolicy,
 };
 
-use super::{
-    Hook::{In, Out},
-    *,
-};
+use super::{Hook::In, *};
 
 pub const SERVICE_PORT: u16 = 80;
 pub const NODE_PORT: u16 = 30_080;
@@ -26,11 +23,11 @@ pub struct Leg {
 }
 
 impl Leg {
-    const fn stack(hooks: &'static [Hook]) -> Self {
+    pub const fn stack(hooks: &'static [Hook]) -> Self {
         Self { hooks, verdict: Verdict::Pass, hops: 0 }
     }
 
-    const fn redirected(hooks: &'static [Hook], hops: u8) -> Self {
+    pub const fn redirected(hooks: &'static [Hook], hops: u8) -> Self {
         Self { hooks, verdict: Verdict::Redirect, hops }
     }
 }
@@ -46,63 +43,34 @@ pub struct Way {
     pub disguise: Option<Host>,
     pub there: Leg,
     pub back: Leg,
+    /// Only an earlier release opens such a flow.
+    pub released: Option<Released>,
 }
 
-pub const TO_LOCAL_POD: Way = Way {
-    name: "from outside to a local pod",
+pub const DIRECT: Way = Way {
+    name: "from outside straight into a local pod",
     client: CLIENT,
     frontend: (LOAD_BALANCER, SERVICE_PORT),
     backend: LOCAL_POD,
     policy: TrafficPolicy::Local,
     disguise: None,
-    there: Leg::stack(&[In(UPLINK), Out(LOCAL_POD_VETH)]),
-    back: Leg::stack(&[In(LOCAL_POD_VETH), Out(UPLINK)]),
+    there: Leg::redirected(&[In(UPLINK)], 1),
+    back: Leg::redirected(&[In(LOCAL_POD_VETH)], 1),
+    released: None,
 };
-pub const MASQUERADED: Way =
-    Way { name: "masqueraded to a local pod", policy: TrafficPolicy::Cluster, disguise: Some(NODE), ..TO_LOCAL_POD };
+pub const DIRECT_MASQUERADED: Way = Way {
+    name: "masqueraded straight into a local pod",
+    policy: TrafficPolicy::Cluster,
+    disguise: Some(NODE),
+    ..DIRECT
+};
 pub const SNAT: Way = Way {
     name: "from outside to a remote pod",
     backend: REMOTE_POD,
-    there: Leg::redirected(&[In(UPLINK)], 1),
     back: Leg::redirected(&[In(UPLINK)], 1),
-    ..MASQUERADED
+    ..DIRECT_MASQUERADED
 };
 pub const BY_NODE_PORT: Way = Way { name: "by a NodePort to a remote pod", frontend: (NODE, NODE_PORT), ..SNAT };
-pub const FROM_POD: Way = Way {
-    name: "from a pod to a remote pod",
-    client: CLIENT_POD,
-    frontend: (CLUSTER_IP, SERVICE_PORT),
-    disguise: None,
-    there: Leg::stack(&[In(CLIENT_POD_VETH), Out(UPLINK)]),
-    back: Leg::stack(&[In(UPLINK), Out(CLIENT_POD_VETH)]),
-    ..SNAT
-};
-pub const HAIRPIN: Way = Way {
-    name: "from a pod to itself",
-    client: LOCAL_POD,
-    backend: LOCAL_POD,
-    disguise: Some(CLUSTER_IP),
-    there: Leg::redirected(&[In(LOCAL_POD_VETH)], 0),
-    back: Leg::redirected(&[In(LOCAL_POD_VETH)], 0),
-    ..FROM_POD
-};
-pub const FROM_NODE: Way = Way {
-    name: "from the node to a remote pod",
-    client: NODE,
-    disguise: Some(NODE),
-    there: Leg::redirected(&[Out(UPLINK)], 0),
-    back: Leg::redirected(&[In(UPLINK)], 0),
-    ..FROM_POD
-};
-
-/// With `--routing direct`.
-pub const DIRECT: Way = Way {
-    name: "from outside straight into a local pod",
-    there: Leg::redirected(&[In(UPLINK)], 1),
-    back: Leg::redirected(&[In(LOCAL_POD_VETH)], 1),
-    ..TO_LOCAL_POD
-};
-pub const DIRECT_MASQUERADED: Way = Way { policy: TrafficPolicy::Cluster, disguise: Some(NODE), ..DIRECT };
 /// For a flow that TC has opened as [`SNAT`].
 pub const BY_XDP: Way = Way {
     there: Leg::redirected(&[Hook::Driver(UPLINK)], 1),
@@ -110,7 +78,17 @@ pub const BY_XDP: Way = Way {
     ..SNAT
 };
 /// All that translate both directions on this node.
-pub const WAYS: [Way; 7] = [TO_LOCAL_POD, MASQUERADED, SNAT, BY_NODE_PORT, FROM_POD, HAIRPIN, FROM_NODE];
+pub const WAYS: [Way; 9] = [
+    DIRECT,
+    DIRECT_MASQUERADED,
+    SNAT,
+    BY_NODE_PORT,
+    RELEASED_DNAT,
+    RELEASED_MASQUERADE,
+    RELEASED_FROM_POD,
+    RELEASED_HAIRPIN,
+    RELEASED_FROM_NODE,
+];
 
 impl Node {
     /// A Service with a ClusterIP, a load-balancer address and a NodePort.
