@@ -12,6 +12,9 @@ use crate::{
 pub const MASQUERADE_MARK: u32 = 0x4000;
 /// The mark of a DSR packet while it crosses the stack, since forwarding resets the priority.
 pub const DSR_MARK: u32 = 0x8000;
+/// The conntrack zone in which the firewall judges a DSR SYN. The entry never sees an answer, and in the usual zone
+/// would make the flow's segments invalid if they came to cross this node's stack.
+pub const DSR_ZONE: u16 = 0x5348;
 
 /// An encapsulated packet enters the stack for this port, and netfilter gives it the DSR port. So it has
 /// `ct status dnat`, by which firewalls admit a Service's traffic.

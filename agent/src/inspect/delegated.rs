@@ -36,14 +36,13 @@ pub enum Stage {
 
 pub fn visit(maps: &Maps, mut each: impl FnMut(Delegated)) -> Result<()> {
     let (tables, mut frontends) = (maps.tables()?, HashMap::new());
-    for flow in kernel_flows::translated()? {
+    kernel_flows::visit_translated(|flow| {
         let (to, proto) = (flow.original.destination(), flow.original.proto);
         let find = || tables.find_frontend(to, proto).or_else(|| node_port_elsewhere(maps, &tables, &flow));
         if let Some((key, frontend)) = *frontends.entry((to, proto)).or_insert_with(find) {
             each(Delegated { flow, key, frontend });
         }
-    }
-    Ok(())
+    })
 }
 
 pub fn read(maps: &Maps) -> Result<Vec<Delegated>> {

@@ -13,6 +13,7 @@ use shunt_common::{
     AddrPort,
     conntrack::State,
     flow::{Action, FlowFlags, Path, Tuple},
+    recent::Recent,
     service::FrontendKey,
     tcp::DirectionFlags,
     time::{self, Ticks},
@@ -30,7 +31,7 @@ use super::{
 use crate::datapath::{
     Maps, Places,
     flows::{tracked, tracked::Tracked},
-    kernel::maps,
+    kernel::{bpf::Map, maps},
 };
 
 pub const EXAMPLES: &str = "\
@@ -84,7 +85,7 @@ struct Flow {
     backend: AddrPort,
     seen_as: AddrPort,
     path: Path,
-    /// The kernel does not record the device that a flow came by.
+    /// The kernel does not record the device that a flow came by, and the programs remember only recent flows.
     ifindex: Option<u32>,
     state: &'static str,
     idle_seconds: u64,
@@ -151,11 +152,15 @@ fn read(maps: &Maps) -> Result<Vec<Flow>> {
         }
     };
     let mut flows: Vec<_> = tracked.iter().filter(|flow| is_carried(flow)).map(describe).collect();
-    // Netfilter judges a DSR flow's first packet, and may keep an entry for it.
+    // Netfilter judges some datagrams of a DSR flow, and keeps an entry for them.
     let own: HashSet<_> = flows.iter().map(|flow| flow.tuple).collect();
     let (tables, mut timeouts) = (maps.tables()?, Timeouts::default());
+    let recent = Map::<Tuple, Recent>::open(&maps.folder().join("recent"))?;
     delegated::visit(maps, |one| {
-        flows.extend((!own.contains(&one.flow.original)).then(|| of_netfilter(&one, one.path(&tables), &mut timeouts)))
+        if !own.contains(&one.flow.original) {
+            let ifindex = recent.get(&one.flow.original).ok().flatten().map(|recent| recent.ifindex);
+            flows.push(Flow { ifindex, ..of_netfilter(&one, one.path(&tables), &mut timeouts) });
+        }
     })?;
     Ok(flows)
 }

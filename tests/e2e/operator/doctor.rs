@@ -1,4 +1,4 @@
-//! Each of `doctor`'s findings, from a real cause. Firewalls have their own file.
+//! Each of `doctor`'s findings, from a real cause.
 
 use std::{fs, process::Command};
 
@@ -43,6 +43,7 @@ fn a_sound_node_has_no_finding(lab: &Lab) {
     lab.service(&[&lab.a2]).load_balancer(&lab.n1).create();
     let text = lab.proxy(&lab.n1).cli("doctor --strict").success();
     assert_line(&text, &["0 failures, 0 warnings"]);
+    assert_line(&text, &["ok", "firewall", "inet shunt-default"]);
     assert_line(&text, &["ok", "api", "from the API server"]);
     let levels = column(&ask(lab.proxy(&lab.n1), "doctor").1["findings"], "/level");
     assert_eq!(
@@ -62,6 +63,7 @@ fn a_node_is_checked_before_shunt_is_on_it(lab: &Lab) {
     let sound = doctor(shunt(), lab.n1.cgroup_root(), lab.n1.bpf_root());
     assert_eq!(sound.0, 0, "{:#}", sound.1);
     assert_line(&lines(&sound, "kernel"), &["ok", "accepts the programs"]);
+    assert_line(&lines(&sound, "firewall"), &["ok", "the kernel has nftables"]);
     assert_line(&lines(&sound, "api"), &["skipped", "--kubeconfig"]);
     assert_eq!(pins::files(&lab.n1.bpf_root()), pinned, "it leaves nothing behind");
 

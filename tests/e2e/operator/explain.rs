@@ -10,7 +10,7 @@ use crate::support::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(datagrams_take_the_path_that_was_foretold),
-        scenario!(real_traffic_does_what_was_foretold),
+        scenario!(real_traffic_does_what_was_foretold).also_direct(),
         scenario!(each_excluded_endpoint_has_its_reason).once(),
         scenario!(an_address_that_is_left_alone_says_why).once(),
         scenario!(maps_that_differ_from_the_view_are_found).once().flags("--check-interval 1h"),
@@ -18,7 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 fn real_traffic_does_what_was_foretold(lab: &Lab) {
-    // Source ranges that admit all the lab's clients put every one of them on the packet path.
+    // Source ranges that admit all the lab's clients keep every one of them from the socket hooks.
     let everyone = ["10.0.0.0/8", "192.0.0.0/4", "fd00::/8", "2001:db8::/32"];
     let variants: [&dyn Fn(Draft) -> Draft; 4] = [
         &|draft| draft.source_ranges(&everyone),
@@ -34,6 +34,7 @@ fn real_traffic_does_what_was_foretold(lab: &Lab) {
             let (balancer, node_port) = (web.load_balancer(family), web.node_port(&lab.n1, family));
             for (client, to) in [
                 (&lab.client, web.cluster_ip(family)),
+                (&lab.client, node_port),
                 (&lab.vm, web.cluster_ip(family)),
                 (&lab.vm, node_port),
                 (&lab.a1, balancer),
@@ -63,9 +64,12 @@ fn compare(lab: &Lab, dial: Dial) {
     let counted = || agent.metric(&format!("shunt_new_flows_total{{path={}}}", endpoint["path"]));
     let before = counted();
     let Reply { backend, client } = dial.tcp().reply;
-    assert_eq!((code, &endpoint["pod"], counted() - before), (0, &json!(backend), 1.0), "{context}");
+    assert_eq!(
+        (code, &endpoint["pod"], counted() - before),
+        (0, &json!(backend), flows_counted(&foretold)),
+        "{context}"
+    );
     let is_as_foretold = match endpoint["source"].as_str() {
-        Some("frontend") => client.ip() == dial.to.ip(),
         // The node's own socket picks whichever of its addresses is nearest to the backend.
         Some("client") if dial.host.name != "n1" => client.ip() == source,
         _ => lab.n1.owns(client.ip()),
@@ -73,18 +77,25 @@ fn compare(lab: &Lab, dial: Dial) {
     assert!(is_as_foretold, "the backend saw {client}; {context}");
 }
 
+/// No program sees netfilter's own choices.
+fn flows_counted(foretold: &Value) -> f64 {
+    if foretold["hook"]["place"] == "netfilter" { 0.0 } else { 1.0 }
+}
+
 fn datagrams_take_the_path_that_was_foretold(lab: &Lab) {
     let (agent, plain) = (lab.proxy(&lab.n1), lab.service(&[&lab.a2]).node_port().create());
     let sticky = lab.service(&[&lab.a2]).affinity(60).create();
     for family in FAMILIES {
         let inside = [&plain, &sticky].map(|dns| lab.client.dial(dns.cluster_ip(family)));
-        for dial in inside.into_iter().chain([lab.outside.dial(plain.node_port(&lab.n1, family))]) {
+        let others = [lab.outside.dial(plain.node_port(&lab.n1, family)), lab.n1.dial(plain.cluster_ip(family))];
+        for dial in inside.into_iter().chain(others) {
             let foretold = ask(agent, &format!("explain {}/udp --from {}", dial.to, dial.host.ip(family))).1;
             let counted =
                 || agent.metric(&format!("shunt_new_flows_total{{path={}}}", foretold["endpoints"][0]["path"]));
             let before = counted();
             dial.udp().ask();
-            assert_eq!(counted() - before, 1.0, "{dial}: {foretold:#}");
+            assert_eq!(counted() - before, flows_counted(&foretold), "{dial}: {foretold:#}");
+            assert_eq!(foretold["hook"]["place"], if dial.host.name == "n1" { "netfilter" } else { "ingress" });
         }
     }
 }
@@ -147,8 +158,9 @@ fn an_address_that_is_left_alone_says_why(lab: &Lab) {
 
     let address = format!("{}/32 dev lo", cluster_ip.ip());
     let _cache = lab.n1.temporarily(&format!("ip addr add {address}"), &format!("ip addr del {address}"));
-    lab.vm.dial(cluster_ip).becomes(Outcome::Refused);
-    says(cluster_ip.to_string(), "NodeLocal DNSCache");
+    // As under kube-proxy, the address alone takes nothing over: that needs a NOTRACK rule too.
+    wait_until("the remark", || agent.cli(&format!("explain {cluster_ip}")).success().contains("NodeLocal DNSCache"));
+    lab.client.reaches(cluster_ip, &["a2"]);
 }
 
 fn maps_that_differ_from_the_view_are_found(lab: &Lab) {

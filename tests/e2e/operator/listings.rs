@@ -8,7 +8,8 @@ use crate::support::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(services_are_listed_by_name_and_filtered).once(),
-        scenario!(flows_show_both_ends_as_they_are),
+        scenario!(flows_show_both_ends_as_they_are).also_direct(),
+        scenario!(a_flow_counts_once_under_every_algorithm).once(),
         scenario!(status_tells_what_is_wrong).once().flags("--max-backends 20"),
         scenario!(the_maps_answer_for_a_dead_agent).once().also_in_the_vm(),
         scenario!(the_only_agent_needs_no_name).once().bare(),
@@ -58,11 +59,15 @@ fn flows_show_both_ends_as_they_are(lab: &Lab) {
     let direct = lab.service(&[&lab.a2]).node_port().annotate("forwarding", "dsr").create();
     let flows =
         |agent, service: &Service, more: &str| ask(agent, &format!("flows {} {more}", service.name)).1["flows"].clone();
+    let skips_stack = ask(agent, "status").1["routing"] == "direct";
+    let [to_far, to_near] = if skips_stack { ["snat", "direct"] } else { ["stack"; 2] };
     for family in FAMILIES {
         for (service, dial, path) in [
             (&far, lab.vm.dial(far.cluster_ip(family)), "stack"),
-            (&far, lab.outside.dial(far.node_port(&lab.n1, family)), "snat"),
-            (&near, lab.outside.dial(near.node_port(&lab.n1, family)), "stack"),
+            (&far, lab.outside.dial(far.node_port(&lab.n1, family)), to_far),
+            (&near, lab.outside.dial(near.node_port(&lab.n1, family)), to_near),
+            (&far, lab.client.dial(far.node_port(&lab.n1, family)), "stack"),
+            (&near, lab.a1.dial(near.cluster_ip(family)), "hairpin"),
             (&direct, lab.outside.dial(direct.node_port(&lab.n1, family)), "dsr-entry"),
         ] {
             let stream = dial.tcp();
@@ -87,8 +92,35 @@ fn flows_show_both_ends_as_they_are(lab: &Lab) {
             assert!(column(&flows(agent, service, "--all"), "/state").contains(&"closed".into()));
         }
     }
+    // The kernel keeps the entry by which it judged a DSR SYN for longer than shunt keeps the flow.
+    assert_eq!(agent.metric(r#"shunt_flows{map="netfilter",state="opening"}"#), 0.0);
     lab.vm.dial(near.cluster_ip(V4)).udp().ask();
     assert_eq!(column(&flows(agent, &near, "--all --protocol udp"), "/device"), [lab.vm.peer_device.as_str()]);
+    lab.n1.dial(far.cluster_ip(V4)).udp().ask();
+    assert_eq!(column(&flows(agent, &far, "--protocol udp"), "/path"), ["node"]);
+}
+
+fn a_flow_counts_once_under_every_algorithm(lab: &Lab) {
+    let agent = lab.proxy(&lab.n1);
+    for algorithm in ["random", "least-connections"] {
+        let web = lab.service(&[&lab.a2]).only(V4).protocols(&["TCP"]).node_port();
+        let web = web.annotate("algorithm", algorithm).create();
+        let (cluster_ip, node_port) = (web.cluster_ip(V4), web.node_port(&lab.n1, V4));
+        let dials =
+            [(&lab.client, cluster_ip), (&lab.client, node_port), (&lab.vm, cluster_ip), (&lab.outside, node_port)];
+        let streams = dials.map(|(client, to)| client.dial(to).tcp());
+        let listed = |command| ask(agent, &format!("{command} {}", web.name)).1;
+        let active = || listed("services")["frontends"][0]["backends"][0]["activeConnections"].take();
+        assert_eq!(active(), 4, "{algorithm}");
+        // The first needs no NAT.
+        assert_eq!(column(&listed("flows")["flows"], "/path"), ["stack"; 3], "{algorithm}");
+        wait_until("the flows to be idle", || {
+            let idle = column(&listed("flows")["flows"], "/idleSeconds");
+            idle.iter().all(|seconds| (1..30).contains(&seconds.parse::<u32>().unwrap()))
+        });
+        streams.into_iter().for_each(|stream| stream.abort());
+        wait_eq("the active connections", json!(0), active);
+    }
 }
 
 fn status_tells_what_is_wrong(lab: &Lab) {
@@ -139,6 +171,10 @@ fn the_maps_answer_for_a_dead_agent(lab: &Lab) {
     let (code, explained) = ask(agent, &format!("explain {}", web.cluster_ip(V4)));
     assert_eq!((code, &explained["maps"]["agree"]), (0, &Value::Null));
     assert_eq!(column(&explained["endpoints"], "/excluded"), ["null", "not-selected", "not-ready"]);
+
+    lab.n1.run("nft delete table inet shunt-default");
+    assert_line(&agent.cli("status").stdout, &["Problem", "inet shunt-default is missing"]);
+    assert_line(&super::doctor::findings(agent, "firewall"), &["failure", "inet shunt-default is missing"]);
 
     // A node whose run directory is gone, or is not the one that the command was given.
     std::fs::remove_dir_all(lab.n1.run_dir().join("default")).unwrap();

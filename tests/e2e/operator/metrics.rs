@@ -22,20 +22,24 @@ fn metrics_count_real_traffic(lab: &Lab) {
     let agent = lab.proxy(&lab.n1);
     let changes = agent.metric("shunt_programming_duration_seconds_count");
     let (web, empty) = (lab.service(&[&lab.a2]).name("web").node_port().create(), lab.service(&[]).create());
+    let dsr = lab.service(&[&lab.a2]).node_port().annotate("forwarding", "dsr").create();
     assert!(agent.metric("shunt_programming_duration_seconds_count") > changes);
     let series = [
         r#"shunt_new_flows_total{path="socket"}"#,
-        r#"shunt_new_flows_total{path="snat"}"#,
+        r#"shunt_new_flows_total{path="stack"}"#,
         r#"shunt_service_new_flows_total{service="default/web"}"#,
         r#"shunt_drops_total{reason="no-endpoints"}"#,
         r#"shunt_map_entries{map="tcp_flows"}"#,
+        r#"shunt_flows{map="netfilter",state="established"}"#,
+        r#"shunt_flows{map="tcp_flows",state="assumed"}"#,
     ];
     let before = series.map(|name| agent.metric(name));
     let _sockets = FAMILIES.map(|family| lab.client.dial(web.cluster_ip(family)).tcp());
     let _flows = [(); 3].map(|()| lab.outside.dial(web.node_port(&lab.n1, V4)).tcp());
+    let _own = lab.outside.dial(dsr.node_port(&lab.n1, V4)).tcp();
     lab.vm.dial(empty.cluster_ip(V6)).is_refused();
     let gained: Vec<_> = series.iter().zip(before).map(|(name, before)| agent.metric(name) - before).collect();
-    assert_eq!(gained, [2.0, 3.0, 5.0, 1.0, 3.0]);
+    assert_eq!(gained, [2.0, 3.0, 5.0, 1.0, 1.0, 3.0, 1.0]);
 
     // `status` walks the maps, and the metrics do not.
     let (_, status) = ask(agent, "status");

@@ -4,7 +4,6 @@ use shunt_lab::*;
 
 mod doctor;
 mod explain;
-mod firewall;
 mod listings;
 mod metrics;
 mod monitor;
@@ -14,7 +13,6 @@ pub fn scenarios() -> Vec<Scenario> {
     let topics = [
         doctor::scenarios(),
         explain::scenarios(),
-        firewall::scenarios(),
         listings::scenarios(),
         metrics::scenarios(),
         monitor::scenarios(),

@@ -38,7 +38,7 @@ fn flows_and_drops_are_shown_by_name(lab: &Lab) {
     assert_eq!(lab.outside.dial(web.load_balancer(V4)).outcome(), Outcome::Dropped);
     let seen = events(&monitor);
     assert_eq!(column(&seen, "/service"), ["default/web"; 4]);
-    assert_eq!(column(&seen, "/path"), ["socket", "snat", "stack", "null"]);
+    assert_eq!(column(&seen, "/path"), ["socket", "stack", "stack", "null"]);
     assert_eq!(column(&seen, "/device"), ["null", "eth0", &lab.vm.peer_device, "eth0"]);
     assert_eq!(seen[1]["client"], stream.socket.local_addr().unwrap().to_string());
     assert_eq!([&seen[0]["backend"]["pod"], &seen[2]["protocol"], &seen[3]["reason"]], ["a2", "UDP", "source-range"]);
@@ -59,9 +59,9 @@ fn flows_and_drops_are_shown_by_name(lab: &Lab) {
 fn a_monitor_that_falls_behind_says_so(lab: &Lab) {
     let (agent, empty) = (lab.proxy(&lab.n1), lab.service(&[]).create());
     let monitor = watch(agent, "no-such-service");
-    let socket = lab.client.dial(empty.cluster_ip(V4)).udp().socket;
+    let socket = lab.client.dial(empty.cluster_ip(V4)).socket(socket2::Type::STREAM).unwrap();
     // The hook refuses each of these, so none becomes a packet.
-    monitor.while_frozen(|| (0..50_000).for_each(|_| drop(socket.send_to(b"?", empty.cluster_ip(V4)).unwrap_err())));
+    monitor.while_frozen(|| (0..50_000).for_each(|_| drop(socket.connect(&empty.cluster_ip(V4).into()).unwrap_err())));
     wait_until("the loss to be told", || monitor.log().contains("events lost"));
     agent.remove();
     assert_eq!(monitor.wait().code(), Some(1));

@@ -8,14 +8,14 @@ use serde::Serialize;
 use shunt_common::{
     Addr, AddrPort, Port,
     flow::{Path, Side, Tuple},
-    node::{Device, DeviceFlags},
+    node::{ConfigFlags, Device, DeviceFlags},
     policy::{
         Tables, frontend,
         packet::{Exit, Request},
         socket::{self, Exception, Socket},
     },
     report::Reason,
-    service::{Backend, BackendFlags, Pool},
+    service::{Backend, BackendFlags, FrontendFlags, FrontendKind, Pool},
     wire::Proto,
 };
 
@@ -38,6 +38,9 @@ pub struct Hook {
     pub device: Option<String>,
     /// Why no socket hook takes a local client, or which of its sockets it leaves out.
     pub remark: Option<&'static str>,
+    /// Netfilter chooses, and has only one backend to choose from.
+    #[serde(skip)]
+    pub has_fixed_backend: bool,
     /// `None` if the flow is translated at the socket, or is the node's own.
     #[serde(skip)]
     packet: Option<Packet>,
@@ -69,7 +72,13 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
     let has_socket = matches!(client.kind, Kind::Pod | Kind::Node) && !hides_sockets;
     let remark = if has_socket { why_not_at_the_socket(case) } else { None };
     let is_at_socket = has_socket && remark.is_none();
-    let hook = |place, device, remark, packet| Ok(Ok(Hook { place, device, remark, packet }));
+    let is_seldom_met = case.to.proto == Proto::TCP
+        && !case.has(FrontendFlags::SOURCE_RANGES)
+        && case.tables.config().flags.contains(ConfigFlags::BALANCE_HOST_SOCKETS);
+    let hook = |place, device, remark, packet| {
+        let has_fixed_backend = place == Place::Netfilter && (is_seldom_met || case.frontend.is_sticky());
+        Ok(Ok(Hook { place, device, remark, has_fixed_backend, packet }))
+    };
     if is_at_socket && case.to.proto == Proto::UDP {
         return hook(Place::Socket, None, Some("netfilter translates for a socket that does not connect"), None);
     }
@@ -86,7 +95,13 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
     if !packet.request(case).is_served(case.tables) {
         Ok(Err("--external-path kernel leaves other machines' traffic to kube-proxy".into()))
     } else if client.ifindex.is_some_and(|ifindex| !has_programs(case, ifindex)) {
-        hook(Place::Netfilter, device, Some("shunt has no programs on that device"), Some(packet))
+        // The table stands in only on devices that should have them, and not for outside clients' frontends.
+        let is_chosen = packet.device.flags.intersects(DeviceFlags::WAITING | DeviceFlags::WATCHED);
+        if is_chosen && (client.is_detected || case.frontend.kind == FrontendKind::CLUSTER_IP) {
+            hook(Place::Netfilter, device, Some("that device does not have shunt's programs yet"), Some(packet))
+        } else {
+            Ok(Err(format!("shunt has no programs on {}", device.unwrap_or_default())))
+        }
     } else if is_at_socket {
         hook(Place::Socket, None, Some("the flow is masqueraded, which a socket hook cannot do"), Some(packet))
     } else {
@@ -178,7 +193,7 @@ impl Hook {
     }
 
     fn is_inside(&self, case: &Case) -> bool {
-        self.place == Place::Socket || self.packet.is_none() || case.client.is_detected
+        self.place != Place::Ingress || case.client.is_detected
     }
 
     pub fn pool(&self, case: &Case) -> Pool {
@@ -195,10 +210,11 @@ impl Hook {
 
     /// `None` if the node has no route to the backend.
     pub fn way_to(&self, case: &Case, backend: &Backend) -> Result<Option<(Path, Source)>> {
+        // The connect hook does not know the pod's address, so it counts a hairpin as any flow that takes the stack.
         let is_itself = case.client.kind == Kind::Pod && case.client.address == Some(backend.addr.into());
         if self.translates_socket() {
             let is_hairpin = is_itself && case.to.proto == Proto::TCP;
-            return Ok(Some(if is_hairpin { (Path::HAIRPIN, Source::Node) } else { (Path::SOCKET, Source::Client) }));
+            return Ok(Some(if is_hairpin { (Path::STACK, Source::Node) } else { (Path::SOCKET, Source::Client) }));
         }
         let ifindex = case.network.device_towards(backend.addr.into());
         let Some(packet) = &self.packet else { return Ok(ifindex.map(|_| (Path::NODE, Source::Node))) };
@@ -210,7 +226,10 @@ impl Hook {
         let request = Request { device: &device, may_be_kernels, ..packet.request(case) };
         let watched = exit.as_ref().filter(|device| device.flags.contains(DeviceFlags::WATCHED));
         let way = request.way(case.tables, backend, false, || watched.map_or(Exit::Unseen, Exit::Watched));
-        let source = if way.masquerades { Source::Node } else { Source::Client };
-        Ok((ifindex.is_some() || way.path == Path::DSR_ENTRY).then_some((way.path, source)))
+        // What ends on this node never meets the masquerade rule.
+        let source =
+            if way.masquerades && !case.tables.is_own_address(&backend.addr) { Source::Node } else { Source::Client };
+        let path = if self.place == Place::Socket { Path::STACK } else { way.path };
+        Ok((ifindex.is_some() || path == Path::DSR_ENTRY).then_some((path, source)))
     }
 }

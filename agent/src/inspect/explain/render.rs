@@ -112,10 +112,9 @@ fn result(Explanation { frontend, hook, verdict, reason, endpoints, .. }: &Expla
     match (verdict, frontend) {
         (Verdict::Served, Some(Found { algorithm, affinity_seconds, .. })) => {
             let eligible = endpoints.iter().filter(|endpoint| endpoint.eligible).count();
-            let is_fallback = hook.as_ref().is_some_and(|hook| hook.place == Place::Netfilter);
             let how = match affinity_seconds {
-                Some(_) if is_fallback => "always the same one".into(),
-                None if is_fallback => "random".into(),
+                _ if hook.as_ref().is_some_and(|hook| hook.has_fixed_backend) => "always the same one".into(),
+                _ if hook.as_ref().is_some_and(|hook| hook.place == Place::Netfilter) => "random".into(),
                 Some(seconds) => format!("{algorithm}, with affinity for {seconds} s"),
                 None => algorithm.to_string(),
             };
