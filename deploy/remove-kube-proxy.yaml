@@ -80,6 +80,9 @@ spec:
               mountPath: /run/shunt
             - name: sysctls
               mountPath: /host/sysctl/net
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+              readOnly: true
         # This must be kube-proxy's own image. In shunt's, the same command removes shunt.
         - name: kube-proxy
           image: "KUBE_PROXY_IMAGE"
@@ -137,6 +140,9 @@ spec:
               mountPath: /run/shunt
             - name: sysctls
               mountPath: /host/sysctl/net
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+              readOnly: true
       volumes:
         - name: cgroup
           hostPath:

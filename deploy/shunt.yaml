@@ -88,10 +88,6 @@ spec:
             - --sysctl-root=/host/sysctl
             - --master=https://API_SERVER
             - --mode=replace
-            # kube-proxy's defaults for the kernel's conntrack table, which the CNI still uses.
-            - --conntrack-max-per-core=32768
-            - --conntrack-tcp-timeout-established=24h
-            - --conntrack-tcp-timeout-close-wait=1h
           image: "localhost/shunt:0.2.0"
           imagePullPolicy: IfNotPresent
           # In the environment, so that `kubectl exec ... -- shunt status` finds the state too.
@@ -131,6 +127,9 @@ spec:
               mountPath: /run/shunt
             - name: sysctls
               mountPath: /host/sysctl/net
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+              readOnly: true
           ports:
             - name: status
               containerPort: 10266
@@ -173,3 +172,7 @@ spec:
           hostPath:
             path: /proc/sys/net
             type: Directory
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate

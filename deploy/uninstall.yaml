@@ -121,6 +121,9 @@ spec:
               mountPath: /run/shunt
             - name: sysctls
               mountPath: /host/sysctl/net
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+              readOnly: true
       containers:
         - name: shunt
           args:
@@ -165,6 +168,9 @@ spec:
               mountPath: /run/shunt
             - name: sysctls
               mountPath: /host/sysctl/net
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+              readOnly: true
       volumes:
         - name: cgroup
           hostPath:
@@ -182,3 +188,7 @@ spec:
           hostPath:
             path: /proc/sys/net
             type: Directory
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate

@@ -27,14 +27,14 @@ forwarding: ""
 algorithm: ""
 # Whose connections get their backend inside connect(): auto (the default), all, host or off.
 socketLB: ""
-# Where connected UDP sockets are translated: auto (the default), packet or socket.
+# Where connected UDP sockets are translated: packet, or socket. auto (the default) means packet.
 connectedUDP: ""
 # Who serves outside clients: bpf (the default) for shunt, or kernel for kube-proxy. kernel needs coexist mode.
 externalPath: ""
-# Whether packets cross the node's network stack: auto (the default), stack or direct. With direct, NetworkPolicy does
-# not apply to outside clients.
+# Whether outside clients' packets cross the node's network stack: auto (the default), stack or direct. With direct,
+# neither NetworkPolicy nor the node's firewall applies to them.
 routing: ""
-# Forward outside clients' established flows in the NIC's driver, if it has native XDP.
+# Forward the established flows of DSR and of direct routing in the NIC's driver, if it has native XDP.
 xdp: false
 # Steer new TCP connections away from backends that refuse them or do not answer. See docs/failover.md.
 failover: true

@@ -13,7 +13,8 @@ labels:
   {{- include "shunt.labels" . | nindent 2 }}
 {{- end -}}
 
-{{/* Connected UDP is translated at connect, so the agent must enter pods' namespaces to abort stale sockets. */}}
+{{/* Connected UDP is translated at connect, so the agent must enter pods' namespaces to abort stale sockets.
+Beside kube-proxy, a named agent of 0.2.0 did that by default, and its sockets may still be open. */}}
 {{- define "shunt.abortsSockets" -}}
 {{- $isNamedBesideKubeProxy := and (eq .Values.mode "coexist") .Values.serviceProxyName -}}
 {{- if or (eq .Values.connectedUDP "socket") (and $isNamedBesideKubeProxy (ne .Values.connectedUDP "packet")) -}}
@@ -65,6 +66,9 @@ volumeMounts:
     mountPath: /run/shunt
   - name: sysctls
     mountPath: /host/sysctl/net
+  - name: xtables-lock
+    mountPath: /run/xtables.lock
+    readOnly: true
   {{- if include "shunt.abortsSockets" . }}
   - name: netns
     mountPath: /run/netns
@@ -95,6 +99,10 @@ volumeMounts:
   hostPath:
     path: /proc/sys/net
     type: Directory
+- name: xtables-lock
+  hostPath:
+    path: /run/xtables.lock
+    type: FileOrCreate
 {{- if include "shunt.abortsSockets" . }}
 - name: netns
   hostPath:
@@ -160,11 +168,6 @@ volumeMounts:
 {{- end }}
 {{- if .Values.kubeProxyConfig }}
 - --config=/etc/shunt/config.yaml
-{{- else if eq .Values.mode "replace" }}
-# kube-proxy's defaults for the kernel's conntrack table, which the CNI still uses.
-- --conntrack-max-per-core=32768
-- --conntrack-tcp-timeout-established=24h
-- --conntrack-tcp-timeout-close-wait=1h
 {{- end }}
 {{- range .Values.extraArgs }}
 - {{ quote . }}

@@ -61,10 +61,6 @@ spec:
           {{- include "shunt.container" . | nindent 10 }}
       volumes:
         {{- include "shunt.volumes" . | nindent 8 }}
-        - name: xtables-lock
-          hostPath:
-            path: /run/xtables.lock
-            type: FileOrCreate
         - name: modules
           hostPath:
             path: /lib/modules

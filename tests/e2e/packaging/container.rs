@@ -158,6 +158,11 @@ fn service_account(lab: &Lab, node: &Node, namespace: &str, pod: &Value) -> Path
 }
 
 fn volume_folder(lab: &Lab, node: &Node, namespace: &str, volume: &Value) -> PathBuf {
+    if volume["hostPath"]["type"] == "FileOrCreate" {
+        let file = scratch(node, "volume").join("file");
+        fs::write(&file, "").unwrap();
+        return file;
+    }
     if let Some(path) = volume["hostPath"]["path"].as_str() {
         return path.into();
     }
