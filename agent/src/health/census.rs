@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::time::{ClockId, clock_gettime};
 
 use crate::{
     datapath::Maps,
     inspect::delegated::{self, Stage, Uncounted},
 };
 
-/// A walk that takes longer is not repeated at every scrape, so that it costs at most 1% of a core.
+/// A walk that takes more CPU time is not repeated at every scrape, so that it costs at most 1% of a core.
 const QUICK: Duration = Duration::from_millis(150);
 
 #[derive(Debug, Default)]
@@ -26,6 +27,8 @@ impl Census {
         if self.good_until.is_some_and(|until| began < until) {
             return Ok(());
         }
+        let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
+        let before = cpu_time()?;
         let (mut by_state, mut uncounted) = ([("opening", 0), ("established", 0), ("closed", 0)], Uncounted::default());
         delegated::visit(maps, |one| {
             let index = match one.stage() {
@@ -36,7 +39,7 @@ impl Census {
             by_state[index].1 += 1;
             uncounted.add(&one);
         })?;
-        let took = began.elapsed();
+        let took = cpu_time()? - before;
         *self = Self { by_state, uncounted, good_until: (took > QUICK).then(|| began + 100 * took) };
         Ok(())
     }
