@@ -36,6 +36,8 @@ impl Directive {
     pub const ASK: u32 = 1 << 27;
     /// In nftables' maps only: the frontend has source ranges.
     pub const GUARDED: u32 = 1 << 26;
+    /// The same bit, from the programs only: DSR spares this flow its masquerade, since its backend is here.
+    pub const LOCAL_DSR: u32 = Self::GUARDED;
     /// From netfilter to the egress program: the firewall has let a packet with [`Self::ASK`] through.
     pub const ADMITTED: u32 = 1 << 25;
     pub const MASQUERADE: u32 = 1 << 24;

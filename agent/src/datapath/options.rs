@@ -164,7 +164,7 @@ pub struct SizeOverrides {
     /// The most UDP flows in shunt's conntrack. When it is full, finished and unanswered flows are evicted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_udp_flows: Option<u32>,
-    /// The most unanswered flows, for TCP and for UDP each. Further ones go by a hash of their address
+    /// The most unanswered flows, for TCP and for UDP each. Beyond that, the oldest are evicted
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(256..=1 << 24))]
     pub max_new_flows: Option<u32>,
     /// The most clients remembered for session affinity. Further clients go by a hash of their address
@@ -198,9 +198,10 @@ pub struct Options {
     pub pod_detector: PodDetector,
     pub masquerade_all: bool,
     pub node_port_addresses: NodePortAddresses,
+    /// Drop forwarded packets that conntrack calls invalid, as kube-proxy's iptables mode does.
+    pub drop_invalid: bool,
     /// Accept Service traffic at the end of an iptables `FORWARD` chain whose policy is to drop.
     pub accept_forwarding: bool,
-    pub sysctl_root: PathBuf,
     pub sizes: SizeOverrides,
     /// How often maps and attachments are compared with the desired state.
     pub check_interval: Duration,

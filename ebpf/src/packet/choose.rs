@@ -220,7 +220,8 @@ pub fn way(skb: Skb, packet: &Packet, hook: &Hook, selection: &mut Selection, ch
     let maps = Maps::get().ok_or(Stop::PASS)?;
     let Selection { choice: Choice { frontend, backend, .. }, recent, way, probe, route, .. } = selection;
     let tuple = &packet.tuple;
-    let was_left_to_kernel = matches!(chosen, Chosen::Before | Chosen::Instead) && recent.path != Path::DSR_ENTRY;
+    let was_left_to_kernel = matches!(chosen, Chosen::Before | Chosen::Instead)
+        && !matches!(recent.path, Path::DSR_ENTRY | Path::DSR_BACKEND);
     let may_be_kernels = !packet.has(Flags::OPENS)
         || was_left_to_kernel
         || tuple.proto == Proto::UDP

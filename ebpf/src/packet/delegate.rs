@@ -54,6 +54,7 @@ pub fn flow(skb: Skb, packet: &Packet, now: Ticks, selection: &mut Selection, ch
     let id = maps::backend_id(&backend.address).ok_or(Stop::drop(Reason::MAPS_INCONSISTENT))?;
     let asks = way.carrier == Carrier::ShuntIfAdmitted;
     let directive = Directive::of(id).with(Directive::MASQUERADE, way.masquerades).with(Directive::ASK, asks);
+    let directive = directive.with(Directive::LOCAL_DSR, way.path == Path::DSR_BACKEND);
     if packet.has(Flags::ENCAPSULATED) && !(packet.tuple.proto == Proto::TCP && packet.has(Flags::OPENS)) {
         // Each of these names its backend again.
         let is_known = packet.tuple.proto == Proto::TCP || RECENT.find(&packet.tuple).is_some();

@@ -93,23 +93,26 @@ fn is_answer(packet: &Packet) -> bool {
     segment.has(TcpFlags::RST) || segment.has(TcpFlags::SYN) && segment.has(TcpFlags::ACK)
 }
 
-/// Judges the backend of a flow that netfilter carries by its SYN-ACK or RST, and makes room for DSR in the former.
+/// Judges the backend of a flow that netfilter carries by its SYN-ACK, RST or ICMP error, and makes room for DSR in
+/// the first.
 #[inline(always)]
 pub fn hear_answer(skb: Skb, packet: &Packet, now: Ticks, clamp: &mut Clamp, event: &mut Event) -> Staged {
-    if !is_answer(packet) || packet.has(Flags::RELATED) || packet.tuple.proto != Proto::TCP {
+    let is_unreachable = packet.has(Flags::ICMP_ERROR) && packet.has(Flags::UNREACHABLE);
+    if !(is_unreachable || is_answer(packet) && !packet.has(Flags::RELATED)) || packet.tuple.proto != Proto::TCP {
         return Ok(());
     }
-    let is_reset = packet.segment.has(TcpFlags::RST);
+    let is_reset = !is_unreachable && packet.segment.has(TcpFlags::RST);
     request_for(packet, &mut event.tuple);
     if is_reset && filter::may_have(&event.tuple) {
         stop_counting(&event.tuple);
     }
     let Some(recent) = RECENT.find(&event.tuple) else { return Ok(()) };
-    if packet.segment.ack.wrapping_sub(recent.seq) > u32::from(u16::MAX) {
+    if !is_unreachable && packet.segment.ack.wrapping_sub(recent.seq) > u32::from(u16::MAX) {
         return Ok(());
     }
-    handshake::conclude_recent(recent, if is_reset { Handshake::REFUSED } else { Handshake::CONNECTED }, now, event);
-    if !is_reset && recent.path == Path::DSR_BACKEND {
+    let is_refused = is_reset || is_unreachable;
+    handshake::conclude_recent(recent, if is_refused { Handshake::REFUSED } else { Handshake::CONNECTED }, now, event);
+    if !is_refused && recent.path == Path::DSR_BACKEND {
         clamp.apply(skb, packet, recent.ifindex)?;
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::{io, net::IpAddr};
 
 use anyhow::{Context, Result};
-use netlink_packet_core::NLA_F_NESTED;
+use netlink_packet_core::{DefaultNla, NLA_F_NESTED, Nla};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
     conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status},
@@ -12,6 +12,7 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 use shunt_common::{
     AddrPort, Port,
     flow::{Side, Tuple},
+    netfilter::DSR_ZONE,
     node::control,
     service::FrontendKey,
     wire::Proto,
@@ -29,6 +30,7 @@ const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_PROTO_NUM: u16 = 1;
 const CTA_STATUS: u16 = 3;
+const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const CTA_STATUS_MASK: u16 = 26;
@@ -95,16 +97,15 @@ impl KernelFlows {
         let is_stale = |flow: &KernelFlow| -> io::Result<bool> {
             let to = flow.original.destination();
             let was = |addr| removed_frontends.contains(&FrontendKey::new(addr, to.port, Proto::UDP));
-            Ok(match tables.find_frontend(to, Proto::UDP) {
+            let may_be_decapsulated = flow.is_dnat && maps.devices.addresses.get(&to.addr)?.is_none();
+            let at_another_node = || may_be_decapsulated.then(|| tables.find_node_port(to, Proto::UDP))?;
+            Ok(match tables.find_frontend(to, Proto::UDP).or_else(at_another_node) {
                 Some((_, frontend)) if flow.is_dnat => !maps.is_serving(frontend.id, flow.reply.source())?,
                 // It began before its Service did; unless an earlier release translates it after netfilter.
-                Some(_) => {
-                    !is_draining
-                        && maps
-                            .flows
-                            .conntrack
-                            .get(&Tuple::new(flow.original.source(), to, Proto::UDP, Side::EGRESS))?
-                            .is_none()
+                Some((_, frontend)) => {
+                    let key = Tuple::new(flow.original.source(), to, Proto::UDP, Side::EGRESS);
+                    let backend = maps.flows.conntrack.get_from_either(&key)?.map(|entry| entry.rule.backend());
+                    !is_draining && !backend.map_or(Ok(false), |backend| maps.is_serving(frontend.id, backend))?
                 }
                 None => {
                     flow.is_dnat
@@ -163,11 +164,17 @@ fn read(message: NetfilterMessage) -> Option<KernelFlow> {
             ConntrackAttribute::CtaTimeout(seconds) => seconds_left = *seconds,
             ConntrackAttribute::CtaStatus(bits) => status = *bits,
             ConntrackAttribute::CtaProtoInfo(parts) => tcp_state = parts.iter().find_map(state_of),
+            // The firewall has only judged that flow's SYN. shunt's own conntrack has the flow.
+            ConntrackAttribute::Other(other) if other.kind() == CTA_ZONE && *other == dsr_zone() => return None,
             _ => {}
         }
     }
     let (is_answered, is_dnat) = (status.contains(Status::SeenReply), status.contains(Status::DstNat));
     Some(KernelFlow { original: original?, reply: reply?, seconds_left, tcp_state, is_answered, is_dnat })
+}
+
+fn dsr_zone() -> DefaultNla {
+    DefaultNla::new(CTA_ZONE, DSR_ZONE.to_be_bytes().into())
 }
 
 fn state_of(part: &ProtoInfo) -> Option<u8> {

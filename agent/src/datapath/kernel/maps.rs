@@ -205,6 +205,12 @@ impl PolicyTables<'_> {
         let (mut key, mut frontend) = (FrontendKey::new(to.addr, to.port, proto), bytemuck::Zeroable::zeroed());
         policy::frontend::find(self, &mut key, &mut frontend).then_some((key, frontend))
     }
+
+    /// By its port alone: with DSR, a NodePort's address is another node's.
+    pub fn find_node_port(&self, to: AddrPort, proto: Proto) -> Option<(FrontendKey, Frontend)> {
+        let (mut key, mut frontend) = (FrontendKey::new(to.addr, to.port, proto), bytemuck::Zeroable::zeroed());
+        policy::frontend::find_node_port(self, &mut key, &mut frontend).then_some((key, frontend))
+    }
 }
 
 impl Tables for PolicyTables<'_> {

@@ -23,7 +23,6 @@ pub const MOST_EVEN_SLOTS: u32 = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fallback {
     kind: FrontendKind,
-    is_dsr: bool,
     directive: Directive,
     slots: Box<[BackendId]>,
     admitted: Box<[Addr]>,
@@ -38,8 +37,12 @@ impl Fallback {
     pub fn elements(&self, key: &FrontendKey) -> impl Iterator<Item = Element> {
         let slots = (0..).zip(&self.slots).map(|(index, id)| Element::slot(key, index, *id));
         let admitted = self.admitted.iter().map(|client| Element::admitted(key, client));
-        let dsr = (self.is_dsr && !key.addr.is_unspecified()).then(|| Element::dsr_ip(key));
-        slots.chain(admitted).chain(dsr).chain([Element::frontend(key, self.kind, self.directive)])
+        // A DSR flow outlives a change of its Service's mode, and goes on asking.
+        let dsr = (self.kind != FrontendKind::CLUSTER_IP && !key.addr.is_unspecified()).then(|| Element::dsr_ip(key));
+        slots
+            .chain(admitted)
+            .chain(dsr)
+            .chain([Element::served(key), Element::frontend(key, self.kind, self.directive)])
     }
 }
 
@@ -92,13 +95,7 @@ impl Chooser {
             admitted.extend(maps.services.ranges.get(&RangeKey::host(frontend.id, client))?.map(|_| *client));
         }
         let slots = if draws { ids.into() } else { Box::default() };
-        Ok(Fallback {
-            kind: frontend.kind,
-            is_dsr: frontend.has(FrontendFlags::DSR),
-            directive: flagged(directive),
-            slots,
-            admitted: admitted.into(),
-        })
+        Ok(Fallback { kind: frontend.kind, directive: flagged(directive), slots, admitted: admitted.into() })
     }
 }
 

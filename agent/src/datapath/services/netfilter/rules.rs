@@ -4,7 +4,7 @@ use std::ops::Add;
 
 use ipnet::{IpNet, Ipv4Net};
 use shunt_common::{
-    netfilter::{DSR_MARK, Directive, MASQUERADE_MARK, TUNNEL_ENTRY_PORT},
+    netfilter::{DSR_MARK, DSR_ZONE, Directive, MASQUERADE_MARK, TUNNEL_ENTRY_PORT},
     node::AGENT_SOCKET_PRIORITY,
     wire::Proto,
 };
@@ -19,12 +19,11 @@ use super::{
 pub const LOOPBACK: IpNet = IpNet::V4(Ipv4Net::new_assert(std::net::Ipv4Addr::new(127, 0, 0, 0), 8));
 const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
 const FRONTENDS: [Role; 3] = [Role::ClusterIps, Role::ExternalIps, Role::NodePorts];
+const SERVED: [Role; 2] = [Role::Served, Role::ServedNodePorts];
 const STATUS_ANSWERED: u32 = 1 << 1;
 const STATUS_DNAT: u32 = 1 << 5;
+const STATE_INVALID: u32 = 1;
 const STATES_ESTABLISHED_OR_RELATED: u32 = 0b110;
-/// The conntrack zone in which the firewall judges a DSR SYN. The entry never sees an answer, and in the usual zone
-/// would make the flow's segments invalid if they came to cross this node's stack.
-const DSR_ZONE: u16 = 0x5348;
 
 pub struct Chain {
     pub name: &'static str,
@@ -41,6 +40,8 @@ pub struct Settings {
     pub devices: Vec<String>,
     pub exclude_devices: Vec<String>,
     pub serves_outside: bool,
+    /// Netfilter does not translate a reply that it takes for invalid, and the reset that this draws ends the connection.
+    pub drops_invalid: bool,
     /// The loopback addresses that serve NodePorts.
     pub loopback: Vec<IpNet>,
     pub dsr_port: u16,
@@ -72,7 +73,7 @@ fn obey_masquerade() -> Rule {
 
 /// The fields by which a frontend of this role is found.
 fn frontend(role: Role, of: Family) -> Vec<Field> {
-    let has_address = !matches!(role, Role::NodePorts | Role::NodePortSlots);
+    let has_address = !matches!(role, Role::NodePorts | Role::ServedNodePorts | Role::NodePortSlots);
     has_address.then_some(addresses(of).destination).into_iter().chain([PROTOCOL, PORT]).collect()
 }
 
@@ -99,6 +100,11 @@ pub fn chains(settings: &Settings, is_draining: bool) -> Vec<Chain> {
         base("output", ("nat", libc::NF_INET_LOCAL_OUT, dnat), output(settings)),
         base("postrouting", ("nat", libc::NF_INET_POST_ROUTING, snat), postrouting()),
         base("input", ("filter", libc::NF_INET_LOCAL_IN, -10), [guard_loopback()]),
+        base(
+            "forward",
+            ("filter", libc::NF_INET_FORWARD, -10),
+            settings.drops_invalid.then(|| STATE.has_any(STATE_INVALID) + discard()),
+        ),
         draining(is_draining),
         chain("directed", directed()),
         chain("from_pod", fall_back_on(&FRONTENDS, false)),
@@ -172,7 +178,7 @@ fn guard_loopback() -> Rule {
 /// node's.
 fn directed() -> Vec<Rule> {
     let rule = |role: Role, of| family(of) + key(&frontend(role, of)) + is_in(role.of(of), true) + goto("translate");
-    FRONTENDS.into_iter().flat_map(|role| FAMILIES.map(|of| rule(role, of))).collect()
+    SERVED.into_iter().flat_map(|role| FAMILIES.map(|of| rule(role, of))).collect()
 }
 
 /// For a directive that comes from the frontend's element.
@@ -220,7 +226,28 @@ pub fn dsr_chains(&Settings { dsr_port, .. }: &Settings) -> Vec<Chain> {
     let is_to = |port: u16| protocol(Proto::UDP) + PORT.is(&port.to_be_bytes());
     let early = |kind, priority| (kind, libc::NF_INET_PRE_ROUTING, priority);
     let enter_tunnel = is(Directive::TUNNEL) + is_to(TUNNEL_ENTRY_PORT.number()) + dnat_to_port(dsr_port);
-    let marks = [asks(), is(Directive::TUNNEL)].map(|test| test + set_mark(DSR_MARK, true));
+    // As in `directed`, a priority alone counts for nothing.
+    let marks = [asks() + STATUS.has_any(STATUS_DNAT), is(Directive::TUNNEL) + is_to(dsr_port)];
+    let marks = marks.map(|test| test + set_mark(DSR_MARK, true));
+    let zone = |role: Role, of| {
+        asks() + tcp_syn(true) + family(of) + key(&frontend(role, of)) + is_in(role.of(of), true) + set_zone(DSR_ZONE)
+    };
+    let zones = SERVED.into_iter().flat_map(|role| FAMILIES.map(|of| zone(role, of)));
+    // A `FORWARD` policy lets through what bears either mark. Both together ask for nothing else.
+    let both = MASQUERADE_MARK | DSR_MARK;
+    let is_local = || PRIORITY.has(Directive::OURS_MASK | Directive::LOCAL_DSR, Directive::OURS | Directive::LOCAL_DSR);
+    let local = |role: Role, of| {
+        is_local() + family(of) + key(&frontend(role, of)) + is_in(role.of(of), true) + set_mark(both, true)
+    };
+    let entering = SERVED.into_iter().flat_map(|role| FAMILIES.map(|of| local(role, of))).chain([enter_tunnel]);
+    // Datagrams go by the kernel's entry once shunt no longer carries their flow, so that entry must be a working one.
+    let leaving = [
+        MARK.has(DSR_MARK, 0) + accept(),
+        MARK.has(both, both) + set_mark(both, false) + accept(),
+        protocol(Proto::TCP) + accept(),
+        is_to(dsr_port) + accept(),
+        masquerade(),
+    ];
     let last = ("filter", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC + 100);
 
     let mut marked = vec![is_to(dsr_port) + set_mark(DSR_MARK, false) + give(Directive::TUNNEL) + accept()];
@@ -229,9 +256,9 @@ pub fn dsr_chains(&Settings { dsr_port, .. }: &Settings) -> Vec<Chain> {
     for of in FAMILIES {
         let Addresses { source, original_source, original_destination, .. } = addresses(of);
         let to_own_address = key(&[original_destination, PROTOCOL, ORIGINAL_PORT]) + look_up(Role::DsrIps.of(of));
-        let to_node_port = key(&[PROTOCOL, ORIGINAL_PORT]) + is_in(Role::NodePorts.of(of), true);
+        let to_node_port = key(&[PROTOCOL, ORIGINAL_PORT]) + is_in(Role::ServedNodePorts.of(of), true);
         for admitted in
-            [to_own_address, to_node_port + original_destination.load() + look_up(Role::NodeAddresses.of(of))]
+            [to_own_address, to_node_port + original_destination.load() + look_up(Role::DsrNodeAddresses.of(of))]
         {
             let hand_back = admitted + set_priority() + goto("dsr_restore");
             marked.extend(PROTOCOLS.map(|proto| family(of) + protocol(proto) + hand_back.clone()));
@@ -243,12 +270,9 @@ pub fn dsr_chains(&Settings { dsr_port, .. }: &Settings) -> Vec<Chain> {
         protocol(proto) + copy(ORIGINAL_SOURCE_PORT, SOURCE_PORT, sums) + copy(ORIGINAL_PORT, PORT, sums)
     }));
     vec![
-        base(
-            "dsr_zone",
-            early("filter", libc::NF_IP_PRI_CONNTRACK - 50),
-            [asks() + tcp_syn(true) + set_zone(DSR_ZONE)],
-        ),
-        base("dsr_tunnel", early("nat", libc::NF_IP_PRI_NAT_DST - 11), [enter_tunnel]),
+        base("dsr_zone", early("filter", libc::NF_IP_PRI_CONNTRACK - 50), zones),
+        base("dsr_enter", early("nat", libc::NF_IP_PRI_NAT_DST - 11), entering),
+        base("dsr_source", ("nat", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC - 11), leaving),
         base("dsr_mark", early("filter", libc::NF_IP_PRI_NAT_DST + 1), marks),
         base("dsr_leave", last, [MARK.has_any(DSR_MARK) + goto("dsr_marked")]),
         chain("dsr_marked", marked),

@@ -23,13 +23,18 @@ pub enum Role {
     NodePortSlots,
     /// The node's own addresses that a frontend's source ranges cover.
     Admitted,
-    /// These three hold every frontend, each with a [`Directive`] for packets that bring none.
+    /// These two hold every frontend. Linux 6.1 cannot merely test whether a map has a key.
+    Served,
+    ServedNodePorts,
+    /// These three hold every frontend again, each with a [`Directive`] for packets that bring none.
     ClusterIps,
     ExternalIps,
     NodePorts,
-    /// The frontends with DSR and an address of their own, each with its [`Directive::admitted`].
+    /// The external frontends with an address of their own, each with its [`Directive::admitted`].
     DsrIps,
-    /// The addresses that serve NodePorts, but for loopback's, each with the same.
+    /// The same for each of the next.
+    DsrNodeAddresses,
+    /// The addresses that serve NodePorts, but for loopback's.
     NodeAddresses,
     /// Each local backend's address, twice.
     Hairpins,
@@ -67,10 +72,13 @@ impl Set {
             Slots,
             NodePortSlots,
             Admitted,
+            Served,
+            ServedNodePorts,
             ClusterIps,
             ExternalIps,
             NodePorts,
             DsrIps,
+            DsrNodeAddresses,
             NodeAddresses,
             Hairpins,
         ];
@@ -85,11 +93,14 @@ impl Set {
             Role::Slots => ("slots", vec![address, PROTOCOL, PORT, CLASS_ID], vec![CLASS_ID]),
             Role::NodePortSlots => ("node_port_slots", vec![PROTOCOL, PORT, CLASS_ID], vec![CLASS_ID]),
             Role::Admitted => ("admitted", vec![address, PROTOCOL, PORT, address], vec![]),
+            Role::Served => ("served", vec![address, PROTOCOL, PORT], vec![]),
+            Role::ServedNodePorts => ("served_node_ports", vec![PROTOCOL, PORT], vec![]),
             Role::ClusterIps => ("cluster_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
             Role::ExternalIps => ("external_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
             Role::NodePorts => ("node_ports", vec![PROTOCOL, PORT], vec![CLASS_ID]),
             Role::DsrIps => ("dsr_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
-            Role::NodeAddresses => ("node_addresses", vec![address], vec![CLASS_ID]),
+            Role::DsrNodeAddresses => ("dsr_node_addresses", vec![address], vec![CLASS_ID]),
+            Role::NodeAddresses => ("node_addresses", vec![address], vec![]),
             Role::Hairpins => ("hairpins", vec![address, address], vec![]),
         }
     }
@@ -131,6 +142,10 @@ fn port(address: AddrPort) -> Vec<u8> {
     [address.port.number().to_be_bytes(), [0; 2]].concat()
 }
 
+fn admission(addr: &Addr) -> Vec<u8> {
+    Directive::admitted(addr).0.to_ne_bytes().into()
+}
+
 /// A NodePort has no address.
 fn destination(key: &FrontendKey) -> Vec<u8> {
     let addr = if key.addr.is_unspecified() { Vec::new() } else { address(&key.addr) };
@@ -162,16 +177,21 @@ impl Element {
         Self { set: Role::Admitted.at(client), key: [destination(key), address(client)].concat(), data: Vec::new() }
     }
 
-    pub fn dsr_ip(key: &FrontendKey) -> Self {
-        Self { set: Role::DsrIps.at(&key.addr), key: destination(key), ..Self::node_address(&key.addr) }
+    pub fn served(key: &FrontendKey) -> Self {
+        let role = if key.addr.is_unspecified() { Role::ServedNodePorts } else { Role::Served };
+        Self { set: role.at(&key.addr), key: destination(key), data: Vec::new() }
     }
 
-    pub fn node_address(addr: &Addr) -> Self {
-        Self {
-            set: Role::NodeAddresses.at(addr),
+    pub fn dsr_ip(key: &FrontendKey) -> Self {
+        Self { set: Role::DsrIps.at(&key.addr), key: destination(key), data: admission(&key.addr) }
+    }
+
+    pub fn node_address(addr: &Addr) -> [Self; 2] {
+        [(Role::NodeAddresses, Vec::new()), (Role::DsrNodeAddresses, admission(addr))].map(|(role, data)| Self {
+            set: role.at(addr),
             key: address(addr),
-            data: Directive::admitted(addr).0.to_ne_bytes().into(),
-        }
+            data,
+        })
     }
 
     pub fn hairpin(addr: &Addr) -> Self {

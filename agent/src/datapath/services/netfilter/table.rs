@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    fs,
     hash::{BuildHasher, RandomState},
     io,
     net::IpAddr,
@@ -26,11 +27,12 @@ use super::{
 use crate::{
     datapath::{
         kernel::maps::Maps,
-        options::{ExternalPath, Options, PodDetector, SocketLb},
+        options::{ExternalPath, Mode, Options, PodDetector, SocketLb},
     },
     netlink,
 };
 
+const BE_LIBERAL: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal";
 const CANNOT_WRITE: &str = "cannot write shunt's nftables table";
 const NO_NAT: &str = "this kernel has no nftables NAT, which shunt needs: load the modules nf_tables, nft_chain_nat, \
                       nft_nat, nft_masq, nft_ct, nft_numgen and nft_reject_inet";
@@ -43,6 +45,8 @@ pub struct Netfilter {
     handle: Option<Vec<u8>>,
     has_missed_events: bool,
     settings: Settings,
+    /// kube-proxy would have been in its iptables mode.
+    follows_iptables_mode: bool,
     chooser: Chooser,
     /// `None` until a frontend needs the DSR chains; then, why the kernel has refused them.
     dsr: Option<Result<(), String>>,
@@ -81,6 +85,7 @@ impl Netfilter {
             handle,
             has_missed_events,
             settings,
+            follows_iptables_mode: options.drop_invalid && options.mode == Mode::Replace,
             chooser,
             dsr,
             ids,
@@ -155,7 +160,7 @@ impl Netfilter {
         }
         let wanted = (ids.iter().map(|(backend, id)| Element::backend(*id, *backend)))
             .chain(self.hairpins.iter().map(Element::hairpin))
-            .chain(self.node_addresses.iter().map(Element::node_address))
+            .chain(self.node_addresses.iter().flat_map(Element::node_address))
             .chain(self.fallbacks.iter().flat_map(|(key, fallback)| fallback.elements(key)));
         let missing: Vec<_> = wanted.filter(|element| !unwanted.remove(&hasher.hash_one(element))).collect();
         let mut stale = HashMap::new();
@@ -185,6 +190,8 @@ impl Netfilter {
 
     /// Takes the node's settings from the maps. Returns the addresses that serve NodePorts.
     fn read_node(&mut self, maps: &Maps) -> Result<BTreeSet<Addr>> {
+        let is_liberal = || fs::read_to_string(BE_LIBERAL).is_ok_and(|value| value.trim() != "0");
+        self.settings.drops_invalid = self.follows_iptables_mode && !is_liberal();
         let mut pods = BTreeSet::new();
         maps.services.ranges.scan(|key, _| pods.extend((key.list() == RangeKey::PODS).then(|| key.prefix())))?;
         self.settings.pod_ranges =
@@ -209,8 +216,8 @@ impl Netfilter {
         if self.settings != settings {
             self.write_rules(maps)?;
         }
-        self.node_addresses.difference(&addresses).for_each(|addr| edits.remove(&Element::node_address(addr)));
-        addresses.difference(&self.node_addresses).for_each(|addr| edits.add(&Element::node_address(addr)));
+        self.node_addresses.difference(&addresses).flat_map(Element::node_address).for_each(|one| edits.remove(&one));
+        addresses.difference(&self.node_addresses).flat_map(Element::node_address).for_each(|one| edits.add(&one));
         self.node_addresses = addresses;
         self.connection.send(edits).context(CANNOT_WRITE)?;
         let mut guarded = BTreeMap::new();
@@ -224,7 +231,9 @@ impl Netfilter {
 
     fn write_rules(&mut self, maps: &Maps) -> Result<()> {
         explain(self.connection.define(&rules::chains(&self.settings, maps.read_control(control::DRAINING)? != 0)))?;
-        if self.dsr.is_some() { self.write_dsr_rules(maps) } else { Ok(()) }
+        // An earlier agent's DSR flows go on asking netfilter, whatever the Services say now.
+        let uses_dsr = self.dsr.is_some() || maps.read_control(control::DSR_RULES)? != 0;
+        if uses_dsr { self.write_dsr_rules(maps) } else { Ok(()) }
     }
 
     /// On a kernel that lacks a part of them, DSR Services get SNAT.
