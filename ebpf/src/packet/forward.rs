@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     conntrack::table,
-    maps::{self, DEVICES},
+    maps::{self, DEVICES, UNANSWERED},
 };
 
 /// The kernel's `GSO_BY_FRAGS`.
@@ -86,6 +86,10 @@ fn screen(skb: Skb, packet: &Packet, rule: &Rule, out: &mut Forwarding) -> Stage
 fn escapes_ipsec(packet: &Packet, rule: &Rule, routed: &Tuple) -> bool {
     let is_covered = |addr| maps::in_ranges(RangeKey::IPSEC, addr);
     (is_covered(&routed.dst) || rule.encapsulates() && is_covered(&rule.to.dst)) && {
+        if rule.encapsulates() && packet.tuple.proto == Proto::UDP {
+            // The kernel's entry from when it judged the flow would carry it on without SNAT.
+            let _ = UNANSWERED.output(packet.tuple, 0);
+        }
         table::remove(&packet.tuple);
         true
     }
