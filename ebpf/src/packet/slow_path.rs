@@ -321,23 +321,11 @@ fn finish<const INGRESS: bool>(
     entry: Option<&mut Entry>,
     outcome: Staged<bool>,
 ) -> Verdict {
-    let delivered = outcome.and_then(|is_kept| {
-        let entry = entry.filter(|_| is_kept);
-        let Values { packet, flow, .. } = values;
-        if let Some(entry) = &entry
-            && flow.rule.action == Action::ROUTE
-            && !flow.rule.is_reply()
-        {
-            track::follow_router(skb, packet, entry);
-        }
-        let verdict = deliver::<INGRESS>(skb, values)?;
-        if verdict == Verdict::REDIRECT
-            && let Some(entry) = entry.or_else(|| table::find(&values.packet.tuple))
-        {
-            shunt_remember(skb.raw(), entry);
-        }
-        Ok(verdict)
-    });
+    // A closure would get a frame of its own, for which the stack of Linux 6.1 has no room.
+    let delivered = match outcome {
+        Ok(is_kept) => deliver_and_remember::<INGRESS>(skb, values, entry.filter(|_| is_kept)),
+        Err(stop) => Err(stop),
+    };
     match delivered {
         Err(stop) if stop != Stop::PASS => Verdict(shunt_give_up(skb.raw(), stop.into_word()).cast_signed()),
         _ => {
@@ -346,6 +334,28 @@ fn finish<const INGRESS: bool>(
             verdict
         }
     }
+}
+
+#[inline(always)]
+fn deliver_and_remember<const INGRESS: bool>(
+    skb: Skb,
+    values: &mut Values,
+    entry: Option<&mut Entry>,
+) -> Staged<Verdict> {
+    let Values { packet, flow, .. } = values;
+    if let Some(entry) = &entry
+        && flow.rule.action == Action::ROUTE
+        && !flow.rule.is_reply()
+    {
+        track::follow_router(skb, packet, entry);
+    }
+    let verdict = deliver::<INGRESS>(skb, values)?;
+    if verdict == Verdict::REDIRECT
+        && let Some(entry) = entry.or_else(|| table::find(&values.packet.tuple))
+    {
+        shunt_remember(skb.raw(), entry);
+    }
+    Ok(verdict)
 }
 
 #[inline(always)]

@@ -65,7 +65,7 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
 
 /// Where netfilter translates, the ingress program reads the backend from the socket of a pod's SYN. With no memory
 /// for the socket's storage, that program chooses.
-#[inline(never)]
+#[inline(always)]
 fn connect_tcp<const V6: bool>(call: &Call<V6>, choice: &mut Choice, needs_netfilter: bool) {
     let Some(connection) = call.tcp_or_new() else { return };
     (connection.backend, connection.client) = (*choice.member_key(), client_id(&choice.client));
