@@ -7,6 +7,7 @@ use super::{
     kernel::{
         announced,
         attach::{cgroup, link, tc::Tc},
+        rival,
         state::{State, names_in, remove_tree},
     },
     options::Places,
@@ -29,7 +30,8 @@ pub fn cleanup(places: &Places, proxy_name: Option<&str>) -> Result<()> {
 
 /// The caller holds the lock.
 pub fn remove(state: &State) -> Result<()> {
-    let links = state.links_dir();
+    // The rules in netfilter go by the name alone.
+    let (links, owns_rules) = (state.links_dir(), !rival::exists(state)?);
     announced::withdraw_all(state)?;
     cgroup::detach(&links)?;
     let tc = Tc::new(state)?;
@@ -38,8 +40,10 @@ pub fn remove(state: &State) -> Result<()> {
     names_in(&links)?.iter().for_each(|name| drop(link::remove(&links.join(name))));
     // The table guards the loopback addresses, for as long as the sysctl exposes them.
     crate::config::host::restore_localnet(&state.run_dir)?;
-    forwarding::remove(&state.scope)?;
-    netfilter::remove(&state.scope)?;
+    if owns_rules {
+        forwarding::remove(&state.scope)?;
+        netfilter::remove(&state.scope)?;
+    }
     crate::config::host::restore(&state.run_dir)?;
     remove_tree(&state.pins)?;
     remove_tree(&state.run_dir)?;

@@ -37,10 +37,27 @@ pub fn redirect_tag(state: &State, netns: u64) -> u16 {
 
 /// Changes nothing. The caller holds the lock.
 pub fn check(state: &State) -> Result<Presence> {
+    let (presence, is_rival) = look(state)?;
+    ensure!(
+        !is_rival,
+        "another shunt is already serving this node, with its state somewhere other than {}. Give this agent the same \
+         --bpf-root and --run-dir, or a --service-proxy-name of its own; or stop that one and run `shunt cleanup` with \
+         its folders",
+        state.pins.display()
+    );
+    Ok(presence)
+}
+
+/// Whether a datapath of this name is serving from other folders.
+pub fn exists(state: &State) -> Result<bool> {
+    Ok(look(state)?.1)
+}
+
+fn look(state: &State) -> Result<(Presence, bool)> {
     let name = SocketAddr::from_abstract_name(format!("shunt/{}", state.scope))?;
     let presence = Presence(UnixDatagram::bind_addr(&name).ok());
     if !Tc::new(state)?.devices()?.is_empty() {
-        return Ok(presence);
+        return Ok((presence, false));
     }
     let (netlink, mut attached) = (Netlink::open(NETLINK_ROUTE)?, BTreeSet::new());
     for hook in tc::read(&netlink, &links::read(&netlink)?)?.values().flat_map(|hooks| [&hooks.ingress, &hooks.egress])
@@ -51,14 +68,7 @@ pub fn check(state: &State) -> Result<Presence> {
     }
     let tag = redirect_tag(state, sys::netns_cookie()?);
     let is_rival = |program: ProgramInfo| attached.contains(&program.id()) && tag_of(&program) == Some(tag);
-    ensure!(
-        attached.is_empty() || !loaded_programs().flatten().any(is_rival),
-        "another shunt is already serving this node, with its state somewhere other than {}. Give this agent the same \
-         --bpf-root and --run-dir, or a --service-proxy-name of its own; or stop that one and run `shunt cleanup` with \
-         its folders",
-        state.pins.display()
-    );
-    Ok(presence)
+    Ok((presence, !attached.is_empty() && loaded_programs().flatten().any(is_rival)))
 }
 
 fn tag_of(program: &ProgramInfo) -> Option<u16> {
