@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use shunt_lab::*;
 
-use crate::support::*;
+use crate::support::{kube_proxy::served_by_kube_proxy, *};
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
@@ -26,23 +26,6 @@ pub fn coexisting() -> ProxySpec {
     ProxySpec::shunt().flags("--mode coexist")
 }
 
-/// Whether netfilter, which is to say kube-proxy, translates a new connection on n1.
-pub fn served_by_the_kernel(lab: &Lab, dial: Dial) -> bool {
-    carried_by_the_kernel(lab, dial, &dial.tcp())
-}
-
-/// The same for a connection that is open already.
-pub fn carried_by_the_kernel(lab: &Lab, dial: Dial, stream: &Stream) -> bool {
-    let (family, port) = (Family::of(dial.to.ip()).pick("ipv4", "ipv6"), stream.socket.local_addr().unwrap().port());
-    // Closed connections linger in the table, and one of them may have had this port.
-    let query = format!(
-        "conntrack -L -f {family} -p tcp --state ESTABLISHED --dst-nat --sport {port} --dport {} -d {}",
-        dial.to.port(),
-        dial.to.ip()
-    );
-    !lab.n1.run(&query).trim().is_empty()
-}
-
 /// Waits until kube-proxy has programmed a Service, which traffic cannot show while shunt serves it too.
 pub fn wait_for_rules(node: &Node, service: &Service) {
     let Addresses { v4, v6 } = service.draft().cluster_ips();
@@ -56,17 +39,11 @@ fn both_run(lab: &Lab, first: &ProxySpec, second: &ProxySpec) {
     let web = lab.service(&[&lab.a1, &lab.a2, &lab.n1, &lab.n3]).load_balancer(&lab.n1).submit();
     let paths = every_path(lab, &web);
     let (_first, second) = (lab.start(&lab.n1, first), lab.prepare(&lab.n1, second));
-    let flows = Flows::open(&paths);
-    let old = if second.spec().program == Program::Shunt {
-        flows.probes()
-    } else {
-        flows.probes_as_kube_proxy_joins(&lab.n1)
-    };
-    without_a_failure(old.into_iter().chain(new_connections(&paths)).collect(), || second.restart());
+    undisturbed(&paths, || second.restart());
     for path in &paths {
         path.reaches(&["a1", "a2", "n1", "n3"]);
         (0..4).for_each(|_| path.tcp().echo(1 << 16));
-        assert!(!served_by_the_kernel(lab, *path), "shunt should serve {path}");
+        assert!(!served_by_kube_proxy(lab, *path), "shunt should serve {path}");
     }
     let health = lab.n1.get((Ipv4Addr::LOCALHOST, 10256), "/healthz").unwrap();
     assert_eq!((health.status, health.headers.get("server")), (200, None), "kube-proxy keeps its ports");
@@ -107,7 +84,7 @@ fn hand_over(lab: &Lab, mode: &'static str) {
             for path in &paths {
                 path.reaches(&["a1", "a2"]);
                 path.connected_udp().ask();
-                assert_eq!(served_by_the_kernel(lab, *path), name.is_none(), "{path} with the label {name:?}");
+                assert_eq!(served_by_kube_proxy(lab, *path), name.is_none(), "{path} with the label {name:?}");
                 old.push(path.tcp());
             }
             old.iter().for_each(|stream| stream.echo(100));
@@ -152,7 +129,7 @@ fn the_kernel_can_keep_outside_traffic(lab: &Lab) {
     let _ours = lab.start(&lab.n1, &coexisting().flags("--external-path kernel"));
     for path in every_path(lab, &web) {
         path.reaches(&["a1", "a2"]);
-        assert_eq!(served_by_the_kernel(lab, path), path.host.name == "outside", "{path}");
+        assert_eq!(served_by_kube_proxy(lab, path), path.host.name == "outside", "{path}");
     }
     let rule = format!("tcp dport {} drop", web.node_port_number());
     let _host_firewall = lab.n1.firewall("filter hook prerouting priority raw", &[&rule]);

@@ -10,7 +10,6 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(translated_traffic_is_admitted_through_the_stack)
             .flags("--routing stack --socket-lb off")
             .also_offloaded(),
-        scenario!(the_table_exists_only_where_it_is_needed).bare().once(),
     ]
 }
 
@@ -27,13 +26,7 @@ fn firewalld(node: &Node) -> [Undo; 2] {
         &trusted,
         "reject with icmpx admin-prohibited",
     ];
-    let undo = ["input", "forward"].map(|hook| node.firewall(&format!("filter hook {hook} priority 10"), &rules));
-    wait_until("shunt's table", || has_table(node));
-    undo
-}
-
-fn has_table(node: &Node) -> bool {
-    node.run("nft list tables").contains("shunt")
+    ["input", "forward"].map(|hook| node.firewall(&format!("filter hook {hook} priority 10"), &rules))
 }
 
 fn translated_traffic_is_admitted(lab: &Lab) {
@@ -54,33 +47,8 @@ fn translated_traffic_is_admitted(lab: &Lab) {
     web.set_backends(&[&lab.n1]);
     flow.moves_to("n1");
     stream.echo(100);
-    [&lab.n1, &lab.n2].iter().for_each(|node| lab.proxy(node).remove());
 }
 
 fn translated_traffic_is_admitted_through_the_stack(lab: &Lab) {
     translated_traffic_is_admitted(lab);
-}
-
-fn the_table_exists_only_where_it_is_needed(lab: &Lab) {
-    let agent = lab.start(&lab.n1, &ProxySpec::shunt().flags("--check-interval 1s"));
-    let web = lab.service(&[&lab.a1]).node_port().create();
-    let dial = lab.outside.dial(web.node_port(&lab.n1, V4));
-    for iptables in ["iptables-nft", "iptables-legacy"] {
-        dial.becomes("a1");
-        assert!(!has_table(&lab.n1));
-        let rule = "FORWARD -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT";
-        let closed = lab.n1.temporarily(
-            &format!("{iptables} -A {rule}; {iptables} -P FORWARD DROP"),
-            &format!("{iptables} -D {rule}; {iptables} -P FORWARD ACCEPT"),
-        );
-        wait_until("shunt's table", || has_table(&lab.n1));
-        dial.becomes("a1");
-        lab.n1.run("nft delete table inet shunt-default");
-        wait_until("the table to be repaired", || has_table(&lab.n1));
-        dial.becomes("a1");
-        agent.remove();
-        assert!(!has_table(&lab.n1), "cleanup left the table");
-        drop(closed);
-        agent.restart();
-    }
 }

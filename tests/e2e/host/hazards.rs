@@ -2,10 +2,12 @@
 
 use shunt_lab::*;
 
+use crate::support::*;
+
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(each_hazard_is_named_everywhere).bare().once(),
-        scenario!(a_closed_forward_chain_that_admits_pods_is_no_hazard).once(),
+        scenario!(what_works_as_under_kube_proxy_is_no_hazard).once(),
         scenario!(an_old_kernel_gets_one_sentence).bare().once(),
     ]
 }
@@ -18,27 +20,7 @@ struct Hazard {
     words: [&'static str; 2],
 }
 
-const HAZARDS: [Hazard; 6] = [
-    Hazard {
-        reason: "ConntrackHelpers",
-        cause: r#"nft 'add table ip tftp; add ct helper ip tftp h { type "tftp" protocol udp; }
-                  add chain ip tftp in { type filter hook prerouting priority 0; }
-                  add rule ip tftp in udp dport 69 ct helper set "h"'"#,
-        undo: "nft delete table ip tftp",
-        words: ["chain in of table ip tftp assigns a conntrack helper", "hostNetwork"],
-    },
-    Hazard {
-        reason: "ConntrackHelpers",
-        cause: "iptables-nft -t raw -A PREROUTING -p tcp --dport 21 -j CT --helper ftp",
-        undo: "iptables-nft -t raw -F",
-        words: ["table ip raw assigns a conntrack helper", "hostNetwork"],
-    },
-    Hazard {
-        reason: "ForwardingClosed",
-        cause: "iptables-legacy -P FORWARD DROP",
-        undo: "iptables-legacy -P FORWARD ACCEPT",
-        words: ["(iptables-legacy) has a policy of DROP", "--ctstate DNAT"],
-    },
+const HAZARDS: [Hazard; 2] = [
     Hazard {
         reason: "NeedsKubeMarkMasq",
         cause: "iptables-nft -t nat -N KUBE-MARK-MASQ; iptables-nft -t nat -N CNI-DN; iptables-nft -t nat -A CNI-DN -j KUBE-MARK-MASQ",
@@ -50,12 +32,6 @@ const HAZARDS: [Hazard; 6] = [
         cause: "nft 'add table ip calico; add chain ip calico filter-FORWARD'",
         undo: "nft delete table ip calico",
         words: ["Calico runs in nftables mode", "nftablesMode: Enabled"],
-    },
-    Hazard {
-        reason: "IPsecPolicies",
-        cause: "ip xfrm policy add dst 172.31.0.0/16 dir out tmpl proto esp mode transport",
-        undo: "ip xfrm policy flush",
-        words: ["the node has IPsec policies", "xfrm interface"],
     },
 ];
 
@@ -83,14 +59,21 @@ fn each_hazard_is_named_everywhere(lab: &Lab) {
     }
 }
 
-fn a_closed_forward_chain_that_admits_pods_is_no_hazard(lab: &Lab) {
-    let warnings = |rules: &[&str]| {
-        let _closed = lab.n1.firewall("filter hook forward priority 0; policy drop", rules);
-        lab.proxy(&lab.n1).cli("status -o json").json()["warnings"].as_array().unwrap().len()
-    };
-    assert_eq!(warnings(&["ip daddr 172.17.0.0/16 accept"]), 1);
-    assert_eq!(warnings(&["ip daddr 10.244.0.0/16 accept"]), 1, "the pods have IPv6 addresses too");
-    assert_eq!(warnings(&["ip daddr 10.244.0.0/16 accept", "ip6 daddr fd00:10:244::/48 accept"]), 0);
+fn what_works_as_under_kube_proxy_is_no_hazard(lab: &Lab) {
+    let _neighbours = [
+        ("iptables-nft -t raw -A PREROUTING -p tcp --dport 21 -j CT --helper ftp", "iptables-nft -t raw -F"),
+        ("iptables-nft -t mangle -A PREROUTING -p tcp --dport 30000:32767 -j DROP", "iptables-nft -t mangle -F"),
+        ("ip xfrm policy add dst 172.31.0.0/16 dir out tmpl proto esp mode transport", "ip xfrm policy flush"),
+    ]
+    .map(|(cause, undo)| lab.n1.temporarily(cause, undo));
+    let _closed = lab.n1.firewall("filter hook forward priority 0; policy drop", &["ip daddr 172.17.0.0/16 accept"]);
+    let agent = lab.proxy(&lab.n1);
+    assert_eq!(status(agent)["warnings"], json!([]));
+
+    let nat = "iptables-legacy -t nat";
+    let _leftover = lab.n1.temporarily(&format!("{nat} -N KUBE-SERVICES"), &format!("{nat} -X KUBE-SERVICES"));
+    let text = agent.cli("doctor").stdout;
+    assert!(text.contains("in iptables-legacy"), "kube-proxy's leftovers are one:\n{text}");
 }
 
 /// `setarch` makes the kernel call itself 2.6. Without capabilities it refuses the programs, as an old one would.

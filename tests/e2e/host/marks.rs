@@ -11,17 +11,18 @@ use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        scenario!(every_path_follows_a_mark).once().also_in_the_long_vm_run(),
+        scenario!(every_path_follows_a_mark).once().also_direct().also_in_the_long_vm_run(),
         scenario!(the_packet_path_follows_a_mark).flags("--socket-lb off").once().also_offloaded(),
         scenario!(a_mark_from_an_output_rule_or_a_socket_is_followed).once(),
         scenario!(open_flows_move_into_the_stack_when_a_rule_appears).flags("--socket-lb off").also_offloaded(),
         scenario!(open_udp_flows_move_into_a_new_vpn).once(),
-        scenario!(replies_follow_the_route_into_a_vpn).once(),
+        scenario!(replies_follow_the_route_into_a_vpn).once().also_direct(),
         scenario!(stack_routing_shows_every_client_to_the_forward_chain).flags("--routing stack").also_offloaded(),
     ]
 }
 
 const MARK: u32 = 0x40;
+const MARKING_HOOKS: [&str; 2] = ["filter hook prerouting priority 0", "route hook output priority 0"];
 
 /// Joins n1 and n2 by a tunnel, which packets with [`MARK`] take.
 fn vpn(lab: &Lab) -> Vec<Undo> {
@@ -44,6 +45,11 @@ fn route_marks(lab: &Lab, node: &Node) -> Undo {
     undo
 }
 
+fn leaves_the_stack(lab: &Lab) {
+    let agent = lab.proxy(&lab.n1);
+    routes_by(agent, if agent.spec().flags.iter().any(|flag| flag == "direct") { "direct" } else { "redirect" });
+}
+
 fn mark_packets_for_a2(lab: &Lab, hook: &str) -> Undo {
     let rules = FAMILIES.map(|family| format!("{} meta mark set meta mark | {MARK}", addressed_to(lab.a2.ip(family))));
     lab.n1.firewall(hook, &[&rules[0], &rules[1]])
@@ -60,8 +66,7 @@ fn assert_none(counters: &[Counter]) {
 
 fn every_path_follows_a_mark(lab: &Lab) {
     {
-        let _marks = ["filter hook prerouting priority 0", "route hook output priority 0"]
-            .map(|hook| mark_packets_for_a2(lab, hook));
+        let _marks = MARKING_HOOKS.map(|hook| mark_packets_for_a2(lab, hook));
         let _vpn = vpn(lab);
         assert!(status(lab.proxy(&lab.n1))["routingReason"].as_str().unwrap().contains("marks"));
         let (web, clear) = (lab.service(&[&lab.a2]).load_balancer(&lab.n1).create(), in_clear(lab));
@@ -70,7 +75,7 @@ fn every_path_follows_a_mark(lab: &Lab) {
         assert_none(&clear);
     }
     lab.forget_path_mtus();
-    routes_by(lab.proxy(&lab.n1), "redirect");
+    leaves_the_stack(lab);
 }
 
 fn the_packet_path_follows_a_mark(lab: &Lab) {
@@ -87,8 +92,6 @@ fn a_mark_from_an_output_rule_or_a_socket_is_followed(lab: &Lab) {
         assert_eq!(marked.ask().backend, "a2");
     }
     let _marks = mark_packets_for_a2(lab, "route hook output priority 0");
-    let explain = format!("explain {}/udp --from {}", dns.cluster_ip(V4), lab.n1.ip(V4));
-    wait_until("the agent to see the rule", || !lab.proxy(&lab.n1).cli(&explain).success().contains("connected UDP"));
     for family in FAMILIES {
         assert_eq!(lab.n1.dial(dns.cluster_ip(family)).connected_udp().ask().backend, "a2");
     }
@@ -102,13 +105,14 @@ fn open_flows_move_into_the_stack_when_a_rule_appears(lab: &Lab) {
     let mut paths = every_path(lab, &web);
     paths.extend(FAMILIES.map(|family| lab.n1.dial(web.node_port(&lab.n1, family))));
     paths.extend(FAMILIES.map(|family| lab.outside.dial(dsr.load_balancer(family))));
-    let (stream, client) = (lab.outside.dial(web.node_port(&lab.n1, V4)).tcp(), lab.outside.ip(V4));
+    // Only DSR skips the stack by default.
+    let (stream, client) = (lab.outside.dial(dsr.node_port(&lab.n1, V4)).tcp(), lab.outside.ip(V4));
     let forwarded = lab.n1.count("forward", &format!("ip saddr {client}"));
     stream.echo(100);
     assert_eq!(forwarded.packets(), 0);
     undisturbed(&paths, || {
         drop(route_marks(lab, &lab.n1));
-        routes_by(lab.proxy(&lab.n1), "redirect");
+        leaves_the_stack(lab);
     });
     let (_rule, before) = (route_marks(lab, &lab.n1), forwarded.packets());
     stream.echo(1 << 18);
@@ -119,7 +123,7 @@ fn open_udp_flows_move_into_a_new_vpn(lab: &Lab) {
     let dns = lab.service(&[&lab.a2]).load_balancer(&lab.n1).create();
     let flows: Vec<_> = every_path(lab, &dns).into_iter().map(Dial::connected_udp).collect();
     flows.iter().for_each(|flow| (0..2).for_each(|_| drop(flow.ask())));
-    let (_marks, _vpn) = (mark_packets_for_a2(lab, "filter hook prerouting priority 0"), vpn(lab));
+    let (_marks, _vpn) = (MARKING_HOOKS.map(|hook| mark_packets_for_a2(lab, hook)), vpn(lab));
     let clear = in_clear(lab);
     flows.iter().for_each(|flow| flow.moves_to("a2"));
     assert_none(&clear);

@@ -33,11 +33,11 @@ impl ForeignProgram {
         Self::as_filter(node, device, direction, load(node, PROG_TYPE_SCHED_CLS, 0, &returning(0)))
     }
 
-    /// A TC filter that drops each IPv4 packet that does not have `peer`'s address at `offset`.
-    pub fn admitting_only(node: &Node, device: &str, direction: &str, offset: i32, peer: &Host) -> Self {
+    /// A TC filter that drops each IPv4 packet that does not have `peer` at `offset`.
+    pub fn admitting_only(node: &Node, device: &str, direction: &str, offset: i32, peer: IpAddr) -> Self {
         const ETH_P_IP: i32 = 0x0800;
         const TC_ACT_SHOT: i32 = 2;
-        let IpAddr::V4(peer) = peer.ip(V4) else { unreachable!() };
+        let IpAddr::V4(peer) = peer else { unreachable!() };
         let skip = |count: u64, instruction: u64| instruction | count << 16;
         let tests = [
             instruction(0x28, 0, 0, 12),                                    // r0 = the frame's type
