@@ -150,6 +150,13 @@ impl<K: Pod, V: Pod> Table<K, V> {
         Ok(!is_in_use)
     }
 
+    pub fn get_from_either(&self, key: &K) -> io::Result<Option<V>> {
+        match self.get(key)? {
+            None => self.outer.inner(PREVIOUS).map_err(io::Error::other)?.map_or(Ok(None), |old| old.get(key)),
+            found => Ok(found),
+        }
+    }
+
     /// Shows `visit` every entry that the programs would find in either slot.
     pub fn scan_both(&self, mut visit: impl FnMut(&K, &V)) -> Result<()> {
         let is_replaced = self.outer.get(&PRESENT)? != Some(self.info().id());
