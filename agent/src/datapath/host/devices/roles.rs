@@ -292,7 +292,11 @@ mod tests {
             ips.join(" ")
         };
         assert_eq!(serving(true, &[], true), "192.0.2.1");
-        assert_eq!(serving(false, &["198.51.100.0/24", "127.0.0.0/8"], true), "127.0.0.1 198.51.100.1");
+        // A family with no range is served everywhere.
+        assert_eq!(
+            serving(false, &["198.51.100.0/24", "127.0.0.0/8"], true),
+            "127.0.0.1 198.51.100.1 fd00:2::1 fd00:2::2"
+        );
         assert_eq!(
             serving(false, &["fd00::/8"], false),
             "10.244.0.1 192.0.2.1 192.0.2.9 198.51.100.1 203.0.113.1 203.0.113.129 fd00:2::1 fd00:2::2"
