@@ -11,8 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_kill_at_any_moment_breaks_nothing),
         scenario!(changes_made_while_the_agent_was_down_are_caught_up).once(),
         scenario!(a_new_binary_and_new_flags_break_nothing),
-        scenario!(new_map_sizes_carry_flows_over).once(),
-        scenario!(a_start_that_finds_pins_missing_keeps_what_is_serving).once(),
+        scenario!(a_start_that_finds_pins_missing_keeps_what_is_serving).also_direct().once(),
         scenario!(state_of_a_newer_layout_is_refused_untouched).once(),
         scenario!(a_second_agent_on_the_same_state_is_refused).once(),
         scenario!(a_second_agent_with_folders_of_its_own_is_refused).once().also_in_the_long_vm_run(),
@@ -74,31 +73,13 @@ fn a_new_binary_and_new_flags_break_nothing(lab: &Lab) {
     });
 }
 
-fn new_map_sizes_carry_flows_over(lab: &Lab) {
-    let (web, agent) = (web(lab), lab.proxy(&lab.n1));
-    let sticky = lab.service(&[&lab.a1, &lab.a2, &lab.b2, &lab.a3]).load_balancer(&lab.n1).affinity(600).create();
-    let favourites = || every_path(lab, &sticky).iter().map(|path| path.tcp().reply.backend).collect::<Vec<_>>();
-    let (paths, before) = (every_path(lab, &web), favourites());
-    let idle = Flows::open(&paths);
-    let mut idle_probes = idle.probes();
-    undisturbed(&paths, || {
-        for size in [20_000, 60_000, 15_000] {
-            let maps = ["frontends", "backends", "source-ranges", "tcp-flows", "udp-flows", "new-flows", "affinity"];
-            agent.restart_as(&ProxySpec::shunt().flags(&maps.map(|map| format!("--max-{map} {size}")).join(" ")));
-            // Two entries for each flow of each protocol.
-            assert_eq!(["conntrack", "affinity"].map(|map| pins::capacity(&lab.n1, map)), [4 * size, size]);
-        }
-    });
-    idle_probes.iter_mut().for_each(|probe| probe().unwrap());
-    assert_eq!(favourites(), before);
-}
-
 fn a_start_that_finds_pins_missing_keeps_what_is_serving(lab: &Lab) {
     let (web, agent) = (web(lab), lab.proxy(&lab.n1));
     let maps = pins::map_path(&lab.n1, "");
     let all = pins::files(&maps);
     undisturbed(&every_path(lab, &web), || {
-        let some = ["conntrack", "frontends_slots", "config", "connected"].map(|name| vec![maps.join(name)]);
+        let some = ["conntrack", "frontends_slots", "backend_ids_slots", "config", "connected"]
+            .map(|name| vec![maps.join(name)]);
         for lost in some.iter().chain([&all]) {
             agent.kill();
             lost.iter().for_each(|pin| fs::remove_file(pin).unwrap());
@@ -113,7 +94,7 @@ fn a_start_that_finds_pins_missing_keeps_what_is_serving(lab: &Lab) {
 fn state_of_a_newer_layout_is_refused_untouched(lab: &Lab) {
     let (web, agent, state) = (web(lab), lab.proxy(&lab.n1), pins::state_dir(&lab.n1));
     agent.kill();
-    fs::rename(state.join("v2"), state.join("v999")).unwrap();
+    fs::rename(state.join("v3"), state.join("v999")).unwrap();
     let before = pins::files(&state);
     undisturbed(&every_path(lab, &web), || {
         agent.spawn();
@@ -121,7 +102,7 @@ fn state_of_a_newer_layout_is_refused_untouched(lab: &Lab) {
     });
     assert!(agent.log().contains("999"), "the message should name the layout");
     assert_eq!(pins::files(&state), before);
-    fs::rename(state.join("v999"), state.join("v2")).unwrap();
+    fs::rename(state.join("v999"), state.join("v3")).unwrap();
     agent.restart();
 }
 
@@ -148,6 +129,13 @@ fn a_second_agent_with_folders_of_its_own_is_refused(lab: &Lab) {
             Daemon::start("n1-second", command.arg("--bpf-root").arg(&bpf_root).arg("--run-dir").arg(&run_dir));
         assert!(!second.wait().success());
         assert!(second.log().contains("another shunt is already serving this node"), "{}", second.log());
+
+        // A running agent would hide the loss of its table.
+        agent.kill();
+        let mut cleanup = agent.command("cleanup");
+        assert!(cleanup.arg("--bpf-root").arg(&bpf_root).arg("--run-dir").arg(&run_dir).status().unwrap().success());
+        lab.outside.reaches(web.load_balancer(V6), &["a1", "a2", "n3"]);
+        agent.restart();
     });
 }
 

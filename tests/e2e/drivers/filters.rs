@@ -7,6 +7,7 @@ use crate::support::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(a_pod_with_a_bandwidth_limit_starts_and_keeps_its_limit).flags("--pod-device-wait 1h"),
+        scenario!(a_new_pod_loses_no_query_and_gets_its_programs_once_it_is_quiet).flags("--pod-device-wait 1h"),
         scenario!(a_u32_filter_at_priority_one_hides_nothing),
         scenario!(what_shunt_cannot_get_ahead_of_is_named),
     ]
@@ -46,6 +47,21 @@ fn a_pod_with_a_bandwidth_limit_starts_and_keeps_its_limit(lab: &Lab) {
     assert!(limited_bytes() - before >= 1 << 18, "the pod's packets skip its limit");
     assert_served(lab, &[&pod], &pod, &[V4]);
     assert_eq!(status(agent)["warnings"], json!([]));
+}
+
+fn a_new_pod_loses_no_query_and_gets_its_programs_once_it_is_quiet(lab: &Lab) {
+    let (agent, dns, pod) = (lab.proxy(&lab.n1), lab.service(&[&lab.a2]).create(), lab.n1.vm("resolver"));
+    let (device, dial) = (&pod.peer_device, pod.dial(dns.cluster_ip(V4)));
+    let is_waiting = || status(agent)["waitingDevices"].to_string().contains(device);
+    let must_wait = uses_clsact(lab);
+    wait_eq("the pod to be waiting", must_wait, is_waiting);
+    let queries: Probe = Box::new(|| dial.udp().try_ask().map(drop));
+    without_a_failure(vec![queries], || {
+        std::thread::sleep(std::time::Duration::from_secs(4));
+        assert_eq!(is_waiting(), must_wait, "a device that is in use was given a qdisc");
+    });
+    attaches_to(agent, &[device]);
+    dial.reaches(&["a2"]);
 }
 
 fn add_filters(lab: &Lab, filter: &str) -> Undo {
