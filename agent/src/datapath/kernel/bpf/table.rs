@@ -120,7 +120,11 @@ impl<K: Pod, V: Pod> Table<K, V> {
 
     /// For a map that the programs write, and whose entries they can do without for a moment. `fill` is called with the
     /// old map and the new, before the programs change over and again afterwards.
-    pub fn resize_cache(&mut self, capacity: u32, fill: fn(&Map<K, V>, &Map<K, V>) -> io::Result<()>) -> Result<()> {
+    pub fn resize_cache(
+        &mut self,
+        capacity: u32,
+        fill: impl Fn(&Map<K, V>, &Map<K, V>) -> io::Result<()>,
+    ) -> Result<()> {
         let next = self.sibling(capacity)?;
         fill(self, &next)?;
         let old = self.swap(next)?;
