@@ -1,4 +1,4 @@
-//! Flow state on the packet path: what it must remember, forget and keep apart.
+//! Flow state, the kernel's and shunt's own: what it must remember, forget and keep apart.
 
 use std::{
     collections::BTreeSet,
@@ -17,26 +17,36 @@ use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        scenario!(a_reused_port_reaches_a_live_backend_at_its_first_syn),
-        scenario!(udp_flows_leave_a_backend_that_stops_serving),
+        scenario!(a_reused_port_reaches_a_live_backend_at_its_first_syn).also_direct(),
+        scenario!(udp_flows_leave_a_backend_that_stops_serving).also_direct(),
         scenario!(udp_flows_start_when_an_empty_service_gets_a_backend).once(),
-        scenario!(udp_flows_end_with_their_service).once().shunt_only(),
-        scenario!(a_segment_out_of_the_window_resets_nothing).shunt_only(),
-        scenario!(a_pod_cannot_take_over_an_outside_clients_flow).once().shunt_only(),
-        scenario!(flows_that_collide_after_dnat_are_kept_apart),
+        scenario!(udp_flows_end_with_their_service).also_direct().once().shunt_only(),
+        scenario!(a_segment_out_of_the_window_resets_nothing).flags("--routing direct").shunt_only(),
+        scenario!(a_pod_cannot_take_over_an_outside_clients_flow).flags("--routing direct").once().shunt_only(),
+        scenario!(flows_that_collide_after_dnat_are_kept_apart).also_direct(),
         scenario!(few_ports_serve_many_connections_to_one_backend).flags("--socket-lb off"),
-        scenario!(masquerade_gives_way_to_connections_that_only_the_backend_remembers).shunt_only(),
-        scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port),
-        scenario!(masquerade_does_not_take_an_older_flows_port).once(),
-        scenario!(masquerade_avoids_the_node_port_range).once().shunt_only(),
-        scenario!(a_flood_costs_no_established_flow).flags("--max-new-flows 512").once(),
+        scenario!(masquerade_gives_way_to_connections_that_only_the_backend_remembers)
+            .flags("--routing direct")
+            .shunt_only(),
+        scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port).also_direct(),
+        scenario!(masquerade_does_not_take_an_older_flows_port).also_direct().once(),
+        scenario!(masquerade_avoids_the_node_port_range).flags("--routing direct").once().shunt_only(),
+        scenario!(a_flood_costs_no_established_flow).also_direct().flags("--max-new-flows 512").once(),
         scenario!(running_out_of_ports_is_counted_and_harms_no_old_flow)
+            .flags("--routing direct")
             .flags("--max-new-flows 400000")
             .once()
             .shunt_only(),
-        scenario!(a_backend_that_closes_first_never_sees_a_port_that_it_still_holds).once(),
-        scenario!(fragments_may_come_in_any_order).also_in_the_long_vm_run(),
-        scenario!(a_full_table_evicts_no_connection).flags("--max-tcp-flows 16").once().shunt_only(),
+        scenario!(a_backend_that_closes_first_never_sees_a_port_that_it_still_holds)
+            .flags("--routing direct")
+            .shunt_only()
+            .once(),
+        scenario!(fragments_may_come_in_any_order).also_direct().also_in_the_long_vm_run(),
+        scenario!(a_full_table_evicts_no_connection)
+            .flags("--routing direct")
+            .flags("--max-tcp-flows 16")
+            .once()
+            .shunt_only(),
     ]
 }
 
@@ -211,8 +221,7 @@ fn masquerade_gives_way_to_connections_that_only_the_backend_remembers(lab: &Lab
     let services = backends.map(|backend| lab.service(&[backend]).target_port(9091).load_balancer(&lab.n1).create());
     // So many that each path draws a taken port several times.
     let open = || -> Vec<_> {
-        let paths =
-            services.iter().flat_map(|web| [&lab.vm, &lab.outside].map(|client| client.dial(web.load_balancer(V4))));
+        let paths = services.iter().map(|web| lab.outside.dial(web.load_balancer(V4)));
         paths.flat_map(|path| (0..400).map(move |_| path.tcp())).collect()
     };
     let _orphans = open();

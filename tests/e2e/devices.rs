@@ -14,9 +14,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(only_listed_addresses_get_node_ports)
             .once()
             .config(json!({"nodePortAddresses": ["192.0.2.11/32", "fd00:99::/64"]})),
-        scenario!(replies_leave_by_the_device_that_the_request_came_in_on).shunt_only(),
-        scenario!(a_packet_that_crosses_stacked_devices_is_translated_once).once(),
-        scenario!(clients_and_backends_may_be_behind_a_tunnel),
+        scenario!(replies_leave_by_the_device_that_the_request_came_in_on).flags("--routing direct").shunt_only(),
+        scenario!(a_packet_that_crosses_stacked_devices_is_translated_once).also_direct().once(),
+        scenario!(clients_and_backends_may_be_behind_a_tunnel).also_direct(),
         scenario!(other_tc_programs_keep_running).once().shunt_only().also_in_the_vm(),
         scenario!(node_local_dns_keeps_its_address),
         scenario!(addresses_that_ipvs_left_behind_are_still_served).once(),
@@ -92,27 +92,6 @@ fn only_listed_addresses_get_node_ports(lab: &Lab) {
         dial(extra.of(V4)).is_refused();
         dial(lab.n1.ip(V6)).is_refused();
     }
-}
-
-/// A second link between the router and n1, whose addresses go on `device`. The default route stays on eth0.
-fn second_link(lab: &Lab, stack: &str, device: &str) -> (Addresses, Undo) {
-    let (near, far) = (Addresses::new("172.16.1.2", "fd00:16:1::2"), Addresses::new("172.16.1.1", "fd00:16:1::1"));
-    let link = lab.router.temporarily(
-        &format!(
-            "ip link add second up type veth peer name eth1 netns n1; ethtool -K second tx off
-             ip addr add {}/24 dev second; ip addr add {}/64 dev second",
-            far.v4, far.v6
-        ),
-        "ip link del second",
-    );
-    lab.n1.run(&format!("ethtool -K eth1 tx off; ip link set eth1 up; {stack}"));
-    lab.n1.sysctl(&[&format!("ipv4/conf/{device}/rp_filter=2")]);
-    lab.n1.run(&format!(
-        "ip addr add {}/24 dev {device}; ip addr add {}/64 dev {device}
-         ip route add default via {} metric 2000; ip route add default via {} metric 2000",
-        near.v4, near.v6, far.v4, far.v6
-    ));
-    (near, link)
 }
 
 fn replies_leave_by_the_device_that_the_request_came_in_on(lab: &Lab) {

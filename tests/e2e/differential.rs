@@ -93,7 +93,7 @@ fn cases<'a>(lab: &'a Lab, service: &'a Service<'a>) -> Vec<Case<'a>> {
         service,
         dial: client.dial(to),
         protocol,
-        by_socket: hooked && to != far_port,
+        by_socket: hooked && to != far_port && protocol == "TCP",
     };
     let pairs = clients.into_iter().flat_map(|client| frontends.map(|to| (client, to)));
     pairs.flat_map(|(client, to)| ["TCP", "UDP"].map(|protocol| case(client, to, protocol))).collect()
@@ -146,15 +146,10 @@ fn intended(mode: &str, case: &Case, theirs: &(Outcome, Option<Source>), ours: &
         ((Outcome::Dropped, _), (Outcome::Refused, _)) => case.by_socket,
         // As in nftables mode, source ranges are checked before an empty Service rejects.
         ((Outcome::Refused, _), (Outcome::Dropped, _)) => mode == "iptables" && case.has_source_ranges(),
-        // netfilter fails the `sendto` of a datagram that it drops or rejects on its way out of the node.
-        ((Outcome::Failed(ErrorKind::PermissionDenied), _), (Outcome::Refused | Outcome::Dropped, _)) => {
+        // shunt rejects the node's own datagram on its way out, which fails the `sendto`. kube-proxy may do so later.
+        ((Outcome::Dropped, _), (Outcome::Failed(ErrorKind::PermissionDenied), _)) => {
             case.protocol == "UDP" && case.dial.host.node_name.as_ref() == Some(&case.dial.host.name)
         }
-        _ if theirs.0 != ours.0 => false,
-        // A socket that connects straight to its backend needs no masquerade.
-        ((_, Some(Source::Node(_))), (_, Some(Source::Client))) => case.by_socket,
-        // A hairpin is turned round before the node's stack, with the frontend as its source.
-        ((backend, _), (_, Some(Source::Frontend))) => *backend == &*case.dial.host.name,
         _ => false,
     }
 }

@@ -8,19 +8,21 @@ use crate::{mtu, support::*};
 
 pub fn scenarios() -> Vec<Scenario> {
     let with_dsr = [
-        scenario!(replies_skip_the_entry_node).also_offloaded(),
+        scenario!(replies_skip_the_entry_node).also_direct().also_offloaded(),
         scenario!(sctp_keeps_the_clients_address),
         scenario!(full_size_tcp_needs_no_icmp).also_offloaded(),
-        scenario!(full_size_and_fragmented_udp_gets_through).also_offloaded(),
+        scenario!(full_size_and_fragmented_udp_gets_through).also_direct().also_offloaded(),
         scenario!(the_backend_discovers_a_narrow_hop_on_the_way_back),
-        scenario!(icmp_errors_cross_in_both_directions),
+        scenario!(icmp_errors_cross_in_both_directions).also_direct(),
         scenario!(clients_inside_the_cluster_are_masqueraded),
         scenario!(a_backend_on_no_known_node_is_masqueraded).once(),
-        scenario!(connections_survive_a_change_of_entry_node),
+        scenario!(connections_survive_a_change_of_entry_node).also_direct(),
         scenario!(a_transfer_survives_the_death_of_its_entry_node).once(),
-        scenario!(a_flow_whose_backend_is_gone_is_reset).once(),
+        scenario!(a_flow_whose_backend_is_gone_is_reset).also_direct().once(),
+        scenario!(the_backends_node_keeps_a_connection_that_a_new_entry_node_sends_astray).once(),
+        scenario!(direct_routing_resets_a_stray_connection_whose_backend_is_gone).flags("--routing direct").once(),
         scenario!(source_ranges_still_hold).once(),
-        scenario!(udp_flows_follow_a_replaced_backend).once(),
+        scenario!(udp_flows_follow_a_replaced_backend).also_direct().once(),
     ];
     let others = [
         scenario!(the_annotation_changes_the_mode_under_open_flows),
@@ -178,26 +180,39 @@ fn a_transfer_survives_the_death_of_its_entry_node(lab: &Lab) {
     });
 }
 
-fn a_flow_whose_backend_is_gone_is_reset(lab: &Lab) {
-    for (entry, successor) in [(&lab.n1, &lab.a3), (&lab.n3, &lab.b2), (&lab.n3, &lab.a1)] {
-        let web = consistent(lab, &[&lab.a2]);
-        let streams = FAMILIES.map(|family| lab.outside.dial(web.load_balancer(family)).tcp());
-        streams.iter().for_each(|stream| stream.echo(100));
-        web.set_backends(&[successor]);
-        web.enter_at(entry);
-        let _gone = lab.a2.firewall("filter hook input priority raw", &["tcp dport 8080 drop"]);
-        // The client's kernel accepts a RST only from the Service's address.
-        for stream in &streams {
-            let outcome = stream.try_echo(100).map_err(|error| error.kind());
-            assert_eq!(
-                outcome,
-                Err(ErrorKind::ConnectionReset),
-                "by way of {}, towards {}",
-                entry.name,
-                successor.name
-            );
-        }
+/// Opens connections to a2 by way of n1. Then the Service has only `successor`, and is entered at `entry`.
+fn outlive_a2(lab: &Lab, entry: &Node, successor: &Host) -> [Stream; 2] {
+    let web = consistent(lab, &[&lab.a2]);
+    let streams = FAMILIES.map(|family| lab.outside.dial(web.load_balancer(family)).tcp());
+    streams.iter().for_each(|stream| stream.echo(100));
+    web.set_backends(&[successor]);
+    web.enter_at(entry);
+    streams
+}
+
+#[track_caller]
+fn assert_reset(lab: &Lab, entry: &Node, successor: &Host) {
+    let streams = outlive_a2(lab, entry, successor);
+    let _gone = lab.a2.firewall("filter hook input priority raw", &["tcp dport 8080 drop"]);
+    // The client's kernel accepts a RST only from the Service's address.
+    for stream in &streams {
+        let outcome = stream.try_echo(100).map_err(|error| error.kind());
+        assert_eq!(outcome, Err(ErrorKind::ConnectionReset), "by way of {}, towards {}", entry.name, successor.name);
     }
+}
+
+fn a_flow_whose_backend_is_gone_is_reset(lab: &Lab) {
+    assert_reset(lab, &lab.n1, &lab.a3);
+    assert_reset(lab, &lab.n3, &lab.a1);
+}
+
+/// n3 names b2, but n2's kernel remembers a2.
+fn the_backends_node_keeps_a_connection_that_a_new_entry_node_sends_astray(lab: &Lab) {
+    outlive_a2(lab, &lab.n3, &lab.b2).iter().for_each(|stream| stream.echo(100));
+}
+
+fn direct_routing_resets_a_stray_connection_whose_backend_is_gone(lab: &Lab) {
+    assert_reset(lab, &lab.n3, &lab.b2);
 }
 
 fn source_ranges_still_hold(lab: &Lab) {

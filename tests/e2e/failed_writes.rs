@@ -47,7 +47,8 @@ fn a_failure_of_any_write_is_made_good(lab: &Lab) {
         after_a_clean_start(lab, &agent)
     });
     let mut state = 1;
-    for call in ["bpf"] {
+    // The second sends nftables its batches.
+    for call in ["bpf", "sendto"] {
         let failures = (1..).take_while(|&nth| {
             state = 1 - state;
             failing(&agent, call, nth, || {

@@ -8,7 +8,7 @@ use crate::{dsr::wait_for_dsr, support::*};
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
-        scenario!(busy_flows_follow_a_new_route_neighbour_and_mtu).once(),
+        scenario!(busy_flows_follow_a_new_route_neighbour_and_mtu).flags("--routing direct").once(),
         scenario!(direct_routing_skips_the_stack_for_outside_clients_only).flags("--routing direct").also_offloaded(),
         scenario!(xdp_forwards_on_a_veth).bare(),
         scenario!(xdp_forwards_on_virtio_net).bare().once().only_in_the_vm(),
@@ -103,26 +103,27 @@ fn poll_the_peer(lab: &Lab) -> Undo {
     lab.router.temporarily(&switch("on"), &switch("off"))
 }
 
-/// Upgrades n1 from the last release to `--xdp`, restarts it and turns XDP off again, all under traffic on these paths.
+/// Upgrades n1 from a release to `--xdp`, restarts it and turns XDP off again, all under traffic on these paths. The
+/// first half of them is masqueraded, and the second uses DSR.
 fn assert_xdp_carries(agent: &Proxy, paths: &[Dial], devices: &[&str]) {
-    let with_xdp = ProxySpec::shunt().flags("--xdp");
-    let streams: Vec<_> = paths.iter().map(|path| path.tcp()).collect();
-    let assert_forwarded = || {
-        assert_eq!(xdp_devices(agent), devices);
-        for (stream, path) in streams.iter().zip(paths) {
-            let before = agent.metric("shunt_xdp_packets_total");
-            wait_until(&format!("XDP to forward {path}"), || {
-                stream.echo(1 << 17);
-                agent.metric("shunt_xdp_packets_total") > before + 80.0
-            });
-        }
-    };
+    let mut streams: Vec<_> = paths.iter().map(|path| path.tcp()).collect();
     let flows: Vec<_> = paths.iter().map(|path| path.udp()).collect();
     let probes = || flows.iter().map(UdpFlow::probe).collect();
-    for _upgrade_then_restart in 0..2 {
+    // By default, netfilter has the new masqueraded flows.
+    for (flags, carried) in [("--xdp --routing direct", paths), ("--xdp", &paths[paths.len() / 2..])] {
         // A driver may lose a few frames while it sets up its queues for XDP.
-        agent.restart_as(&with_xdp);
-        without_a_failure(probes(), assert_forwarded);
+        agent.restart_as(&ProxySpec::shunt().flags(flags));
+        assert_eq!(xdp_devices(agent), devices);
+        streams.extend(carried.iter().map(|path| path.tcp()));
+        without_a_failure(probes(), || {
+            for stream in &streams {
+                let before = agent.metric("shunt_xdp_packets_total");
+                wait_until(&format!("XDP to forward {stream:?} with {flags}"), || {
+                    stream.echo(1 << 17);
+                    agent.metric("shunt_xdp_packets_total") > before + 80.0
+                });
+            }
+        });
     }
     without_a_failure(probes(), || agent.restart());
     agent.restart_as(&ProxySpec::shunt());

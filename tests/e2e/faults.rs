@@ -16,7 +16,7 @@ use shunt_lab::*;
 use crate::{dsr::wait_for_dsr, support::*};
 
 pub fn scenarios() -> Vec<Scenario> {
-    vec![scenario!(churn_and_crashes_lose_no_connection).shunt_only()]
+    vec![scenario!(churn_and_crashes_lose_no_connection).also_direct().shunt_only()]
 }
 
 const ALGORITHMS: [&str; 4] = ["random", "maglev", "round-robin", "source-hash"];

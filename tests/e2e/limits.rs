@@ -5,7 +5,11 @@ use shunt_lab::*;
 use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    let watchful = [scenario!(damaged_maps_are_repaired_and_counted), scenario!(detached_programs_are_attached_again)];
+    let watchful = [
+        scenario!(damaged_maps_are_repaired_and_counted),
+        scenario!(detached_programs_are_attached_again),
+        scenario!(a_deleted_service_leaves_nothing_in_nftables),
+    ];
     let cramped = [
         scenario!(a_service_with_too_many_backends_fails_alone),
         scenario!(a_service_with_no_room_for_its_frontends_fails_alone),
@@ -14,7 +18,8 @@ pub fn scenarios() -> Vec<Scenario> {
     let watchful = watchful.map(|scenario| scenario.flags("--check-interval 200ms"));
     let cramped =
         cramped.map(|scenario| scenario.flags("--max-frontends 64 --max-backends 100 --max-source-ranges 16"));
-    let timed = [scenario!(closed_flows_make_room_with_no_agent).flags("--max-tcp-flows 100")];
+    let timed =
+        [scenario!(closed_flows_make_room_with_no_agent).flags("--routing direct").flags("--max-tcp-flows 100")];
     let broken = [scenario!(a_deleted_services_health_port_closes_though_the_sync_fails).bare()];
     watchful
         .into_iter()
@@ -60,6 +65,20 @@ fn detached_programs_are_attached_again(lab: &Lab) {
     every_path(lab, &web).iter().for_each(|path| path.becomes("a2"));
     wait_eq("the socket hooks", before, hooks);
     wait_until("the repairs to be counted", || agent.metric(REPAIRS) > repairs);
+}
+
+fn a_deleted_service_leaves_nothing_in_nftables(lab: &Lab) {
+    let counts = || (pins::elements(&lab.n1), pins::entries(&lab.n1, "backend_ids").len());
+    lab.settle();
+    // A clean start has nothing left to tidy.
+    lab.proxy(&lab.n1).remove();
+    lab.proxy(&lab.n1).restart();
+    let before = counts();
+    let draft = lab.service(&[&lab.a1, &lab.vm, &lab.a3]).load_balancer(&lab.n1);
+    let web = draft.source_ranges(&["192.0.2.0/24"]).create();
+    assert_ne!(counts(), before);
+    web.delete();
+    wait_eq("the elements and ids", before, counts);
 }
 
 fn a_deleted_services_health_port_closes_though_the_sync_fails(lab: &Lab) {

@@ -5,6 +5,7 @@
 use std::process::ExitCode;
 
 mod algorithms;
+mod changes;
 mod coexistence;
 mod conntrack;
 mod devices;
@@ -29,6 +30,7 @@ mod packets;
 mod pool;
 mod restarts;
 mod services;
+mod sizes;
 mod sockets;
 mod support;
 mod tour;
@@ -39,6 +41,7 @@ fn main() -> ExitCode {
     let mut all = Vec::new();
     all.extend(packaging::scenarios());
     all.extend(algorithms::scenarios());
+    all.extend(changes::scenarios());
     all.extend(coexistence::scenarios());
     all.extend(conntrack::scenarios());
     all.extend(devices::scenarios());
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
     all.extend(pool::scenarios());
     all.extend(restarts::scenarios());
     all.extend(services::scenarios());
+    all.extend(sizes::scenarios());
     all.extend(sockets::scenarios());
     all.extend(tour::scenarios());
     all.extend(tunnel::scenarios());

@@ -12,17 +12,20 @@ use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        scenario!(bulk_transfers_arrive_intact).also_offloaded(),
-        scenario!(fragments_of_every_tail_size_arrive).also_offloaded(),
-        scenario!(the_backend_discovers_a_narrow_hop_near_the_client).also_offloaded(),
-        scenario!(the_client_discovers_a_narrow_hop_near_the_backend).also_offloaded(),
-        scenario!(the_client_discovers_a_narrow_hop_at_the_entry_node).also_offloaded(),
-        scenario!(the_node_discovers_a_narrow_hop_near_the_backend).shunt_only(),
-        scenario!(the_client_hears_that_the_backends_port_is_closed),
+        scenario!(bulk_transfers_arrive_intact).also_direct().also_offloaded(),
+        scenario!(fragments_of_every_tail_size_arrive).also_direct().also_offloaded(),
+        scenario!(the_backend_discovers_a_narrow_hop_near_the_client).also_direct().also_offloaded(),
+        scenario!(the_client_discovers_a_narrow_hop_near_the_backend).also_direct().also_offloaded(),
+        scenario!(the_client_discovers_a_narrow_hop_at_the_entry_node).also_direct().also_offloaded(),
+        scenario!(the_node_discovers_a_narrow_hop_near_the_backend),
+        scenario!(a_translated_socket_of_the_node_discovers_it_for_ipv6_too)
+            .flags("--connected-udp socket")
+            .shunt_only(),
+        scenario!(the_client_hears_that_the_backends_port_is_closed).also_direct(),
         scenario!(a_refusal_is_sound_once_its_checksum_is_finished).once(),
-        scenario!(the_backend_hears_that_the_clients_port_is_closed),
-        scenario!(a_forwarded_packet_loses_a_hop).once(),
-        scenario!(ip_options_and_extension_headers_are_skipped),
+        scenario!(the_backend_hears_that_the_clients_port_is_closed).also_direct(),
+        scenario!(a_forwarded_packet_loses_a_hop).also_direct().once(),
+        scenario!(ip_options_and_extension_headers_are_skipped).also_direct(),
     ]
 }
 
@@ -97,13 +100,20 @@ fn the_client_discovers_a_narrow_hop_near_the_backend(lab: &Lab) {
     lab.forget_path_mtus();
 }
 
-fn the_node_discovers_a_narrow_hop_near_the_backend(lab: &Lab) {
+fn discover_from_the_node(lab: &Lab, family: Family) {
     let _narrow = narrow_hop(&lab.n2, &lab.a2);
     let dns = lab.service(&[&lab.a2]).create();
-    for family in FAMILIES {
-        lab.n1.dial(dns.cluster_ip(family)).connected_udp().gets_through(1380, "a2");
-    }
+    lab.n1.dial(dns.cluster_ip(family)).connected_udp().gets_through(1380, "a2");
     lab.forget_path_mtus();
+}
+
+/// Netfilter joins the node's IPv6 fragments to translate them, and then goes by the backend's MTU, not the Service's.
+fn the_node_discovers_a_narrow_hop_near_the_backend(lab: &Lab) {
+    discover_from_the_node(lab, V4);
+}
+
+fn a_translated_socket_of_the_node_discovers_it_for_ipv6_too(lab: &Lab) {
+    discover_from_the_node(lab, V6);
 }
 
 fn the_client_discovers_a_narrow_hop_at_the_entry_node(lab: &Lab) {

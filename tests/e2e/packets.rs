@@ -10,14 +10,14 @@ pub fn scenarios() -> Vec<Scenario> {
     let detect = |mode: &str, details: Value| json!({"detectLocalMode": mode, "detectLocal": details});
     let masquerade = json!({"masqueradeAll": true});
     vec![
-        scenario!(outside_clients_reach_every_backend).also_offloaded(),
+        scenario!(outside_clients_reach_every_backend).also_direct().also_offloaded(),
         scenario!(a_vm_reaches_every_backend).also_offloaded(),
         scenario!(a_routed_cluster_ip_is_served_and_masqueraded),
-        scenario!(the_source_is_kept_or_masqueraded_by_the_rules),
-        scenario!(external_policy_local_keeps_the_source_or_drops),
-        scenario!(source_ranges_guard_only_the_load_balancer).once(),
-        scenario!(an_empty_service_rejects_on_every_frontend),
-        scenario!(sctp_is_translated_on_every_path).also_offloaded(),
+        scenario!(the_source_is_kept_or_masqueraded_by_the_rules).also_direct(),
+        scenario!(external_policy_local_keeps_the_source_or_drops).also_direct(),
+        scenario!(source_ranges_guard_only_the_load_balancer).also_direct().once(),
+        scenario!(an_empty_service_rejects_on_every_frontend).also_direct(),
+        scenario!(sctp_is_translated_on_every_path).also_direct().also_offloaded(),
         scenario!(network_policy_sees_the_backends_address),
         scenario!(the_nodes_loopback_has_node_ports).once().shunt_only(),
         scenario!(loopback_node_ports_can_be_off).once().config(json!({"iptables": {"localhostNodePorts": false}})),

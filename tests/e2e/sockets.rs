@@ -3,7 +3,7 @@
 use std::{
     io::ErrorKind,
     mem::MaybeUninit,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     time::Duration,
 };
 
@@ -25,6 +25,11 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(an_empty_service_refuses_at_once).once(),
         scenario!(an_unconnected_socket_keeps_its_backend_while_that_serves).once(),
         scenario!(one_socket_talks_to_two_services_with_one_backend).once(),
+        scenario!(a_udp_socket_keeps_its_backend_when_it_connects).once(),
+        scenario!(a_reuseport_group_hears_from_the_service_address).once(),
+        scenario!(one_bound_port_reaches_two_services_with_one_backend),
+        scenario!(a_socket_bound_to_an_address_that_only_the_node_knows_is_answered),
+        scenario!(the_nodes_first_large_datagram_arrives).on(Wiring::OVERLAY),
         scenario!(a_pods_loopback_is_no_node_port).once(),
         scenario!(local_policy_does_not_bind_clients_inside).once(),
         scenario!(source_ranges_hold_for_pods_and_nodes).once(),
@@ -149,6 +154,78 @@ fn one_socket_talks_to_two_services_with_one_backend(lab: &Lab) {
     }
 }
 
+fn a_udp_socket_keeps_its_backend_when_it_connects(lab: &Lab) {
+    let dns = lab.service(&[&lab.a1, &lab.a2, &lab.b2, &lab.a3]).create();
+    for client in [&lab.client, &lab.n1] {
+        for dial in FAMILIES.map(|family| client.dial(dns.cluster_ip(family))).repeat(10) {
+            let flow = dial.udp();
+            let first = flow.ask().backend;
+            flow.socket.connect(dial.to).unwrap();
+            assert_eq!(flow.ask().backend, first, "{dial}");
+        }
+    }
+}
+
+/// The kernel hands a reply to any socket of the group, not always the one that asked.
+fn a_reuseport_group_hears_from_the_service_address(lab: &Lab) {
+    let dns = lab.service(&[&lab.a2]).create();
+    for client in [&lab.client, &lab.n1] {
+        for dial in FAMILIES.map(|family| client.dial(dns.cluster_ip(family))).repeat(10) {
+            let shared = SocketAddr::new(client.ip(Family::of(dial.to.ip())), fresh_port());
+            let group = [(); 4].map(|()| {
+                let socket = dial.socket(Type::DGRAM).unwrap();
+                socket.set_reuse_port(true).unwrap();
+                socket.set_nonblocking(true).unwrap();
+                socket.bind(&shared.into()).unwrap();
+                UdpSocket::from(socket)
+            });
+            group[0].send_to(b"question", dial.to).unwrap();
+            let heard = || group.iter().find_map(|socket| socket.recv_from(&mut [0; 100]).ok()).ok_or("none");
+            assert_eq!(wait_for("the answer", heard).1, dial.to, "{dial}");
+        }
+    }
+}
+
+fn one_bound_port_reaches_two_services_with_one_backend(lab: &Lab) {
+    for backend in [&lab.a1, &lab.a2] {
+        let [first, second] = [(); 2].map(|()| lab.service(&[backend]).create());
+        for client in [&lab.client, &lab.n1] {
+            for family in FAMILIES {
+                let any = family.pick(IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into());
+                let targets = [first.cluster_ip(family), second.cluster_ip(family), backend.address(family)];
+                for source in [any, client.ip(family)].map(|ip| SocketAddr::new(ip, fresh_port())) {
+                    let streams = targets.map(|to| client.dial(to).from(source).tcp());
+                    streams.iter().for_each(|stream| stream.echo(100));
+                }
+            }
+        }
+    }
+}
+
+fn a_socket_bound_to_an_address_that_only_the_node_knows_is_answered(lab: &Lab) {
+    let private = Addresses::new("172.17.0.1", "fd00:17::1");
+    let script = |verb| format!("ip addr {verb} {}/32 dev lo; ip addr {verb} {}/128 dev lo", private.v4, private.v6);
+    let _added = lab.n1.temporarily(&script("add"), &script("del"));
+    for backend in [&lab.a1, &lab.a2, &lab.n2] {
+        let web = lab.service(&[backend]).create();
+        for family in FAMILIES {
+            let dial = lab.n1.dial(web.cluster_ip(family)).from((private.of(family), 0));
+            dial.reaches(&[&backend.name]);
+            dial.connected_udp().ask();
+        }
+    }
+}
+
+/// The pods' MTU is below the uplink's. Each Service is new, so the node has learnt no MTU for it.
+fn the_nodes_first_large_datagram_arrives(lab: &Lab) {
+    for (backend, size) in [(&lab.a1, 1450), (&lab.a1, 4000), (&lab.a2, 1450), (&lab.a2, 4000)] {
+        let dns = lab.service(&[backend]).create();
+        for family in FAMILIES {
+            lab.n1.dial(dns.cluster_ip(family)).connected_udp().exchange(size).unwrap();
+        }
+    }
+}
+
 fn a_pods_loopback_is_no_node_port(lab: &Lab) {
     let port = lab.service(&[&lab.a2]).node_port().create().node_port_number();
     let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(|ip| SocketAddr::new(ip, port));
@@ -231,9 +308,11 @@ fn connected_udp_can_be_translated_at_connect(lab: &Lab) {
     }
 }
 
-/// Whether a connection leaves the client's stack still addressed to the Service.
+/// Whether a connection leaves its socket still addressed to the Service.
 fn takes_the_packet_path(client: &Host, frontend: SocketAddr) -> bool {
-    let untranslated = client.count("postrouting", &addressed_to(frontend.ip()));
+    // A node's netfilter translates before postrouting. In a pod, an output chain would look like a sidecar's.
+    let hook = if client.node_name.as_ref() == Some(&client.name) { "output" } else { "postrouting" };
+    let untranslated = client.count(hook, &addressed_to(frontend.ip()));
     client.dial(frontend).tcp();
     untranslated.packets() > 0
 }

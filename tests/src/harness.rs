@@ -30,6 +30,7 @@ pub struct Scenario {
     proxy: Option<ProxySpec>,
     wirings: Vec<Wiring>,
     shunt_only: bool,
+    also_direct: bool,
     place: Place,
 }
 
@@ -56,7 +57,8 @@ impl Scenario {
     pub fn new(path: &'static str, story: fn(&Lab)) -> Self {
         let name = path.split_once("::").map_or(path, |(_crate, name)| name);
         let wirings = vec![Wiring::ROUTED, Wiring::OVERLAY];
-        Self { name, story, proxy: Some(ProxySpec::shunt()), wirings, shunt_only: false, place: Place::ThisMachine }
+        let proxy = Some(ProxySpec::shunt());
+        Self { name, story, proxy, wirings, shunt_only: false, also_direct: false, place: Place::ThisMachine }
     }
 
     /// Flags for the agents, separated by spaces.
@@ -108,6 +110,11 @@ impl Scenario {
         self.wirings.extend(self.wirings.clone().into_iter().map(Wiring::offloaded));
         self
     }
+
+    /// Runs with `--routing direct` as well, where shunt's own conntrack carries outside clients.
+    pub fn also_direct(self) -> Self {
+        Self { also_direct: true, ..self }
+    }
 }
 
 /// libtest's command line, which takes several filters where libtest-mimic takes one.
@@ -142,13 +149,18 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
     let mut runs = Vec::new();
     for mut scenario in scenarios.into_iter().filter(belongs_here) {
         scenario.proxy = scenario.proxy.map(|proxy| ProxySpec { program, ..proxy });
-        runs.extend(scenario.wirings.iter().map(|&wiring| (wiring, scenario.clone())));
+        let direct = scenario.also_direct.then(|| ("_direct", scenario.clone().flags("--routing direct").shunt_only()));
+        for (suffix, scenario) in direct.into_iter().chain([("", scenario)]) {
+            runs.extend(scenario.wirings.iter().map(|&wiring| (wiring, suffix, scenario.clone())));
+        }
     }
     // Neighbours that need the same lab share it.
-    runs.sort_by_cached_key(|(wiring, scenario)| (*wiring, scenario.proxy.is_none(), format!("{:?}", scenario.proxy)));
-    let trials = runs.into_iter().map(|(wiring, scenario)| {
+    runs.sort_by_cached_key(|(wiring, _, scenario)| {
+        (*wiring, scenario.proxy.is_none(), format!("{:?}", scenario.proxy))
+    });
+    let trials = runs.into_iter().map(|(wiring, suffix, scenario)| {
         let ignored = scenario.shunt_only && program != Program::Shunt;
-        let name = format!("{}::{}", scenario.name, wiring.name());
+        let name = format!("{}::{}{suffix}", scenario.name, wiring.name());
         let show = move |failure: &Failed| {
             if arguments.nocapture {
                 eprintln!("\n{}\n", failure.message().unwrap_or_default());

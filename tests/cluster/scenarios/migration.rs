@@ -12,7 +12,7 @@ fn with_iptables_mode(cluster: &Cluster) {
 }
 
 fn with_nftables_mode(cluster: &Cluster) {
-    out_and_in(cluster, "nftables", "nft list ruleset");
+    out_and_in(cluster, "nftables", "nft list table ip kube-proxy || true");
 }
 
 fn with_ipvs_mode(cluster: &Cluster) {
@@ -42,25 +42,22 @@ fn out_and_in(cluster: &Cluster, mode: &str, list_rules: &str) {
 
 fn move_out(cluster: &Cluster) {
     let steps = docs::section("migration.md", "From shunt back to kube-proxy");
-    let (handover, removal) = docs::split_before(&steps, "shunt drain --timeout");
-    // Connections from inside outlive shunt. Those from outside are waited for, so they must end.
-    under_traffic(cluster.inside_connections(), || {
-        under_traffic(cluster.outside_connections(), || cluster.follow(handover));
-        cluster.follow(removal);
-    });
+    under_traffic(connections(cluster), || cluster.follow(&steps));
+}
+
+fn connections(cluster: &Cluster) -> Vec<Probe<'static>> {
+    cluster.inside_connections().into_iter().chain(cluster.outside_connections()).collect()
 }
 
 fn move_in(cluster: &Cluster, mode: &str) {
     let steps = docs::section("migration.md", "From kube-proxy to shunt");
     let (install, rest) = docs::split_before(&steps, "shunt doctor");
     let (switch, removal) = docs::split_before(rest, "removeKubeProxy");
-    let connections =
-        || -> Vec<Probe> { cluster.inside_connections().into_iter().chain(cluster.outside_connections()).collect() };
 
-    let mut old = connections();
+    let mut old = connections(cluster);
     let mut new = under_traffic(borrowed(&mut old), || {
         cluster.follow(install);
-        let mut new = connections();
+        let mut new = connections(cluster);
         under_traffic(borrowed(&mut new), || cluster.follow(switch));
         new
     });

@@ -11,7 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(three_refusals_eject_a_backend_on_every_path_with_no_agent).also_in_the_vm(),
         scenario!(a_silent_backend_costs_a_pod_three_connections).once(),
-        scenario!(a_silent_backend_costs_outside_clients_only_a_delay),
+        scenario!(a_silent_backend_costs_outside_clients_only_a_delay).also_direct(),
         scenario!(a_dsr_entry_node_takes_silent_clients_for_refused).once(),
         scenario!(a_trial_brings_a_backend_back_and_old_flows_are_untouched).once(),
         scenario!(at_most_half_are_ejected_and_none_when_all_fail).once(),

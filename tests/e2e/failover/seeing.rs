@@ -88,7 +88,9 @@ fn several_monitors_see_each_client_and_outcome(lab: &Lab) {
             expected.push(format!("{} {outcome:?}", dial.host.ip(Family::of(dial.to.ip()))));
         }
     }
-    for client in [&lab.a1, &lab.n1] {
+    // Netfilter chooses for the node's own UDP, and tells no monitor.
+    lab.n1.dial(web.cluster_ip(V4)).udp().ask();
+    for client in [&lab.a1, &lab.vm] {
         let flow = client.dial(web.cluster_ip(V4)).udp();
         expected.push(format!("{} null", flow.ask().client.ip()));
     }

@@ -9,8 +9,8 @@ use std::{
 use shunt_lab::*;
 
 use crate::{
-    coexistence::{coexisting, served_by_the_kernel},
-    support::*,
+    coexistence::coexisting,
+    support::{kube_proxy::served_by_kube_proxy, *},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -95,7 +95,7 @@ fn a_kube_proxy_that_has_not_synced_is_refused_or_awaited(lab: &Lab) {
         blindfold.lift();
         assert!(drain.wait().success(), "{}", drain.log());
     });
-    assert!(served_by_the_kernel(lab, dial));
+    assert!(served_by_kube_proxy(lab, dial));
 }
 
 fn a_kube_proxy_that_starts_late_gets_every_port(lab: &Lab) {

@@ -8,14 +8,19 @@ use std::thread;
 use shunt_lab::*;
 
 use crate::{
-    coexistence::{carried_by_the_kernel, coexisting, served_by_the_kernel, wait_for_rules},
-    support::{foreign::ForeignProgram, *},
+    coexistence::{coexisting, wait_for_rules},
+    support::{
+        foreign::ForeignProgram,
+        kube_proxy::{Witness, served_by_kube_proxy},
+        *,
+    },
 };
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario!(flows_outlive_a_move_from_nftables_and_back).on(Wiring::OVERLAY),
         scenario!(flows_outlive_a_move_from_iptables_and_back).once(),
+        scenario!(drain_waits_for_the_flows_that_shunt_carries_itself).once(),
         scenario!(snat_avoids_the_ports_of_kube_proxys_connections).once(),
         scenario!(a_handshake_that_kube_proxy_began_stays_with_it).once(),
         scenario!(drain_needs_kube_proxy_and_can_be_undone).once(),
@@ -38,40 +43,15 @@ fn there_and_back(lab: &Lab, mode: &'static str) {
     });
 
     let under_shunt = Flows::open(&paths);
-    let drain = without_a_failure(
-        [oldest.probes(), under_shunt.probes_as_kube_proxy_joins(&lab.n1), new_connections(&paths)]
-            .into_iter()
-            .flatten()
-            .collect(),
-        || {
-            ours.restart_as(&coexisting());
-            theirs.restart();
-            wait_for_rules(&lab.n1, &web);
-            let drain = Daemon::start("n1-drain", &mut ours.command("drain"));
-            wait_until("new flows to go to kube-proxy", || paths.iter().all(|&path| served_by_the_kernel(lab, path)));
-            wait_until("drain to show its progress", || !drain.log().is_empty());
-            drain
-        },
-    );
-    drain.assert_running();
-
-    let newest = Flows::open(&paths);
-    let Flows { streams, datagrams } = under_shunt;
-    let (by_socket, by_packet): (Vec<_>, Vec<_>) = streams.into_iter().partition(|stream| {
-        ![&lab.vm, &lab.outside]
-            .iter()
-            .any(|host| FAMILIES.iter().any(|&f| stream.socket.local_addr().unwrap().ip() == host.ip(f)))
-    });
-    let lasting = [&oldest, &newest].into_iter().flat_map(Flows::probes).chain(by_socket.iter().map(Stream::probe));
+    let lasting = [&oldest, &under_shunt].into_iter().flat_map(Flows::probes);
     without_a_failure(lasting.chain(new_connections(&paths)).collect(), || {
-        by_packet.into_iter().for_each(Stream::close);
-        assert!(drain.wait().success(), "drain failed: {}", drain.log());
-        ours.remove();
+        ours.restart_as(&coexisting());
+        theirs.restart();
+        wait_for_rules(&lab.n1, &web);
+        ours.cli("drain").success();
+        paths.iter().for_each(|&path| assert!(served_by_kube_proxy(lab, path), "{path}"));
+        undisturbed(&paths, || ours.remove());
     });
-    // A UDP flow may change its backend when shunt goes, but is still answered.
-    for flow in &datagrams {
-        wait_until("a UDP flow to be answered by way of kube-proxy", || flow.outcome(UdpFlow::SMALLEST).is_answered());
-    }
 }
 
 fn flows_outlive_a_move_from_nftables_and_back(lab: &Lab) {
@@ -82,6 +62,33 @@ fn flows_outlive_a_move_from_iptables_and_back(lab: &Lab) {
     there_and_back(lab, "iptables");
 }
 
+fn drain_waits_for_the_flows_that_shunt_carries_itself(lab: &Lab) {
+    let web = lab.service(&[&lab.a1, &lab.a2, &lab.n3]).load_balancer(&lab.n1).submit();
+    let paths = FAMILIES.map(|family| lab.outside.dial(web.load_balancer(family)));
+    let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
+    let ours = lab.start(&lab.n1, &coexisting().flags("--routing direct"));
+    let carried = Flows::open(&paths);
+    let drain = without_a_failure(carried.probes().into_iter().chain(new_connections(&paths)).collect(), || {
+        ours.cli("drain --timeout 1s").failure();
+        let drain = Daemon::start("n1-drain", &mut ours.command("drain"));
+        wait_until("new flows to go to kube-proxy", || paths.iter().all(|&path| served_by_kube_proxy(lab, path)));
+        wait_until("drain to show its progress", || !drain.log().is_empty());
+        drain
+    });
+    drain.assert_running();
+
+    let Flows { streams, datagrams } = carried;
+    undisturbed(&paths, || {
+        streams.into_iter().for_each(Stream::close);
+        assert!(drain.wait().success(), "drain failed: {}", drain.log());
+        ours.remove();
+    });
+    // A UDP flow may change its backend when shunt goes, but is still answered.
+    for flow in &datagrams {
+        wait_until("a UDP flow to be answered by way of kube-proxy", || flow.outcome(UdpFlow::SMALLEST).is_answered());
+    }
+}
+
 fn snat_avoids_the_ports_of_kube_proxys_connections(lab: &Lab) {
     let services = [&lab.a1, &lab.a2].map(|backend| lab.service(&[backend]).node_port().submit());
     let paths = services.iter().flat_map(|web| FAMILIES.map(|family| lab.outside.dial(web.node_port(&lab.n1, family))));
@@ -89,10 +96,15 @@ fn snat_avoids_the_ports_of_kube_proxys_connections(lab: &Lab) {
     let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
     // So many that each path would draw a taken port several times.
     let old: Vec<_> = paths.iter().flat_map(|path| (0..600).map(|_| path.tcp())).collect();
-    let _ours = lab.start(&lab.n1, &coexisting());
-    for path in &paths {
-        assert!(!served_by_the_kernel(lab, *path));
-        (0..1000).for_each(|_| path.try_tcp_with_no_loss().unwrap().abort());
+    // shunt's own SNAT learns that a port is taken from the backend's answer, and the client repeats its SYN at once.
+    let ways: [(_, fn(_) -> _); 2] =
+        [("--routing auto", Dial::try_tcp_with_no_loss), ("--routing direct", Dial::try_tcp)];
+    for (routing, connect) in ways {
+        let _ours = lab.start(&lab.n1, &coexisting().flags(routing));
+        for path in &paths {
+            assert!(!served_by_kube_proxy(lab, *path));
+            (0..1000).for_each(|_| connect(*path).unwrap().abort());
+        }
     }
     old.iter().for_each(|stream| stream.echo(100));
     old.into_iter().for_each(Stream::abort);
@@ -104,6 +116,7 @@ fn a_handshake_that_kube_proxy_began_stays_with_it(lab: &Lab) {
     let dials = FAMILIES.map(|family| lab.outside.dial(web.node_port(&lab.n1, family)));
     let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
     dials.iter().for_each(|dial| dial.becomes("a2"));
+    let witness = Witness::new(lab);
     let loss = lab.a2.firewall("filter hook input priority 0", &["meta l4proto tcp drop"]);
     thread::scope(|scope| {
         let clients = dials.map(|dial| scope.spawn(move || dial.patience(2 * PATIENCE).tcp()));
@@ -114,8 +127,8 @@ fn a_handshake_that_kube_proxy_began_stays_with_it(lab: &Lab) {
         let _ours = lab.start(&lab.n1, &coexisting());
         drop(loss);
         for (client, dial) in clients.into_iter().zip(dials) {
-            assert!(carried_by_the_kernel(lab, dial, &client.join().unwrap()), "shunt took {dial}'s repeated SYN");
-            assert!(!served_by_the_kernel(lab, dial));
+            assert!(witness.saw(dial, &client.join().unwrap()), "shunt took {dial}'s repeated SYN");
+            assert!(!served_by_kube_proxy(lab, dial));
         }
     });
 }
@@ -129,16 +142,18 @@ fn drain_needs_kube_proxy_and_can_be_undone(lab: &Lab) {
     assert!(ours.cli("drain --timeout 1s").failure().contains("kube-proxy"));
     dial.reaches(&["a1", "a2"]);
 
-    ours.cli("drain --force --timeout 200ms").failure();
-    dial.is_refused();
-    ours.restart();
-    dial.is_refused();
+    ours.cli("drain --force --timeout 200ms").success();
+    for _ in ["at once", "after a restart"] {
+        dial.is_refused();
+        assert_eq!(lab.n1.dial(web.cluster_ip(V4)).udp().outcome(UdpFlow::SMALLEST), Outcome::Dropped);
+        ours.restart();
+    }
     held.echo(100);
 
     let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
     undisturbed(&paths, || {
         ours.cli("drain --undo").success();
-        wait_until("new flows to go to shunt", || paths.iter().all(|&path| !served_by_the_kernel(lab, path)));
+        wait_until("new flows to go to shunt", || paths.iter().all(|&path| !served_by_kube_proxy(lab, path)));
     });
     held.echo(100);
 }

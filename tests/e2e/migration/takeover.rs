@@ -9,7 +9,7 @@ use crate::coexistence::coexisting;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(the_rules_stay_until_shunt_can_serve_alone),
-        scenario!(connections_are_awaited_only_if_no_other_nat_rule_keeps_them),
+        scenario!(shunts_table_alone_keeps_kube_proxys_connections_going),
         scenario!(ipvs_connections_are_awaited).only_in_the_vm(),
         scenario!(ipvs_keeps_its_connections_under_dsr_with_maglev).only_in_the_vm(),
         scenario!(a_pod_may_reuse_a_port_that_ipvs_remembers).only_in_the_vm(),
@@ -60,19 +60,17 @@ fn is_awaited(ours: &Proxy, stream: Stream) {
     assert!(wait.wait().success() && wait.log().contains("No connection needs"), "{}", wait.log());
 }
 
-fn connections_are_awaited_only_if_no_other_nat_rule_keeps_them(lab: &Lab) {
+fn shunts_table_alone_keeps_kube_proxys_connections_going(lab: &Lab) {
     let web = lab.service(&[&lab.a1]).node_port().submit();
     let theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
-    // Earlier scenarios may have abandoned connections.
-    lab.n1.run("conntrack -F");
     let old = lab.outside.dial(web.node_port(&lab.n1, V4)).tcp();
     let ours = lab.start(&lab.n1, &ProxySpec::shunt());
     theirs.kill();
-    assert!(ours.cli("takeover wait --timeout 0").success().contains("No connection needs"));
-
     let masquerade = lab.n1.run("nft list chain inet cni leaving");
     let _no_nat = lab.n1.temporarily("nft flush chain inet cni leaving", &format!("nft -f - <<END\n{masquerade}END"));
-    is_awaited(&ours, old);
+    assert!(ours.cli("takeover wait --timeout 0").success().contains("No connection needs"));
+    theirs.remove();
+    old.echo(100);
 }
 
 /// What kube-proxy's IPVS mode sets up on n1.

@@ -5,6 +5,7 @@ use std::{env, net::SocketAddr};
 use shunt_lab::*;
 
 pub mod foreign;
+pub mod kube_proxy;
 pub mod pins;
 pub mod tun;
 
@@ -46,16 +47,6 @@ impl Flows {
     #[track_caller]
     pub fn probes(&self) -> Vec<Probe<'_>> {
         self.streams.iter().map(Stream::probe).chain(self.datagrams.iter().map(UdpFlow::probe)).collect()
-    }
-
-    /// The same, but the node's own connected UDP may change backend: kube-proxy's NAT meets it before shunt does.
-    #[track_caller]
-    pub fn probes_as_kube_proxy_joins(&self, node: &Node) -> Vec<Probe<'_>> {
-        let is_own =
-            |flow: &&UdpFlow| flow.socket.peer_addr().is_ok() && node.owns(flow.socket.local_addr().unwrap().ip());
-        let (own, others): (Vec<_>, Vec<_>) = self.datagrams.iter().partition(is_own);
-        let own = own.into_iter().map(|flow| Box::new(|| flow.try_ask().map(drop)) as Probe);
-        self.streams.iter().map(Stream::probe).chain(others.into_iter().map(UdpFlow::probe)).chain(own).collect()
     }
 }
 
@@ -195,4 +186,25 @@ pub fn event(lab: &Lab, service: &Service, reason: &str) -> String {
     wait_for(&format!("the Event {reason}"), || {
         lab.api().get(&path)["items"][0]["message"].as_str().map(Into::into).ok_or("none")
     })
+}
+
+/// A second link between the router and n1, whose addresses go on `device`. The default route stays on eth0.
+pub fn second_link(lab: &Lab, stack: &str, device: &str) -> (Addresses, Undo) {
+    let (near, far) = (Addresses::new("172.16.1.2", "fd00:16:1::2"), Addresses::new("172.16.1.1", "fd00:16:1::1"));
+    let link = lab.router.temporarily(
+        &format!(
+            "ip link add second up type veth peer name eth1 netns n1; ethtool -K second tx off
+             ip addr add {}/24 dev second; ip addr add {}/64 dev second",
+            far.v4, far.v6
+        ),
+        "ip link del second",
+    );
+    lab.n1.run(&format!("ethtool -K eth1 tx off; ip link set eth1 up; {stack}"));
+    lab.n1.sysctl(&[&format!("ipv4/conf/{device}/rp_filter=2")]);
+    lab.n1.run(&format!(
+        "ip addr add {}/24 dev {device}; ip addr add {}/64 dev {device}
+         ip route add default via {} metric 2000; ip route add default via {} metric 2000",
+        near.v4, near.v6, far.v4, far.v6
+    ));
+    (near, link)
 }

@@ -14,7 +14,7 @@ pub fn state_dir(node: &Node) -> PathBuf {
 }
 
 pub fn map_path(node: &Node, map: &str) -> PathBuf {
-    state_dir(node).join("v2/maps").join(map)
+    state_dir(node).join("v3/maps").join(map)
 }
 
 #[track_caller]
@@ -70,12 +70,23 @@ pub fn detach_everything(node: &Node) {
     );
 }
 
+/// How many elements each set and map of the agent's nftables table has.
+#[track_caller]
+pub fn elements(node: &Node) -> BTreeMap<String, usize> {
+    let table = node.try_run("nft -j list table inet shunt-default").json();
+    let sets = table["nftables"].as_array().unwrap().iter().filter_map(|item| item.get("map").or(item.get("set")));
+    sets.map(|set| (set["name"].as_str().unwrap().into(), set["elem"].as_array().map_or(0, Vec::len))).collect()
+}
+
 const COUNTED_FROM_TRAFFIC: [&str; 6] = ["activeConnections", "newFlows", "refusals", "timeouts", "ejected", "failing"];
 
 /// What the maps say of Services: the same for the same cluster, however it came about.
 #[track_caller]
 pub fn programmed(node: &Node, agent: &Proxy) -> Value {
     let counts = ["frontends", "backends"].map(|map| entries(node, map).len());
+    // What belongs to a removed backend stays until the next check.
+    let mut elements = elements(node);
+    elements.retain(|set, _| !set.starts_with("backends") && !set.starts_with("hairpins"));
     let mut listing = agent.cli("services -o json").json();
     for frontend in listing["frontends"].as_array_mut().unwrap() {
         for list in ["backends", "outsideBackends"] {
@@ -84,5 +95,5 @@ pub fn programmed(node: &Node, agent: &Proxy) -> Value {
             }
         }
     }
-    json!({"services": listing, "entries": counts})
+    json!({"services": listing, "entries": counts, "elements": elements})
 }
