@@ -225,6 +225,9 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut 
         };
     };
     let (is_reply, is_tcp, segment) = (entry.rule.is_reply(), packet.tuple.proto == Proto::TCP, &packet.segment);
+    if !is_still_partner(&packet.tuple, is_reply, partner) {
+        return Finding::Current;
+    }
     let starts_again = packet.has(Flags::OPENS) && !is_reply && entry.direction.is_closed(&partner.direction);
     if starts_again || table::has_expired(entry, &partner.direction, now) {
         return Finding::Over;
@@ -255,6 +258,13 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut 
         requeue_if_finished(&reply.rule, original, now);
     }
     finding
+}
+
+/// Another CPU may have replaced the flow since it was found, and a request must never be taken for a reply.
+#[inline(never)]
+fn is_still_partner(key: &Tuple, is_reply: bool, partner: &Entry) -> bool {
+    kernel::barrier();
+    partner.rule.is_reply() != is_reply && partner.rule.points_to(key)
 }
 
 #[inline(always)]
