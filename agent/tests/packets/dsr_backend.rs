@@ -38,7 +38,7 @@ fn assert_decapsulates(node: &mut Node, connection: &Connection, packet: &Packet
     let directive =
         assert_decapsulates_bytes(node, connection, &packet.bytes(), &connection.translation(packet).1.bytes());
     let is_delegated = connection.way.there.verdict == Verdict::Pass;
-    assert_eq!(directive, if is_delegated { node.dnat_to(LOCAL_POD) } else { Directive(0) });
+    assert_eq!(directive, if is_delegated { node.local_dsr_to(LOCAL_POD) } else { Directive(0) });
 }
 
 fn serve_and_open(node: &mut Node, protocol: Protocol) -> Connection {

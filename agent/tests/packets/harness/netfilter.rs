@@ -36,6 +36,10 @@ impl Node {
         self.directive_to(self.at(backend, BACKEND_PORT), true)
     }
 
+    pub fn local_dsr_to(&self, backend: Host) -> Directive {
+        Directive(self.dnat_to(backend).0 | 0x0400_0000)
+    }
+
     pub fn ask_about(&self, backend: Host) -> Directive {
         Directive(self.dnat_to(backend).0 | 0x0800_0000)
     }
