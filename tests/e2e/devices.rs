@@ -102,7 +102,11 @@ fn replies_leave_by_the_device_that_the_request_came_in_on(lab: &Lab) {
             let dial = lab.outside.dial((second.of(family), port).into());
             dial.becomes(&*backend.name);
             let by_eth0 = lab.router.count_replies(&lab.n1, lab.outside.ip(family));
-            dial.reaches(&[&backend.name]);
+            dial.spreads("TCP", &[&backend.name], || dial.try_tcp().map(|stream| stream.reply));
+            // IPv4 datagrams for a narrower pod network take the stack, which alone can fragment them.
+            if family == V6 || lab.a1.run("ip link show eth0").contains("mtu 1500") {
+                dial.spreads("UDP", &[&backend.name], || dial.udp().try_ask());
+            }
             dial.tcp().echo(1 << 18);
             assert_eq!(by_eth0.packets(), 0, "replies from {} left by the default route", backend.name);
         }

@@ -104,7 +104,13 @@ fn full_size_and_fragmented_udp_gets_through(lab: &Lab) {
             mtu::exchange_every_tail(dial, &backend.name);
             dial.udp().gets_through(6000, &backend.name);
             lab.forget_path_mtus();
-            // This time the first packet is a full-size fragment.
+            // This time the first packet is a full-size fragment. Where the stack cuts it up for an overlay, it gets
+            // through, and the next one finds the tunnel's MTU.
+            let flow = dial.connected_udp();
+            wait_until("the tunnel's MTU to be found", || {
+                flow.gets_through(9000, &backend.name);
+                mtu::path_mtu(&flow.socket) < 1500
+            });
             mtu::exchange_every_tail(dial, &backend.name);
         }
     }

@@ -194,7 +194,10 @@ fn one_bound_port_reaches_two_services_with_one_backend(lab: &Lab) {
                 let any = family.pick(IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into());
                 let targets = [first.cluster_ip(family), second.cluster_ip(family), backend.address(family)];
                 for source in [any, client.ip(family)].map(|ip| SocketAddr::new(ip, fresh_port())) {
-                    let streams = targets.map(|to| client.dial(to).from(source).tcp());
+                    // Under an overlay, rp_filter drops a remote pod's replies to the node's uplink, proxy or not.
+                    let reaches_pods = source.ip() != lab.n1.ip(family) || backend.name == lab.a1.name;
+                    let targets = &targets[..if reaches_pods { 3 } else { 2 }];
+                    let streams: Vec<_> = targets.iter().map(|to| client.dial(*to).from(source).tcp()).collect();
                     streams.iter().for_each(|stream| stream.echo(100));
                 }
             }
