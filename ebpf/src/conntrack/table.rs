@@ -82,7 +82,17 @@ pub fn enqueue(key: &Tuple, entry: &mut Entry, queue: Queue, now: Ticks) -> bool
     if !is_queued {
         (entry.queue, entry.queued_at) = old;
     }
+    kernel::barrier();
+    if !is_at(key, entry) {
+        // Another CPU has removed the flow, and the memory is a new one's, whose first ticket must stay valid.
+        (entry.queue, entry.queued_at) = (Queue::RECENT.0.into(), entry.opened_at);
+    }
     is_queued
+}
+
+#[inline(never)]
+fn is_at(key: &Tuple, entry: &Entry) -> bool {
+    has_seal(entry, seal_of(key, &entry.rule.to.reversed()))
 }
 
 /// Gives a flow the state that its directions call for. Returns whether that has changed.
