@@ -12,6 +12,7 @@ mod kubectl;
 mod kubernetes;
 pub mod logging;
 pub mod netlink;
+mod nfnetlink;
 pub mod node;
 mod pool;
 pub mod run;

@@ -62,6 +62,8 @@ flags! {
         const FAILED = 1 << 2;
         /// Its application closed the socket during the handshake.
         const ABANDONED = 1 << 3;
+        /// Its socket was translated for a ClusterIP.
+        const TO_CLUSTER_IP = 1 << 4;
     }
 }
 

@@ -32,6 +32,8 @@ flags! {
         const COUNT_BY_SERVICE = 1 << 10;
         /// A pod that has netfilter output hooks, as for a sidecar, takes the packet path.
         const SKIP_PODS_WITH_HOOKS = 1 << 11;
+        /// A TCP socket is translated only until [`control::SOCKET_WAY_UNTIL`].
+        const SOCKET_WAY_IS_LEASED = 1 << 12;
     }
 }
 
@@ -153,6 +155,8 @@ pub mod control {
     pub const DSR_RULES: u32 = 8;
     /// Counts the agent's looks at the `affinity` map that found it full.
     pub const AFFINITY_FULL: u32 = 9;
+    /// Until this tick, the agent vouches that no firewall rule could tell a translated socket from a flow with NAT.
+    pub const SOCKET_WAY_UNTIL: u32 = 10;
     pub const LEN: usize = 16;
     /// No deadline is set further ahead.
     pub const LONGEST_LEASE: crate::time::Ticks = crate::time::seconds(600);

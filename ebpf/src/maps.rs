@@ -247,6 +247,11 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
+    fn has_socket_lease(&self) -> bool {
+        time::is_pending(control_word(control::SOCKET_WAY_UNTIL), now_by(self.0), control::LONGEST_LEASE)
+    }
+
+    #[inline(always)]
     fn address(&self, addr: &Addr) -> Option<AddressFlags> {
         find(&ADDRESSES, addr).copied()
     }

@@ -239,6 +239,8 @@ fn udp_flows_follow_a_replaced_backend(lab: &Lab) {
     let flows: Vec<_> = from_outside(lab, &dns).into_iter().map(Dial::udp).collect();
     for backend in [&lab.a2, &lab.b2, &lab.a1, &lab.a3, &lab.a2] {
         dns.set_backends(&[backend]);
+        // Each flow is then due to ask the firewall again, and must not do so for its old backend.
+        std::thread::sleep(std::time::Duration::from_millis(300));
         flows.iter().chain(&flows).for_each(|flow| flow.moves_to(&backend.name));
     }
 }

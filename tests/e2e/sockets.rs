@@ -27,6 +27,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(one_socket_talks_to_two_services_with_one_backend).once(),
         scenario!(a_udp_socket_keeps_its_backend_when_it_connects).once(),
         scenario!(a_reuseport_group_hears_from_the_service_address).once(),
+        scenario!(a_pod_outside_the_pod_ranges_is_masqueraded).config(json!({"clusterCIDR": "10.244.2.0/23"})),
         scenario!(one_bound_port_reaches_two_services_with_one_backend),
         scenario!(a_socket_bound_to_an_address_that_only_the_node_knows_is_answered),
         scenario!(the_nodes_first_large_datagram_arrives).on(Wiring::OVERLAY),
@@ -186,6 +187,12 @@ fn a_reuseport_group_hears_from_the_service_address(lab: &Lab) {
     }
 }
 
+fn a_pod_outside_the_pod_ranges_is_masqueraded(lab: &Lab) {
+    let web = lab.service(&[&lab.a3]).create();
+    assert_masqueraded(lab.client.dial(web.cluster_ip(V4)), &lab.n1);
+    assert_source_kept(lab.a2.dial(web.cluster_ip(V4)));
+}
+
 fn one_bound_port_reaches_two_services_with_one_backend(lab: &Lab) {
     for backend in [&lab.a1, &lab.a2] {
         let [first, second] = [(); 2].map(|()| lab.service(&[backend]).create());
@@ -195,7 +202,9 @@ fn one_bound_port_reaches_two_services_with_one_backend(lab: &Lab) {
                 let targets = [first.cluster_ip(family), second.cluster_ip(family), backend.address(family)];
                 for source in [any, client.ip(family)].map(|ip| SocketAddr::new(ip, fresh_port())) {
                     // Under an overlay, rp_filter drops a remote pod's replies to the node's uplink, proxy or not.
-                    let reaches_pods = source.ip() != lab.n1.ip(family) || backend.name == lab.a1.name;
+                    let reaches_pods = lab.wiring.network == Network::Routed
+                        || source.ip() != lab.n1.ip(family)
+                        || backend.name == lab.a1.name;
                     let targets = &targets[..if reaches_pods { 3 } else { 2 }];
                     let streams: Vec<_> = targets.iter().map(|to| client.dial(*to).from(source).tcp()).collect();
                     streams.iter().for_each(|stream| stream.echo(100));

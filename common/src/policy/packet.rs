@@ -60,6 +60,13 @@ pub fn is_from_pod(tables: &impl Tables, tuple: &Tuple, device: &Device) -> bool
     device.flags.contains(DeviceFlags::DETECTED) || tables.is_listed(RangeKey::PODS, &tuple.src)
 }
 
+#[inline(always)]
+pub fn masquerades_to_cluster_ip(tables: &impl Tables, tuple: &Tuple, is_from_pod: bool) -> bool {
+    let detects = if tuple.is_v6() { ConfigFlags::DETECTS_V6_PODS } else { ConfigFlags::DETECTS_V4_PODS };
+    let flags = tables.config().flags;
+    flags.contains(ConfigFlags::MASQUERADE_ALL) || flags.contains(detects) && !is_from_pod
+}
+
 impl Request<'_> {
     #[inline(always)]
     fn is_at(&self, flags: DeviceFlags) -> bool {
@@ -90,9 +97,7 @@ impl Request<'_> {
         if self.frontend.kind != FrontendKind::CLUSTER_IP {
             return !self.frontend.has(FrontendFlags::LOCAL_POLICY);
         }
-        let detects = if self.tuple.is_v6() { ConfigFlags::DETECTS_V6_PODS } else { ConfigFlags::DETECTS_V4_PODS };
-        let flags = tables.config().flags;
-        flags.contains(ConfigFlags::MASQUERADE_ALL) || flags.contains(detects) && !self.is_from_pod
+        masquerades_to_cluster_ip(tables, self.tuple, self.is_from_pod)
     }
 
     /// `--routing direct` applies: as far as this node can tell, the client is no pod. An overlay's replies may need a

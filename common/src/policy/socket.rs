@@ -22,6 +22,8 @@ pub trait Socket {
     fn meets_output_hooks(&self) -> bool;
     /// The hooks see only the subflow, so they could not hide the backend from the application.
     fn is_mptcp(&self) -> bool;
+    /// It must reach the API server on a node with no route to its ClusterIP, and before there is any lease.
+    fn is_agents(&self) -> bool;
 }
 
 /// Why the hook does nothing for a socket.
@@ -76,7 +78,16 @@ pub fn exception(
 /// A bound socket's source may not suit the backend, or may be in use with it already. The node's own sockets need no
 /// masquerade otherwise: they get the very address that it would give them.
 #[inline(always)]
-pub fn needs_netfilter(socket: &impl Socket, frontend: &Frontend) -> bool {
+pub fn needs_netfilter(tables: &impl Tables, socket: &impl Socket, frontend: &Frontend) -> bool {
     let is_masqueraded = frontend.kind != FrontendKind::CLUSTER_IP && !frontend.has(FrontendFlags::LOCAL_POLICY);
-    socket.is_bound() || is_masqueraded && !socket.is_on_host() || socket.is_mptcp()
+    socket.is_bound()
+        || is_masqueraded && !socket.is_on_host()
+        || socket.is_mptcp()
+        || must_show_nat(tables) && !socket.is_agents()
+}
+
+/// Some firewall rule may name a Service's address, or ask whether a flow was translated.
+#[inline(always)]
+pub fn must_show_nat(tables: &impl Tables) -> bool {
+    tables.config().flags.contains(ConfigFlags::SOCKET_WAY_IS_LEASED) && !tables.has_socket_lease()
 }

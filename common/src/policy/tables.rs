@@ -13,6 +13,8 @@ pub trait Tables {
     fn routing(&self) -> RoutingFlags;
     /// New flows are left to kube-proxy.
     fn is_draining(&self) -> bool;
+    /// [`crate::node::control::SOCKET_WAY_UNTIL`] is still to come.
+    fn has_socket_lease(&self) -> bool;
     /// `None` unless the address is this node's.
     fn address(&self, addr: &Addr) -> Option<AddressFlags>;
     /// Whether one of the lists in the `ranges` map covers the address.

@@ -2,11 +2,11 @@
 
 use bytemuck::Zeroable;
 use shunt_common::{
-    flow::Path,
+    flow::{Path, Tuple},
     health::{Watch, WatchFlags},
-    netfilter::Directive,
-    node::Config,
-    policy::packet::Carrier,
+    netfilter::{Directive, MASQUERADE_MARK},
+    node::{Config, ConfigFlags},
+    policy::packet::{self as policy, Carrier},
     recent::Recent,
     report::Reason,
     routing::RoutingFlags,
@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     health,
-    maps::{self, RECENT, Table, UNANSWERED},
+    maps::{self, DEVICES, Maps, RECENT, Table, UNANSWERED},
 };
 
 /// How long netfilter's word holds for a UDP flow with DSR.
@@ -44,6 +44,19 @@ pub fn as_before(skb: Skb, packet: &Packet, config: &Config, now: Ticks, recent:
             skb.set_directive(recent.directive);
             true
         }
+}
+
+/// For the SYN of a socket that the connect hook has translated. That hook cannot tell a pod's address, and so whether
+/// kube-proxy would take it for a pod's.
+#[inline(never)]
+pub fn masquerade_stranger(skb: Skb, tuple: &Tuple) {
+    if skb.connection().is_some_and(|connection| connection.watch.flags.contains(WatchFlags::TO_CLUSTER_IP))
+        && let (Some(maps), Some(device)) = (Maps::get(), maps::find(&DEVICES, &skb.ifindex()))
+        && maps.0.flags.contains(ConfigFlags::SOCKET_WAY_IS_LEASED)
+        && policy::masquerades_to_cluster_ip(&maps, tuple, policy::is_from_pod(&maps, tuple, device))
+    {
+        skb.set_mark(skb.mark() | MASQUERADE_MARK);
+    }
 }
 
 /// Follows [`choose::way`].

@@ -134,7 +134,13 @@ fn screen(
         || choose::may_be_for_frontend(packet, config)
             && !delegate::as_before(skb, packet, config, hook.now, &mut selection.recent)
             && choose::is_for_frontend(&packet.tuple, config);
-    if needs_backend { Continue(Finding::Absent) } else { Break(Verdict::NEXT) }
+    if needs_backend {
+        return Continue(Finding::Absent);
+    }
+    if packet.tuple.proto == Proto::TCP && packet.has(Flags::OPENS) {
+        delegate::masquerade_stranger(skb, &packet.tuple);
+    }
+    Break(Verdict::NEXT)
 }
 
 /// Breaks if the packet has taken its flow's shortcut, or has gone to netfilter.
@@ -146,7 +152,9 @@ fn follow<const INGRESS: bool>(
     entry: &mut Entry,
 ) -> ControlFlow<Verdict, Finding> {
     let Values { packet, hook, flow, .. } = values;
-    if INGRESS && delegate::must_ask_again(packet, flow, hook.now) && slow_path::ask_again(skb) {
+    // A datagram that named a departed backend would leave the kernel an entry for it, after the agent's sweep.
+    let is_checked = packet.tuple.proto != Proto::UDP || entry.epoch == config.epoch;
+    if INGRESS && is_checked && delegate::must_ask_again(packet, flow, hook.now) && slow_path::ask_again(skb) {
         return Break(Verdict::NEXT);
     }
     let is_quiet = track::follow_quietly(skb.ifindex(), packet, config, hook.now, entry);

@@ -11,6 +11,7 @@ use aya_ebpf::{
 use shunt_common::{
     Addr, AddrPort, Port,
     health::Connection,
+    node::AGENT_SOCKET_PRIORITY,
     policy::socket::Socket,
     service::{Translation, Translations},
     wire::Proto,
@@ -212,5 +213,10 @@ impl<const V6: bool> Socket for Call<V6> {
     #[inline(always)]
     fn is_mptcp(&self) -> bool {
         probe::is_mptcp_subflow(self.socket())
+    }
+
+    #[inline(always)]
+    fn is_agents(&self) -> bool {
+        self.priority() == AGENT_SOCKET_PRIORITY && self.is_on_host()
     }
 }

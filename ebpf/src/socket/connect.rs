@@ -7,7 +7,7 @@ use shunt_common::{
     node::ConfigFlags,
     policy::socket::{self as policy, Socket},
     report::Reason,
-    service::{Algorithm, BackendFlags, Translation},
+    service::{Algorithm, BackendFlags, FrontendKind, Translation},
     wire::Proto,
 };
 
@@ -41,7 +41,7 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
     {
         return PROCEED;
     }
-    let needs_netfilter = proto == Proto::TCP && policy::needs_netfilter(call, &choice.frontend);
+    let needs_netfilter = proto == Proto::TCP && policy::needs_netfilter(&maps, call, &choice.frontend);
     // The node's socket can tell netfilter its backend only by its priority. Without that, netfilter chooses.
     if call.is_on_host() && if needs_netfilter { call.priority() != 0 } else { call.source().addr.is_loopback() } {
         return PROCEED;
@@ -85,6 +85,7 @@ fn connect_tcp<const V6: bool>(call: &Call<V6>, choice: &mut Choice, needs_netfi
         connection.watch.flags |= WatchFlags::WATCHED;
     }
     if path == Path::SOCKET {
+        connection.watch.flags.set(WatchFlags::TO_CLUSTER_IP, choice.frontend.kind == FrontendKind::CLUSTER_IP);
         connection.translation.backend = *backend;
         call.set_address(backend);
     } else if is_on_host && let Some(id) = maps::backend_id(backend) {

@@ -55,6 +55,13 @@ fn a_new_pod_loses_no_query_and_gets_its_programs_once_it_is_quiet(lab: &Lab) {
     let is_waiting = || status(agent)["waitingDevices"].to_string().contains(device);
     let must_wait = uses_clsact(lab);
     wait_eq("the pod to be waiting", must_wait, is_waiting);
+    for (range, outcome) in [("10.0.0.0/8", Outcome::Answered("a2".into())), ("192.0.2.0/24", Outcome::Dropped)] {
+        let guarded = lab.service(&[&lab.a2]).load_balancer(&lab.n1).source_ranges(&[range]);
+        let queries: Probe = Box::new(|| dial.udp().try_ask().map(drop));
+        without_a_failure(vec![queries], || {
+            assert_eq!(pod.dial(guarded.create().load_balancer(V4)).udp().outcome(UdpFlow::SMALLEST), outcome);
+        });
+    }
     let queries: Probe = Box::new(|| dial.udp().try_ask().map(drop));
     without_a_failure(vec![queries], || {
         std::thread::sleep(std::time::Duration::from_secs(4));

@@ -10,6 +10,8 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(a_ban_holds_at_every_hook),
         scenario!(a_ban_can_name_the_frontend_or_the_backend).once(),
+        scenario!(a_ban_that_names_a_cluster_ip_stops_pods_and_the_node),
+        scenario!(sockets_are_translated_only_while_no_rule_could_tell).shunt_only().once(),
         scenario!(iptables_bans_hold).once(),
         scenario!(a_ban_cuts_open_flows).once(),
         scenario!(a_ban_made_while_the_agent_is_down_holds).once(),
@@ -90,6 +92,48 @@ fn a_ban_can_name_the_frontend_or_the_backend(lab: &Lab) {
         let _ban = lab.n1.firewall(hook, &[&rule]);
         assert_banned(lab, &dials, &rule);
     }
+}
+
+fn a_ban_that_names_a_cluster_ip_stops_pods_and_the_node(lab: &Lab) {
+    let [banned, other] = [(); 2].map(|()| lab.service(&[&lab.a2, &lab.a3]).create());
+    let (to, output) = (banned.cluster_ip(V4), "filter hook output priority 0");
+    let iptables = |rule: String| {
+        lab.n1.temporarily(&format!("iptables-nft -I {rule} -j DROP"), &format!("iptables-nft -D {rule} -j DROP"))
+    };
+    let nft = |hook, field| lab.n1.firewall(hook, &[&format!("{field} {} drop", to.ip())]);
+    let bans: [(&Host, &dyn Fn() -> Undo); 6] = [
+        (&lab.client, &|| nft(RAW, "ip daddr")),
+        (&lab.client, &|| nft(FORWARD, "ct original ip daddr")),
+        (&lab.client, &|| iptables(format!("PREROUTING -t mangle -d {}", to.ip()))),
+        (&lab.client, &|| iptables(format!("FORWARD -m conntrack --ctorigdst {}", to.ip()))),
+        (&lab.n1, &|| nft("filter hook output priority raw", "ip daddr")),
+        (&lab.n1, &|| nft(output, "ct original ip daddr")),
+    ];
+    for (client, ban) in bans {
+        client.dial(to).tcp();
+        let _ban = ban();
+        wait_until("the ban to hold", || !client.dial(to).outcome().is_answered());
+        client.dial(other.cluster_ip(V4)).reaches(&["a2", "a3"]);
+    }
+}
+
+fn sockets_are_translated_only_while_no_rule_could_tell(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).create();
+    let dial = lab.client.dial(web.cluster_ip(V4));
+    let has_nat = || {
+        let port = dial.tcp().reply.client.port();
+        !lab.n1.run(&format!("conntrack -L -p tcp -d {} --sport {port}", dial.to.ip())).is_empty()
+    };
+    let _harmless = [ban(lab, FORWARD, "th dport 22 drop"), lab.n1.firewall(RAW, &["ip saddr 192.0.2.0/24 drop"])];
+    wait_eq("NAT, beside rules that cannot tell", false, has_nat);
+    let asking = lab.n1.firewall(FORWARD, &["ct status dnat accept"]);
+    wait_eq("NAT, beside a rule that asks for it", true, has_nat);
+    drop(asking);
+    wait_eq("NAT, once that rule has gone", false, has_nat);
+    lab.proxy(&lab.n1).kill();
+    wait_eq("NAT, once the agent has been down for a while", true, has_nat);
+    lab.proxy(&lab.n1).restart();
+    wait_eq("NAT, with the agent back", false, has_nat);
 }
 
 fn iptables_bans_hold(lab: &Lab) {

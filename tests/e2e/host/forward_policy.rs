@@ -64,6 +64,15 @@ fn node_ports_pass(lab: &Lab, tools: [&str; 2]) {
         wait_eq("shunt's rules", 2, || own_rules(lab, tool));
         drop(closed);
         wait_eq("shunt's rules", 0, || own_rules(lab, tool));
+
+        // Some distributions end the chain with a rule, in place of a policy.
+        lab.n1.run(&format!("{tool} -A FORWARD -j REJECT"));
+        wait_eq("shunt's rules", 2, || own_rules(lab, tool));
+        assert!(lab.n1.run(&format!("{tool} -S FORWARD 4")).contains("REJECT"));
+        dials.iter().for_each(|dial| dial.from(outside_address(lab, family, 1)).tcp().echo(1 << 16));
+        lab.client.dial(lab.a2.address(family)).is_refused();
+        lab.n1.run(&format!("{tool} -D FORWARD -j REJECT"));
+        wait_eq("shunt's rules", 0, || own_rules(lab, tool));
         assert_eq!(counted(), before);
     }
 }

@@ -71,15 +71,11 @@ pub fn visit_translated(visit: impl FnMut(KernelFlow)) -> Result<()> {
     }
 }
 
-pub fn translated() -> Result<Vec<KernelFlow>> {
-    let mut flows = Vec::new();
-    visit_translated(|flow| flows.push(flow)).map(|()| flows)
-}
-
 /// Tells the programs of the UDP flows that the kernel translates, which `--routing direct` must leave to it.
 pub fn note_udp(maps: &Maps) -> Result<()> {
-    let mut flows = translated()?.into_iter().filter(|flow| flow.original.proto == Proto::UDP);
-    Ok(flows.try_for_each(|flow| maps.flows.untranslated.put(&flow.original, &maps::now()))?)
+    let mut flows = Vec::new();
+    visit_translated(|flow| flows.extend((flow.original.proto == Proto::UDP).then_some(flow.original)))?;
+    Ok(flows.iter().try_for_each(|flow| maps.flows.untranslated.put(flow, &maps::now()))?)
 }
 
 /// Closing a netfilter socket can hold up changes to nftables, so a thread that needs one often keeps it.

@@ -7,7 +7,7 @@ use std::{
     os::fd::AsFd,
     sync::{Arc, Mutex, PoisonError},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result};
@@ -24,6 +24,7 @@ use super::{
     forwarding,
     generation::Generation,
     hazards::{self, Context, Hazard},
+    lease::{self, SocketLease},
     routing,
     throttle::Throttle,
 };
@@ -58,6 +59,7 @@ struct Inner {
     routing: Map<u32, Routing>,
     ranges: Map<RangeKey, u32>,
     generation: Generation,
+    lease: SocketLease,
     /// What the list of IPsec's destinations holds, once that is known.
     protected: Option<Vec<IpNet>>,
     scope: String,
@@ -86,6 +88,7 @@ impl Host {
             routing: Map::open(&state.maps_dir().join("routing"))?,
             ranges: Map::open(&state.maps_dir().join("ranges"))?,
             generation: Generation::start(&state.maps_dir())?,
+            lease: SocketLease::open(&state.maps_dir())?,
             protected: None,
             scope: state.scope.clone(),
             accepts_forwarding: options.accept_forwarding,
@@ -153,6 +156,11 @@ impl Host {
         })
     }
 
+    fn renew_lease(&self) -> Result<()> {
+        let inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(inner.lease.renew_or_end(&inner.facts.firewall)?)
+    }
+
     fn update(&self, change: impl FnOnce(&mut Inner)) -> Result<()> {
         let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         change(&mut inner);
@@ -168,18 +176,23 @@ impl Host {
         rest_factor: u32,
         read: fn(&Self) -> Result<()>,
     ) -> Result<()> {
-        let (host, timeout) = (Arc::downgrade(&self.0), PollTimeout::try_from(period).unwrap_or(PollTimeout::MAX));
-        let mut throttle = Throttle::new(rest_factor, period);
+        let (host, mut throttle) = (Arc::downgrade(&self.0), Throttle::new(rest_factor, period));
+        let timeout = PollTimeout::try_from(period.min(lease::RENEWAL)).unwrap_or(PollTimeout::MAX);
         let follow = move || {
+            let mut last_read = Instant::now();
             loop {
                 let mut waiting: Vec<_> =
                     events.iter().map(|one| PollFd::new(one.as_fd(), PollFlags::POLLIN)).collect();
-                // After any outcome, it is right to look again.
-                let _ = poll(&mut waiting, timeout);
-                events.iter().for_each(netlink::discard_events);
-                let Some(host) = host.upgrade() else { return };
+                let is_due = poll(&mut waiting, timeout) != Ok(0) || last_read.elapsed() >= period;
+                let Some(host) = host.upgrade().map(Self) else { return };
                 let report = |error| tracing::error!("cannot follow the node's {name}: {error:#}");
-                thread::sleep(throttle.run(|| read(&Self(host)).unwrap_or_else(report)));
+                if is_due {
+                    events.iter().for_each(netlink::discard_events);
+                    last_read = Instant::now();
+                    thread::sleep(throttle.run(move || read(&host).unwrap_or_else(report)));
+                } else {
+                    host.renew_lease().unwrap_or_else(report);
+                }
             }
         };
         thread::Builder::new().name(name.into()).spawn(follow)?;
@@ -195,6 +208,7 @@ impl Inner {
                 .context("cannot list what IPsec protects")?;
             self.protected = Some(protected.clone());
         }
+        self.lease.renew_or_end(&self.facts.firewall)?;
         self.routing.put(&0, &routing::decide(&self.facts, self.context.routing))?;
         // This also follows each change to the `devices` map.
         self.generation.advance();

@@ -5,5 +5,6 @@ pub mod follower;
 pub mod forwarding;
 mod generation;
 pub mod hazards;
+mod lease;
 pub mod routing;
 mod throttle;

@@ -177,7 +177,9 @@ impl Maps {
         let (config, routing) = (self.read_config()?, self.read_routing()?.flags);
         let is_draining = self.read_control(control::DRAINING)? != 0;
         let has_dsr_rules = self.read_control(control::DSR_RULES)? != 0;
-        Ok(PolicyTables { maps: self, config, routing, is_draining, has_dsr_rules })
+        let has_socket_lease =
+            time::is_pending(self.read_control(control::SOCKET_WAY_UNTIL)?, now(), control::LONGEST_LEASE);
+        Ok(PolicyTables { maps: self, config, routing, is_draining, has_dsr_rules, has_socket_lease })
     }
 
     pub fn is_serving(&self, id: PortId, address: AddrPort) -> io::Result<bool> {
@@ -197,6 +199,7 @@ pub struct PolicyTables<'a> {
     routing: RoutingFlags,
     is_draining: bool,
     has_dsr_rules: bool,
+    has_socket_lease: bool,
 }
 
 impl PolicyTables<'_> {
@@ -224,6 +227,10 @@ impl Tables for PolicyTables<'_> {
 
     fn is_draining(&self) -> bool {
         self.is_draining
+    }
+
+    fn has_socket_lease(&self) -> bool {
+        self.has_socket_lease
     }
 
     fn address(&self, addr: &Addr) -> Option<AddressFlags> {

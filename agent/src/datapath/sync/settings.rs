@@ -43,6 +43,7 @@ impl Options {
         let flags = [
             (ConfigFlags::BALANCE_HOST_SOCKETS, self.socket_lb != SocketLb::Off),
             (ConfigFlags::BALANCE_POD_SOCKETS, balances_pods),
+            (ConfigFlags::SOCKET_WAY_IS_LEASED, self.socket_lb == SocketLb::Auto),
             (ConfigFlags::SKIP_PODS_WITH_HOOKS, sees_pod_hooks),
             (ConfigFlags::TRANSLATE_CONNECTED_UDP, self.translates_connected_udp()),
             (ConfigFlags::SERVE_OUTSIDE, self.external_path == ExternalPath::Bpf),

@@ -41,6 +41,8 @@ pub struct Hook {
     /// Netfilter chooses, and has only one backend to choose from.
     #[serde(skip)]
     pub has_fixed_backend: bool,
+    #[serde(skip)]
+    translates_socket: bool,
     /// `None` if the flow is translated at the socket, or is the node's own.
     #[serde(skip)]
     packet: Option<Packet>,
@@ -75,18 +77,26 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
     let is_seldom_met = case.to.proto == Proto::TCP
         && !case.has(FrontendFlags::SOURCE_RANGES)
         && case.tables.config().flags.contains(ConfigFlags::BALANCE_HOST_SOCKETS);
+    let translates_socket =
+        is_at_socket && (case.to.proto == Proto::UDP || !socket::needs_netfilter(case.tables, case, &case.frontend));
     let hook = |place, device, remark, packet| {
         let has_fixed_backend = place == Place::Netfilter && (is_seldom_met || case.frontend.is_sticky());
-        Ok(Ok(Hook { place, device, remark, has_fixed_backend, packet }))
+        Ok(Ok(Hook { place, device, remark, has_fixed_backend, translates_socket, packet }))
     };
     if is_at_socket && case.to.proto == Proto::UDP {
         return hook(Place::Socket, None, Some("netfilter translates for a socket that does not connect"), None);
     }
-    if is_at_socket && !socket::needs_netfilter(case, &case.frontend) {
+    if translates_socket {
         return hook(Place::Socket, None, None, None);
     }
+    let why_not_translated = if socket::must_show_nat(case.tables) {
+        "netfilter translates, since a firewall rule may test the Service's address, or the agent is down"
+    } else {
+        "the flow is masqueraded, which a socket hook cannot do"
+    };
     if client.kind == Kind::Node {
         return match case.network.device_towards(case.to.address.ip()) {
+            Some(_) if is_at_socket => hook(Place::Socket, None, Some(why_not_translated), None),
             Some(_) => hook(Place::Netfilter, None, remark, None),
             None => Ok(Err("the node has no route to the address, so no packet meets a hook".into())),
         };
@@ -103,7 +113,7 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
             Ok(Err(format!("shunt has no programs on {}", device.unwrap_or_default())))
         }
     } else if is_at_socket {
-        hook(Place::Socket, None, Some("the flow is masqueraded, which a socket hook cannot do"), Some(packet))
+        hook(Place::Socket, None, Some(why_not_translated), Some(packet))
     } else {
         hook(Place::Ingress, device, remark, Some(packet))
     }
@@ -132,6 +142,10 @@ impl Socket for Case<'_> {
     }
 
     fn is_mptcp(&self) -> bool {
+        false
+    }
+
+    fn is_agents(&self) -> bool {
         false
     }
 }
@@ -189,7 +203,7 @@ impl Packet {
 
 impl Hook {
     pub fn translates_socket(&self) -> bool {
-        self.place == Place::Socket && self.packet.is_none()
+        self.translates_socket
     }
 
     fn is_inside(&self, case: &Case) -> bool {

@@ -6,7 +6,7 @@ use std::{collections::HashMap, fs, io, os::fd::AsRawFd};
 use bytemuck::{Pod, Zeroable};
 use socket2::{Domain, Socket, Type};
 
-use super::{Backend, Chain, Rule, Table, Verdict};
+use super::{Backend, Chain, Rule, Table, Tests, Verdict};
 use crate::netlink::c_text;
 
 const GET_INFO: i32 = 64;
@@ -72,6 +72,8 @@ pub struct Blob {
 pub struct Entry<'a> {
     pub offset: u32,
     pub bytes: &'a [u8],
+    /// Addresses, devices and the protocol. All zero if it tests none.
+    header: &'a [u8],
     matches: &'a [u8],
     target: String,
     /// The target's data, with which the entry ends.
@@ -141,12 +143,15 @@ impl Blob {
         let bytes = bytes.get(..short(bytes, target_offset_at + 2)?)?;
         let (head, target) = bytes.split_at_checked(short(bytes, target_offset_at)?)?;
         let (target, data, _) = extension(target)?;
-        Some(Entry { offset: offset as u32, bytes, matches: head.get(matches_at..)?, target, data })
+        // A word of the kernel's own comes before the target's offset.
+        let (header, matches) = (head.get(..target_offset_at - 4)?, head.get(matches_at..)?);
+        Some(Entry { offset: offset as u32, bytes, header, matches, target, data })
     }
 
     pub fn chains(&self) -> io::Result<Vec<Chain>> {
         let table = Table { backend: Backend::Legacy, family: self.layout.family, name: c_text(&self.info.name) };
-        let chain = |name| Chain { table: table.clone(), name, drops_by_default: false, rules: Vec::new() };
+        let (drops_by_default, is_before_dnat) = (false, false);
+        let chain = |name| Chain { table: table.clone(), name, drops_by_default, is_before_dnat, rules: Vec::new() };
         let hook_at = |offsets: [u32; 5], entry: &Entry| {
             (0..HOOKS.len()).find(|&hook| self.info.valid_hooks >> hook & 1 == 1 && offsets[hook] == entry.offset)
         };
@@ -179,11 +184,16 @@ impl Entry<'_> {
     fn rule(&self, chain_names: &HashMap<u32, String>) -> Rule {
         let verdict = match self.code() {
             Some(ACCEPT) => Verdict::Accept,
+            Some(DROP) => Verdict::Refuse,
             Some(code) => chain_names.get(&code.cast_unsigned()).cloned().map_or(Verdict::Other, Verdict::Jump),
+            None if self.target == "REJECT" => Verdict::Refuse,
             None => Verdict::Other,
         };
-        let mut matches = std::iter::successors(extension(self.matches), |(.., rest)| extension(rest));
-        let comment = matches.find(|(name, ..)| name == "comment").map(|(_, text, _)| c_text(text));
-        Rule { handle: self.offset.into(), comment: comment.unwrap_or_default(), verdict }
+        let matches = std::iter::successors(extension(self.matches), |(.., rest)| extension(rest));
+        let (comments, others): (Vec<_>, Vec<_>) = matches.partition(|(name, ..)| name == "comment");
+        let comment = comments.first().map(|(_, text, _)| c_text(text)).unwrap_or_default();
+        let tests_nothing = others.is_empty() && self.header.iter().all(|&byte| byte == 0);
+        let tests = if tests_nothing { Tests::Nothing } else { Tests::Nat };
+        Rule { handle: self.offset.into(), comment, verdict, tests }
     }
 }

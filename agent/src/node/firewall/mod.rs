@@ -5,7 +5,7 @@ pub mod nftables;
 mod ruleset;
 
 use anyhow::{Context, Result};
-pub use ruleset::{Backend, Chain, Rule, Ruleset, Table, Verdict};
+pub use ruleset::{Backend, Chain, Rule, Ruleset, Table, Tests, Verdict};
 
 /// How the names of shunt's own nftables tables start.
 pub const OWN_TABLE_PREFIX: &str = "shunt-";
@@ -27,6 +27,8 @@ pub struct Summary {
     /// The first chain that has kube-proxy's rules masquerade its packets.
     pub needs_kube_proxy: Option<String>,
     pub has_calico_table: bool,
+    /// The first chain that could treat a connection to a Service otherwise than one straight to its backend.
+    pub sees_nat: Option<String>,
     /// iptables' filter FORWARD chains, of either family and backend.
     pub forward_chains: Vec<Chain>,
 }
@@ -43,8 +45,17 @@ impl Summary {
     pub fn of(ruleset: &Ruleset) -> Self {
         let foreign = || ruleset.chains.iter().filter(|chain| !chain.is_kubernetes());
         let masquerades = |rule: &Rule| matches!(&rule.verdict, Verdict::Jump(name) if name == MASQUERADE_CHAIN);
+        // Any chain of a table may be jumped to from any other.
+        let early: Vec<_> = foreign().filter(|chain| chain.is_before_dnat && !chain.rules.is_empty()).collect();
+        let sees_nat = |chain: &&Chain| {
+            let is_early = early.iter().any(|base| base.table == chain.table);
+            let least = if is_early { Tests::Destination } else { Tests::Nat };
+            // iptables-legacy does not tell of a change, so no rule of its is trusted to stay as it is.
+            chain.rules.iter().any(|rule| rule.tests >= least || chain.table.backend == Backend::Legacy)
+        };
         Self {
             error: None,
+            sees_nat: foreign().find(sees_nat).map(Chain::to_string),
             needs_kube_proxy: foreign().find(|chain| chain.rules.iter().any(masquerades)).map(Chain::to_string),
             has_calico_table: foreign().any(|chain| chain.table.name == "calico"),
             forward_chains: foreign().filter(|chain| chain.is_iptables_forward()).cloned().collect(),

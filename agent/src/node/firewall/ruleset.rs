@@ -17,7 +17,7 @@ pub enum Backend {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
     pub backend: Backend,
-    /// `ip`, `ip6` or `inet`.
+    /// As `nft` names it.
     pub family: &'static str,
     pub name: String,
 }
@@ -27,6 +27,8 @@ pub struct Chain {
     pub table: Table,
     pub name: String,
     pub drops_by_default: bool,
+    /// It is hooked where packets still have a Service's address. Only nftables tells.
+    pub is_before_dnat: bool,
     pub rules: Vec<Rule>,
 }
 
@@ -37,11 +39,27 @@ pub struct Rule {
     /// From iptables' `comment` match.
     pub comment: String,
     pub verdict: Verdict,
+    pub tests: Tests,
+}
+
+/// What a rule looks at, at the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tests {
+    #[default]
+    Nothing,
+    /// Nothing that DNAT changes.
+    Other,
+    /// The packet's destination address or port, or perhaps so.
+    Destination,
+    /// The flow's first destination, or whether that was changed.
+    Nat,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Verdict {
     Accept,
+    /// Drop or reject.
+    Refuse,
     Jump(String),
     #[default]
     Other,
@@ -53,8 +71,13 @@ impl Chain {
         self.table.name == "kube-proxy" || self.name.starts_with("KUBE-")
     }
 
+    /// The place of the rule that stands in for a policy of DROP.
+    pub fn final_refusal(&self) -> Option<usize> {
+        self.rules.iter().position(|rule| rule.verdict == Verdict::Refuse && rule.tests == Tests::Nothing)
+    }
+
     pub fn is_iptables_forward(&self) -> bool {
-        self.name == "FORWARD" && self.table.name == "filter" && self.table.family != "inet"
+        self.name == "FORWARD" && self.table.name == "filter" && matches!(self.table.family, "ip" | "ip6")
     }
 }
 

@@ -40,13 +40,15 @@ fn replace(blob: &Blob, edit: &Edit) -> io::Result<()> {
     let mut bytes = Vec::new();
     // For each new entry, the index of the old one.
     let mut origins = Vec::new();
-    // Whatever led to a deleted rule leads to the next, and whatever led to the policy leads to the appended rules.
+    // Whatever led to a deleted rule leads to the next, and whatever led to the end leads to the appended rules.
     let (mut moved, mut jumps, mut policy) = (HashMap::new(), Vec::new(), 0);
     for (index, entry) in blob.entries()?.iter().enumerate() {
         moved.insert(entry.offset, bytes.len() as u32);
-        if entry.offset == info.policies[FORWARD] {
+        if u64::from(entry.offset) == edit.end.unwrap_or(info.policies[FORWARD].into()) {
             bytes.extend(edit.appended.iter().flat_map(|matches| accepting_entry(blob.layout, matches)));
             origins.extend(edit.appended.iter().map(|_| None));
+        }
+        if entry.offset == info.policies[FORWARD] {
             policy = bytes.len() as u32;
         }
         if !edit.stale.contains(&entry.offset.into()) {

@@ -1,8 +1,9 @@
-//! Lets Service traffic through an iptables FORWARD chain whose policy is DROP, as Docker's and ufw's is.
+//! Lets Service traffic through an iptables FORWARD chain that drops by default, as Docker's and ufw's does.
 //!
 //! An accept in shunt's own table would not overrule that policy, so two rules go into the chain itself. They are those
 //! of kube-proxy's KUBE-FORWARD, but at the chain's end, where the node's own rules have had their say. A comment tells
-//! them from others. Each reading of the firewall shows whether they are missing, overtaken or no longer needed.
+//! them from others. A rule that refuses everything is the chain's end too.
+//! Each reading of the firewall shows whether they are missing, overtaken or no longer needed.
 
 mod legacy;
 mod nftables;
@@ -25,10 +26,12 @@ struct Edit {
     stale: Vec<u64>,
     /// The matches of each accepting rule to append.
     appended: Vec<[Match; 2]>,
+    /// The handle of the rule that they must come before.
+    end: Option<u64>,
 }
 
 pub fn open(scope: &str, firewall: &Summary) -> Result<()> {
-    update(firewall, |chain| edit(scope, chain, chain.drops_by_default))
+    update(firewall, |chain| edit(scope, chain, chain.drops_by_default || chain.final_refusal().is_some()))
 }
 
 pub fn remove(scope: &str) -> Result<()> {
@@ -55,8 +58,11 @@ fn edit(scope: &str, chain: &Chain, is_wanted: bool) -> Option<Edit> {
     let appended = if is_wanted { rules(&comment) } else { Vec::new() };
     // Calico keeps rules at the end too, and would move them back for ever.
     let is_harmless = |rule: &Rule| rule.verdict == Verdict::Accept || rule.comment.starts_with("cali:");
-    let is_last = chain.rules.iter().skip_while(|rule| !is_ours(rule)).all(is_harmless);
-    (stale.len() != appended.len() || !is_last).then_some(Edit { stale, appended })
+    let (reached, unreached) = chain.rules.split_at(chain.final_refusal().unwrap_or(chain.rules.len()));
+    let is_last = reached.iter().skip_while(|rule| !is_ours(rule)).all(is_harmless)
+        && !unreached.iter().any(|rule| is_ours(&rule));
+    let end = unreached.first().map(|rule| rule.handle);
+    (stale.len() != appended.len() || !is_last).then_some(Edit { stale, appended, end })
 }
 
 /// `-m mark ! --mark 0/0xc000`, and `-m conntrack --ctstate RELATED,ESTABLISHED`.

@@ -9,10 +9,8 @@ use ipnet::IpNet;
 use shunt_common::wire::Proto;
 use shunt_services::Family;
 
-use super::{
-    sets::Set,
-    wire::{nested, number, text, value},
-};
+use super::sets::Set;
+use crate::nfnetlink::{nested, number, text, value};
 
 const FIRST_REGISTER: u32 = libc::NFT_REG32_00 as u32;
 const NETWORK: u32 = libc::NFT_PAYLOAD_NETWORK_HEADER as u32;
@@ -266,6 +264,15 @@ pub fn reject_with_icmp() -> Rule {
 fn verdict(code: i32, chain: Option<&str>) -> Rule {
     let parts = [number(1, code.cast_unsigned()), chain.map(|name| text(2, name)).unwrap_or_default()];
     expression("immediate", &[number(1, libc::NFT_REG_VERDICT as u32), nested(2, &[nested(2, &parts)])])
+}
+
+/// One of iptables' match extensions.
+pub fn extension(name: &str, revision: u8, data: &[u8]) -> Rule {
+    expression("match", &[text(1, name), number(2, revision.into()), value(3, data)])
+}
+
+pub fn counter() -> Rule {
+    expression("counter", &[])
 }
 
 pub fn accept() -> Rule {

@@ -5,6 +5,7 @@
 
 use std::io;
 
+use ipnet::IpNet;
 use shunt_common::{
     Addr,
     netfilter::{BackendId, Directive},
@@ -26,6 +27,7 @@ pub struct Fallback {
     directive: Directive,
     slots: Box<[BackendId]>,
     admitted: Box<[Addr]>,
+    is_open_to_pods: bool,
 }
 
 impl Fallback {
@@ -41,6 +43,7 @@ impl Fallback {
         let dsr = (self.kind != FrontendKind::CLUSTER_IP && !key.addr.is_unspecified()).then(|| Element::dsr_ip(key));
         slots
             .chain(admitted)
+            .chain(self.is_open_to_pods.then(|| Element::open_to_pods(key)))
             .chain(dsr)
             .chain([Element::served(key), Element::frontend(key, self.kind, self.directive)])
     }
@@ -55,6 +58,7 @@ pub struct Chooser {
     /// Makes nodes differ in the backends that they pick from a long list.
     pub salt: u32,
     pub own_addresses: Vec<Addr>,
+    pub pod_ranges: Vec<IpNet>,
 }
 
 impl Chooser {
@@ -94,8 +98,15 @@ impl Chooser {
         for client in self.own_addresses.iter().filter(|client| is_guarded && client.is_v4() == key.addr.is_v4()) {
             admitted.extend(maps.services.ranges.get(&RangeKey::host(frontend.id, client))?.map(|_| *client));
         }
+        let mut is_open_to_pods = is_guarded;
+        for range in self.pod_ranges.iter().filter(|range| is_guarded && range.addr().is_ipv4() == key.addr.is_v4()) {
+            let whole = RangeKey::new(frontend.id, &range.network().into(), range.prefix_len());
+            is_open_to_pods &= maps.services.ranges.get(&whole)?.is_some();
+        }
+        is_open_to_pods &= self.pod_ranges.iter().any(|range| range.addr().is_ipv4() == key.addr.is_v4());
         let slots = if draws { ids.into() } else { Box::default() };
-        Ok(Fallback { kind: frontend.kind, directive: flagged(directive), slots, admitted: admitted.into() })
+        let (kind, directive) = (frontend.kind, flagged(directive));
+        Ok(Fallback { kind, directive, slots, admitted: admitted.into(), is_open_to_pods })
     }
 }
 

@@ -4,7 +4,7 @@
 //! table lacks. After a failed write, a restart, or someone else's change to it, [`Netfilter::reconcile`] compares the
 //! table with the maps, and mends it.
 
-mod expression;
+pub mod expression;
 mod fallback;
 mod ids;
 mod rules;

@@ -77,6 +77,20 @@ fn frontend(role: Role, of: Family) -> Vec<Field> {
     has_address.then_some(addresses(of).destination).into_iter().chain([PROTOCOL, PORT]).collect()
 }
 
+/// The packet is for a frontend in this set.
+fn is_for(role: Role, of: Family) -> Rule {
+    family(of) + key(&frontend(role, of)) + is_in(role.of(of), true)
+}
+
+/// Anyone may set a priority, so it counts only on a packet for a frontend. With DSR, a NodePort's address is another
+/// node's.
+fn if_served(test: Rule, action: Rule) -> impl Iterator<Item = Rule> {
+    SERVED
+        .into_iter()
+        .flat_map(|role| FAMILIES.map(|of| is_for(role, of)))
+        .map(move |to| test.clone() + to + action.clone())
+}
+
 /// Takes the frontend's own directive, if the packet is for one of this role.
 fn fall_back(role: Role, of: Family, masquerades: bool) -> Rule {
     let at_node = addresses(of).destination.load() + is_in(Role::NodeAddresses.of(of), true);
@@ -106,8 +120,8 @@ pub fn chains(settings: &Settings, is_draining: bool) -> Vec<Chain> {
             settings.drops_invalid.then(|| STATE.has_any(STATE_INVALID) + discard()),
         ),
         draining(is_draining),
-        chain("directed", directed()),
-        chain("from_pod", fall_back_on(&FRONTENDS, false)),
+        chain("directed", if_served(Rule::default(), goto("translate"))),
+        chain("from_pod", from_pod()),
         chain("mid_stream", fall_back_on(&FRONTENDS[1..], true)),
         chain("choose", choose()),
         chain("slot", slot()),
@@ -174,11 +188,13 @@ fn guard_loopback() -> Rule {
     from_outside + STATE.has(STATES_ESTABLISHED_OR_RELATED, 0) + STATUS.has(STATUS_DNAT, 0) + discard()
 }
 
-/// Anyone may set a priority, so it counts only on a packet for a frontend. With DSR, a NodePort's address is another
-/// node's.
-fn directed() -> Vec<Rule> {
-    let rule = |role: Role, of| family(of) + key(&frontend(role, of)) + is_in(role.of(of), true) + goto("translate");
-    SERVED.into_iter().flat_map(|role| FAMILIES.map(|of| rule(role, of))).collect()
+fn from_pod() -> impl Iterator<Item = Rule> {
+    let unguarded = |of| {
+        let directive = key(&frontend(Role::ExternalIps, of)) + look_up(Role::ExternalIps.of(of)) + set_priority();
+        let without_guard = PRIORITY.load() + keep(!Directive::GUARDED) + set_priority();
+        is_for(Role::OpenToPods, of) + directive + without_guard + goto("choose")
+    };
+    FAMILIES.map(unguarded).into_iter().chain(fall_back_on(&FRONTENDS, false))
 }
 
 /// For a directive that comes from the frontend's element.
@@ -229,17 +245,11 @@ pub fn dsr_chains(&Settings { dsr_port, .. }: &Settings) -> Vec<Chain> {
     // As in `directed`, a priority alone counts for nothing.
     let marks = [asks() + STATUS.has_any(STATUS_DNAT), is(Directive::TUNNEL) + is_to(dsr_port)];
     let marks = marks.map(|test| test + set_mark(DSR_MARK, true));
-    let zone = |role: Role, of| {
-        asks() + tcp_syn(true) + family(of) + key(&frontend(role, of)) + is_in(role.of(of), true) + set_zone(DSR_ZONE)
-    };
-    let zones = SERVED.into_iter().flat_map(|role| FAMILIES.map(|of| zone(role, of)));
+    let zones = if_served(asks() + tcp_syn(true), set_zone(DSR_ZONE));
     // A `FORWARD` policy lets through what bears either mark. Both together ask for nothing else.
     let both = MASQUERADE_MARK | DSR_MARK;
-    let is_local = || PRIORITY.has(Directive::OURS_MASK | Directive::LOCAL_DSR, Directive::OURS | Directive::LOCAL_DSR);
-    let local = |role: Role, of| {
-        is_local() + family(of) + key(&frontend(role, of)) + is_in(role.of(of), true) + set_mark(both, true)
-    };
-    let entering = SERVED.into_iter().flat_map(|role| FAMILIES.map(|of| local(role, of))).chain([enter_tunnel]);
+    let is_local = PRIORITY.has(Directive::OURS_MASK | Directive::LOCAL_DSR, Directive::OURS | Directive::LOCAL_DSR);
+    let entering = if_served(is_local, set_mark(both, true)).chain([enter_tunnel]);
     // Datagrams go by the kernel's entry once shunt no longer carries their flow, so that entry must be a working one.
     let leaving = [
         MARK.has(DSR_MARK, 0) + accept(),

@@ -7,10 +7,8 @@ use shunt_common::{
 };
 use shunt_services::Family;
 
-use super::{
-    expression::octets,
-    wire::{number, text, value},
-};
+use super::expression::octets;
+use crate::nfnetlink::{number, text, value};
 
 pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
@@ -23,6 +21,8 @@ pub enum Role {
     NodePortSlots,
     /// The node's own addresses that a frontend's source ranges cover.
     Admitted,
+    /// The frontends whose source ranges cover every pod.
+    OpenToPods,
     /// These two hold every frontend. Linux 6.1 cannot merely test whether a map has a key.
     Served,
     ServedNodePorts,
@@ -72,6 +72,7 @@ impl Set {
             Slots,
             NodePortSlots,
             Admitted,
+            OpenToPods,
             Served,
             ServedNodePorts,
             ClusterIps,
@@ -93,6 +94,7 @@ impl Set {
             Role::Slots => ("slots", vec![address, PROTOCOL, PORT, CLASS_ID], vec![CLASS_ID]),
             Role::NodePortSlots => ("node_port_slots", vec![PROTOCOL, PORT, CLASS_ID], vec![CLASS_ID]),
             Role::Admitted => ("admitted", vec![address, PROTOCOL, PORT, address], vec![]),
+            Role::OpenToPods => ("open_to_pods", vec![address, PROTOCOL, PORT], vec![]),
             Role::Served => ("served", vec![address, PROTOCOL, PORT], vec![]),
             Role::ServedNodePorts => ("served_node_ports", vec![PROTOCOL, PORT], vec![]),
             Role::ClusterIps => ("cluster_ips", vec![address, PROTOCOL, PORT], vec![CLASS_ID]),
@@ -175,6 +177,10 @@ impl Element {
 
     pub fn admitted(key: &FrontendKey, client: &Addr) -> Self {
         Self { set: Role::Admitted.at(client), key: [destination(key), address(client)].concat(), data: Vec::new() }
+    }
+
+    pub fn open_to_pods(key: &FrontendKey) -> Self {
+        Self { set: Role::OpenToPods.at(&key.addr), key: destination(key), data: Vec::new() }
     }
 
     pub fn served(key: &FrontendKey) -> Self {

@@ -196,6 +196,7 @@ impl Netfilter {
         maps.services.ranges.scan(|key, _| pods.extend((key.list() == RangeKey::PODS).then(|| key.prefix())))?;
         self.settings.pod_ranges =
             pods.into_iter().flat_map(|(addr, len)| ipnet::IpNet::new(addr.into(), len)).collect();
+        self.chooser.pod_ranges.clone_from(&self.settings.pod_ranges);
 
         let mut addresses: BTreeMap<_, _> = maps.devices.addresses.entries()?.into_iter().collect();
         // Each pod's device has one, and no client uses it.
@@ -221,7 +222,7 @@ impl Netfilter {
         self.node_addresses = addresses;
         self.connection.send(edits).context(CANNOT_WRITE)?;
         let mut guarded = BTreeMap::new();
-        if self.chooser.own_addresses != own_addresses {
+        if self.chooser.own_addresses != own_addresses || self.settings != settings {
             for (key, _) in self.fallbacks.iter().filter(|(_, fallback)| fallback.is_guarded()) {
                 guarded.insert(*key, maps.services.frontends.get(key)?);
             }

@@ -2,41 +2,22 @@
 
 use std::{collections::BTreeMap, io};
 
-use netlink_packet_core::{NLA_F_NESTED, NLM_F_APPEND, NLM_F_CREATE};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::{
     rules::Chain,
     sets::{Element, Set},
 };
-use crate::netlink::{self, Netlink, Raw, attribute, c_text};
+use crate::{
+    netlink::{self, Netlink, Raw, attribute, c_text},
+    nfnetlink::{self, HEADER_LEN, nested, number, text, value},
+};
 
 /// A transaction must fit the socket's buffer.
 const ELEMENTS_PER_TRANSACTION: usize = 1024;
 /// An attribute's length has 16 bits.
 const ELEMENTS_PER_MESSAGE: usize = 512;
-/// The length of `struct nfgenmsg`.
-const HEADER_LEN: usize = 4;
-
-pub fn value(kind: u16, bytes: &[u8]) -> Vec<u8> {
-    netlink::encode_attributes([(kind, bytes)])
-}
-
-pub fn number(kind: u16, number: u32) -> Vec<u8> {
-    value(kind, &number.to_be_bytes())
-}
-
-pub fn text(kind: u16, text: &str) -> Vec<u8> {
-    value(kind, &[text.as_bytes(), &[0]].concat())
-}
-
-pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
-    value(kind | NLA_F_NESTED, &attributes.concat())
-}
-
-fn bracket(kind: i32) -> (Raw, u16) {
-    (Raw { kind: kind as u16, payload: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8] }, 0)
-}
 
 /// Changes to elements, which go to the kernel together: first the removals, then the additions.
 #[derive(Default)]
@@ -78,17 +59,11 @@ impl Connection {
 
     /// Every message has its table's name as attribute 1.
     fn message(&self, kind: i32, attributes: &[Vec<u8>]) -> Raw {
-        let payload = [vec![libc::NFPROTO_INET as u8, 0, 0, 0], text(1, &self.table), attributes.concat()].concat();
-        Raw { kind: (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16, payload }
+        nfnetlink::message(kind, libc::NFPROTO_INET, &[text(1, &self.table), attributes.concat()])
     }
 
     fn commit(&self, requests: Vec<(Raw, u16)>) -> io::Result<()> {
-        self.netlink.transact(
-            [bracket(libc::NFNL_MSG_BATCH_BEGIN)]
-                .into_iter()
-                .chain(requests)
-                .chain([bracket(libc::NFNL_MSG_BATCH_END)]),
-        )
+        self.netlink.transact([nfnetlink::begin(None)].into_iter().chain(requests).chain([nfnetlink::end()]))
     }
 
     /// Makes the table and its sets if they are missing, and gives these chains exactly their rules, all at once.
@@ -98,7 +73,7 @@ impl Connection {
 
     /// As [`Self::define`], but a transaction that has no end is checked and then undone.
     pub fn rehearse(&self, chains: &[Chain]) -> io::Result<()> {
-        self.netlink.transact([bracket(libc::NFNL_MSG_BATCH_BEGIN)].into_iter().chain(self.definition(chains)))
+        self.netlink.transact([nfnetlink::begin(None)].into_iter().chain(self.definition(chains)))
     }
 
     fn definition(&self, chains: &[Chain]) -> Vec<(Raw, u16)> {
