@@ -8,6 +8,7 @@
 mod addr;
 pub mod checksum;
 pub mod conntrack;
+pub mod failover;
 pub mod flow;
 pub mod fragment;
 pub mod hash;

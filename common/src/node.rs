@@ -149,7 +149,7 @@ pub mod control {
     pub const DSR_STARTING_UNTIL: u32 = 5;
     /// Changes with any route, neighbour, device or routing rule, which voids every flow's shortcut.
     pub const GENERATION: u32 = 6;
-    /// Changes whenever a backend is ejected.
+    /// Counts the agent's ejections.
     pub const EJECTIONS: u32 = 7;
     /// Non-zero: shunt's nftables table has the rules that DSR needs.
     pub const DSR_RULES: u32 = 8;
@@ -157,6 +157,8 @@ pub mod control {
     pub const AFFINITY_FULL: u32 = 9;
     /// Until this tick, the agent vouches that no firewall rule could tell a translated socket from a flow with NAT.
     pub const SOCKET_WAY_UNTIL: u32 = 10;
+    /// Counts the agent's probes.
+    pub const PROBES: u32 = 11;
     pub const LEN: usize = 16;
     /// No deadline is set further ahead.
     pub const LONGEST_LEASE: crate::time::Ticks = crate::time::seconds(600);

@@ -9,6 +9,8 @@ pub struct KernelOffsets {
     pub hooks: HookOffsets,
     /// Non-zero if the kernel can tell the subflow of an MPTCP socket.
     pub has_mptcp: u32,
+    /// Of the pending error, in `struct sock`.
+    pub socket_error: u32,
 }
 
 /// The way to a network namespace's netfilter output hooks.

@@ -62,6 +62,6 @@ impl Recent {
     }
 }
 
-/// What the programs ask of the agent: to remove this flow from the kernel's conntrack, unless it has been answered.
-/// Its next SYN then goes to another backend.
+/// A flow that has repeated its SYN. If its backend is ejected, the agent removes it from the kernel's conntrack, so that
+/// its next SYN can go to another.
 pub type Unanswered = Tuple;

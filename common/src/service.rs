@@ -149,7 +149,17 @@ flags! {
         const SERVING = 1 << 1;
         const IN_CLUSTER_SET = 1 << 2;
         const IN_LOCAL_SET = 1 << 3;
+        /// It is ready, but topology hints keep it for other nodes.
+        const SPARE = 1 << 15;
     }
+}
+
+/// The set of a port's [`BackendFlags::SPARE`] members, tagged with the low half of its [`PortId`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Spares {
+    pub tag: u32,
+    pub pool: Pool,
 }
 
 /// The value of a slot, tagged with its set, and of a member, tagged with the low half of its [`PortId`].
@@ -170,8 +180,11 @@ impl Backend {
     }
 }
 
-/// A least-connections slot has its weight, less one, in these bits of its flags.
 impl BackendFlags {
+    /// A member with any of these may get a new flow.
+    pub const IN_ANY_SET: Self = Self::IN_CLUSTER_SET.union(Self::IN_LOCAL_SET).union(Self::SPARE);
+
+    /// A least-connections slot has its weight, less one, in these bits of its flags.
     pub const WEIGHT: Self = Self::from_bits_retain(0x7ff0);
     pub const HEAVIEST: u32 = 2048;
 

@@ -36,7 +36,7 @@ externalPath: ""
 routing: ""
 # Forward the established flows of DSR and of direct routing in the NIC's driver, if it has native XDP.
 xdp: false
-# Steer new TCP connections away from backends that refuse them or do not answer. See docs/failover.md.
+# Steer new connections away from backends that refuse them or do not answer. See docs/failover.md.
 failover: true
 # Export metrics for each Service, and for up to 1,000 backends.
 serviceMetrics: false

@@ -1,14 +1,15 @@
-//! Keeps each backend's [`Health`], for both paths.
+//! Keeps each backend's [`Health`], and draws from it what traffic may: avoidance and suspicion.
 
 use shunt_common::{
-    health::{ClientId, Handshake, Health, Watch, WatchFlags},
+    failover::{Suspicion, avoidance_key},
+    health::{ClientId, Handshake, Health, PATIENCE, Watch, WatchFlags},
     service::MemberKey,
     time::{self, Ticks},
 };
 
 use crate::{
     kernel,
-    maps::{self, HEALTH, Table},
+    maps::{self, ANSWERING, AVOIDED, HEALTH, SUSPICIONS, Table},
 };
 
 /// A record is too large for the stack.
@@ -34,12 +35,28 @@ pub fn count_new_flow(backend: &MemberKey) -> Option<&'static mut Health> {
     Some(health)
 }
 
-/// Counts the DSR flows that have turned out to be refused.
-#[inline(always)]
-pub fn judge_silence(health: &mut Health) {
-    if health.silent != 0 {
-        let refused = health.judge_silence(maps::now());
-        kernel::increase_shared(&mut health.refusals, refused.into());
+/// For a new flow, whose answer this node will see. Nothing tells of an outside client that gives up or of a lost
+/// datagram, so a backend is suspected when it has left earlier flows waiting.
+#[inline(never)]
+pub fn expect_answer(health: &mut Health, backend: &MemberKey, flags: WatchFlags) {
+    let now = maps::now();
+    // Some UDP Services never answer.
+    if health.is_late(now) && (!flags.contains(WatchFlags::DATAGRAMS) || ANSWERING.find(&{ backend.id }).is_some()) {
+        suspect(health, backend, flags, now);
+    }
+    health.expect_answer(now);
+}
+
+/// A full ring loses the suspicion, and the next failure raises it again.
+#[inline(never)]
+fn suspect(health: &mut Health, backend: &MemberKey, flags: WatchFlags, now: Ticks) {
+    if flags.contains(WatchFlags::FAILOVER)
+        && health.suspect(now)
+        && let Some(mut entry) = SUSPICIONS.reserve(0)
+    {
+        let is_for_datagrams = flags.contains(WatchFlags::DATAGRAMS).into();
+        entry.write(Suspicion { backend: backend.address, is_for_datagrams });
+        entry.submit(0);
     }
 }
 
@@ -63,31 +80,48 @@ pub fn deactivate(backend: &MemberKey, watch: &mut Watch) {
 }
 
 /// One flow's attempt to connect.
-pub struct Attempt {
+pub struct Attempt<'a> {
+    pub backend: &'a MemberKey,
     pub client: ClientId,
     pub opened_at: Ticks,
-    pub now: Ticks,
 }
 
-impl Attempt {
-    /// Records what a packet or a socket has shown. Returns it if it is news: a timeout must be overdue, and a flow
-    /// fails only once.
-    #[inline(always)]
-    pub fn conclude(&self, health: &mut Health, watch: &mut Watch, seen: Handshake) -> Handshake {
-        let (waited, has_failed) = (time::since(self.opened_at, self.now), watch.flags.contains(WatchFlags::FAILED));
-        if seen != Handshake::TIMEOUT {
-            watch.flags |= WatchFlags::SETTLED;
-        }
+impl Attempt<'_> {
+    /// Records what a packet or a socket has shown, where [`Handshake::UNKNOWN`] is a client that has given up. Returns
+    /// it if it is news for a monitor: a timeout must be overdue, and a flow fails only once.
+    #[inline(never)]
+    pub fn conclude(&self, watch: &mut Watch, seen: Handshake) -> Handshake {
+        let Some(health) = HEALTH.find(self.backend) else { return Handshake::UNKNOWN };
+        let (now, flags, key) = (maps::now(), watch.flags, avoidance_key(self.client, self.backend));
+        let is_overdue = time::since(self.opened_at, now) >= PATIENCE;
         if seen == Handshake::CONNECTED {
-            health.succeed(waited, self.now);
-            return seen;
+            watch.flags |= WatchFlags::SETTLED;
+            health.succeed(flags, now);
+            if flags.contains(WatchFlags::FAILED) {
+                AVOIDED.delete(&key);
+            }
+            if !flags.contains(WatchFlags::DATAGRAMS) {
+                return seen;
+            }
+            if ANSWERING.find(&{ self.backend.id }).is_none() {
+                ANSWERING.put(&{ self.backend.id }, &1);
+            }
         }
-        if has_failed || seen == Handshake::TIMEOUT && !health.is_overdue(waited, self.now) {
+        if flags.contains(WatchFlags::DATAGRAMS) || seen == Handshake::TIMEOUT && !is_overdue {
+            return Handshake::UNKNOWN;
+        }
+        watch.flags.set(WatchFlags::SETTLED, seen != Handshake::TIMEOUT);
+        if flags.contains(WatchFlags::FAILOVER) {
+            AVOIDED.put(&key, &now);
+        }
+        suspect(health, self.backend, flags, now);
+        if flags.contains(WatchFlags::FAILED) || seen == Handshake::UNKNOWN && !is_overdue {
             return Handshake::UNKNOWN;
         }
         watch.flags |= WatchFlags::FAILED;
+        let seen = if seen == Handshake::REFUSED { seen } else { Handshake::TIMEOUT };
         kernel::increment_shared(if seen == Handshake::TIMEOUT { &mut health.timeouts } else { &mut health.refusals });
-        health.fail(seen, 1, self.client, self.now);
+        health.fail(seen, self.client, now);
         seen
     }
 }

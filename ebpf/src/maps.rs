@@ -16,6 +16,7 @@ use aya_ebpf::{
 use shunt_common::{
     Addr, AddrPort,
     conntrack::{Entry, FILTER_SLOTS, Settings, TicketKey, TicketPage, Timeouts, Usage},
+    failover::{Ejection, MOST_AVOIDED, MOST_EJECTED, Suspicion, Target},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
     health::{Connection, Health, MOST_RECORDS},
@@ -28,7 +29,7 @@ use shunt_common::{
     routing::{Routing, RoutingFlags},
     service::{
         Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, OverflowKey, Page, PortId, PortInfo,
-        RangeKey, SlotKey, Translation, Translations,
+        RangeKey, SlotKey, Spares, Translation, Translations,
     },
     snat::{CURSORS, Cursor},
     time::{self, Ticks},
@@ -53,6 +54,7 @@ maps! {
     "pages" PAGES: Slots<Sparse<SlotKey, Page>>;
     "members" MEMBERS: Slots<Sparse<MemberKey, Backend>>;
     "ports" PORTS: Slots<Sparse<PortId, PortInfo>>;
+    "spares" SPARES: Slots<Sparse<PortId, Spares>>;
     "backend_ids" BACKEND_IDS: Slots<Sparse<AddrPort, BackendId>>;
     "ranges" RANGES: LpmTrie<[u32; 7], u32, { 1 << 24 }>;
 
@@ -77,6 +79,9 @@ maps! {
 
     "recent" RECENT: Lru<Tuple, Recent, { MOST_RECENT as usize }>;
     "health" HEALTH: Sparse<MemberKey, Health, { MOST_RECORDS as usize }>;
+    "ejected" EJECTED: Sparse<Target, Ejection, { MOST_EJECTED as usize }>;
+    "avoided" AVOIDED: Lru<u64, Ticks, { MOST_AVOIDED as usize }>;
+    "answering" ANSWERING: Lru<PortId, u32, 1024>;
     "announced" ANNOUNCED: Sparse<Addr, Announced, { MOST_ANNOUNCED as usize }>;
     "affinity" AFFINITY: Slots<Sparse<AffinityKey, Affinity>>;
     "connected" CONNECTED: SkStorage<Translation>;
@@ -96,6 +101,7 @@ maps! {
     "events6" EVENTS_6: Events;
     "events7" EVENTS_7: Events;
     "unanswered" UNANSWERED: RingBuf<Unanswered, { 1 << 16 }>;
+    "suspicions" SUSPICIONS: RingBuf<Suspicion, { 1 << 16 }>;
     "wakeups" WAKEUPS: RingBuf<u64, { 1 << 12 }>;
 }
 

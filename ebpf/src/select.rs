@@ -3,40 +3,33 @@
 use bytemuck::Zeroable;
 use shunt_common::{
     Addr, AddrPort, Port,
+    failover::{self, AVOIDANCE, Conviction, Rank, Target, Tie},
     flow::Tuple,
     hash,
-    health::{ClientId, Health, MOST_SURVEYED, Survey, client_id},
-    node::control,
+    health::client_id,
     policy::frontend as policy,
     report::Reason,
     service::{
         Affinity, AffinityKey, Algorithm, Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, MemberKey,
-        PAGE_LEN, SlotKey,
+        PAGE_LEN, Pool, SlotKey,
     },
-    time::{self, Ticks},
+    time,
+    wire::Proto,
 };
 
 use crate::{
-    health::judge_silence,
     kernel::{self, AGAIN, STOP},
-    maps::{self, AFFINITY, BACKENDS, CONTROL, FRONTENDS, HEALTH, MEMBERS, Maps, PAGES, Table, tag_after_copy},
+    maps::{
+        self, AFFINITY, AVOIDED, BACKENDS, EJECTED, FRONTENDS, HEALTH, MEMBERS, Maps, PAGES, SPARES, Table,
+        tag_after_copy,
+    },
 };
 
-/// A draw is repeated if it finds an ejected backend, or a slot that the agent has just retired.
-const DRAWS: u32 = 16;
-/// Least-connections compares this many backends. Any later draws take slots in order, past the lookup table.
-const SAMPLE: u32 = 8;
-
-/// What a backend is wanted for.
-#[repr(u8)]
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    NewFlow,
-    /// The flow is under way, and only its hash can say where.
-    Adoption,
-    /// The flow's backend has not answered its SYN.
-    Retry,
-}
+/// A draw is repeated this often if it finds an unfit backend, or a slot that the agent has just retired.
+/// Least-connections compares as many.
+const REDRAWS: u32 = 8;
+/// After those, up to this many slots are taken in order.
+const MOST_SCANNED: u32 = 1024;
 
 /// One choice of a backend, filled in from the top down.
 #[repr(C)]
@@ -48,7 +41,6 @@ pub struct Choice {
     pub client_port: Port,
     /// The client is a pod or this node.
     pub inside: bool,
-    pub purpose: Purpose,
     pub backend: Backend,
     member_key: MemberKey,
     search: Search,
@@ -59,27 +51,20 @@ pub struct Choice {
 struct Search {
     /// The slot that was drawn last.
     candidate: Backend,
-    survey: Survey,
-    client: ClientId,
-    now: Ticks,
+    /// Empty until the frontend's own pool has turned out to have no fit backend.
+    spares: Pool,
+    /// How many draws the present pool has had.
+    draws: u32,
     /// Where slots are taken in order, the first.
     start: u32,
     /// The load of [`Choice::backend`], once it would have this flow too.
     load: u32,
-    found: Found,
-    /// The `affinity` map has no room for this client, so only a hash can keep it with one backend.
-    is_unremembered: bool,
-}
-
-#[repr(u8)]
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Found {
-    Nothing,
+    /// Of [`Choice::backend`].
+    rank: Rank,
     /// Affinity has given a candidate, which is yet to be considered.
-    Recalled,
-    /// An ejected backend is better than none.
-    LastResort,
-    Fit,
+    is_recalled: bool,
+    /// The `affinity` map will not keep this client, so only a hash can keep it with one backend.
+    is_unremembered: bool,
 }
 
 impl Choice {
@@ -119,8 +104,8 @@ impl Choice {
         if intact { self.backend.flags | Self::PRESENT } else { BackendFlags::empty() }
     }
 
-    /// Among the flags of every member that exists.
-    pub const PRESENT: BackendFlags = BackendFlags::from_bits_retain(1 << 15);
+    /// Among the flags of every member that exists. Only slots have a weight in this bit.
+    const PRESENT: BackendFlags = BackendFlags::from_bits_retain(1 << 14);
 
     #[inline(always)]
     pub fn admits_client(&self) -> bool {
@@ -134,54 +119,70 @@ impl Choice {
         &self.member_key
     }
 
-    /// Chooses `backend`. For a retry, it fails unless it finds one that is fit.
+    /// Whether a flow that has `backend` should leave it.
+    #[inline(always)]
+    pub fn is_ejected(&self) -> bool {
+        failover::must_leave(&self.frontend, conviction(&self.backend, self.key.proto))
+    }
+
+    /// Chooses `backend`.
     ///
     /// Each map key below is a copy on the stack: Linux 6.1 takes none from memory that a global function was passed.
     #[inline(always)]
     pub fn pick(&mut self) -> Result<(), Reason> {
-        self.search.is_unremembered = false;
-        self.search.found = if self.frontend.affinity != 0 && self.recall() { Found::Recalled } else { Found::Nothing };
-        if self.frontend.has(FrontendFlags::FAILOVER) {
-            (self.search.client, self.search.now) = (client_id(&self.client), maps::now());
-        }
-        // The extra round is for affinity.
-        kernel::repeat(1 + DRAWS, self, consider);
-        let found = self.search.found;
-        if found == Found::Nothing || found == Found::LastResort && self.purpose == Purpose::Retry {
+        let search = &mut self.search;
+        (search.spares.count, search.draws, search.rank, search.is_unremembered) = (0, 0, Rank::Nothing, false);
+        self.search.is_recalled = self.frontend.affinity != 0 && self.recall();
+        kernel::repeat(2 * (2 + REDRAWS + MOST_SCANNED), self, consider);
+        if self.search.rank == Rank::Nothing {
             return Err(policy::lack_of_backends(&self.frontend, self.inside).unwrap_or(Reason::MAPS_INCONSISTENT));
         }
         self.remember();
         Ok(())
     }
 
+    #[inline(always)]
+    fn pool(&self) -> Pool {
+        if self.search.spares.count != 0 { self.search.spares } else { policy::pool(&self.frontend, self.inside) }
+    }
+
+    #[inline(always)]
+    fn tie(&self) -> Tie {
+        if self.search.is_unremembered {
+            Tie::Session
+        } else {
+            Tie::of_draw(&self.frontend, self.client_port != Port(0))
+        }
+    }
+
     /// Any number; its remainder is the place in the set or in its table. Every node draws alike where it is a hash.
     #[inline(always)]
     fn position(&self, nth: u32) -> u32 {
-        let hash = |port| hash::endpoint(&self.client, port, nth.into());
-        match self.frontend.algorithm {
-            _ if self.search.is_unremembered => hash(Port(0)),
-            Algorithm::MAGLEV | Algorithm::SOURCE_HASH if self.frontend.is_sticky() => hash(Port(0)),
-            // A socket has no port yet when it connects.
-            Algorithm::MAGLEV if self.client_port != Port(0) => hash(self.client_port),
-            Algorithm::ROUND_ROBIN => maps::find(&FRONTENDS, &{ self.key }).map_or(0, |frontend| {
-                frontend.round_robin = frontend.round_robin.wrapping_add(1);
-                frontend.round_robin
-            }),
-            _ => kernel::random(),
+        match self.tie() {
+            Tie::None if nth == 0 && self.frontend.algorithm == Algorithm::ROUND_ROBIN => {
+                maps::find(&FRONTENDS, &{ self.key }).map_or(0, |frontend| {
+                    frontend.round_robin = frontend.round_robin.wrapping_add(1);
+                    frontend.round_robin
+                })
+            }
+            Tie::None => kernel::random(),
+            tie => hash::endpoint(&self.client, if tie == Tie::Hash { self.client_port } else { Port(0) }, nth.into()),
         }
     }
 
     /// Reads a slot into `candidate`.
     #[inline(never)]
-    fn draw(&mut self, nth: u32) -> bool {
+    fn draw(&mut self) -> bool {
+        let nth = self.search.draws;
+        self.search.draws = nth + 1;
         let position = self.position(nth);
         if nth == 0 {
             self.search.start = position >> 1;
         }
-        let pool = policy::pool(&self.frontend, self.inside);
-        let compares_all = self.frontend.algorithm == Algorithm::LEAST_CONNECTIONS && pool.count <= SAMPLE;
+        let pool = self.pool();
+        let compares_all = self.frontend.algorithm == Algorithm::LEAST_CONNECTIONS && pool.count <= REDRAWS && nth != 0;
         let index = match position.checked_rem(pool.table_len) {
-            _ if nth >= SAMPLE || compares_all => self.search.start.wrapping_add(nth).checked_rem(pool.count),
+            _ if nth > REDRAWS || compares_all => self.search.start.wrapping_add(nth).checked_rem(pool.count),
             None => position.checked_rem(pool.count),
             Some(place) => read_table(pool.set, place),
         };
@@ -190,6 +191,17 @@ impl Choice {
         };
         self.search.candidate = *found;
         tag_after_copy(&found.tag) == pool.set
+    }
+
+    /// Goes on among the backends that topology hints keep for others. Returns whether there are any.
+    #[inline(never)]
+    fn turn_to_spares(&mut self) -> bool {
+        let is_allowed = self.search.spares.count == 0
+            && policy::membership(&self.frontend, self.inside) == BackendFlags::IN_CLUSTER_SET;
+        let Some(spares) = maps::find(&SPARES, &{ self.frontend.id }).filter(|_| is_allowed) else { return false };
+        (self.search.spares, self.search.draws) = (spares.pool, 0);
+        self.search.is_unremembered = self.frontend.affinity != 0;
+        tag_after_copy(&spares.tag) == self.frontend.id as u32
     }
 
     /// Makes the client's last backend the `candidate`, while that is recent and still one that it could be given.
@@ -211,43 +223,47 @@ impl Choice {
         flags.contains(policy::membership(&self.frontend, self.inside))
     }
 
-    /// Whether the flow should not go to the candidate.
-    #[inline(always)]
-    fn avoids(&mut self, health: &mut Health) -> bool {
-        let Search { client, now, .. } = self.search;
-        if !self.frontend.has(FrontendFlags::FAILOVER) || self.purpose == Purpose::Adoption {
-            return false;
+    /// Takes the candidate if it is the best so far. Returns whether the search is over.
+    #[inline(never)]
+    fn weigh(&mut self, tie: Tie) -> bool {
+        let (mut rank, mut load) = (Rank::Fit, 1);
+        if self.frontend.has(FrontendFlags::FAILOVER) {
+            rank = failover::rank(tie, conviction(&self.search.candidate, self.key.proto), || self.avoids_candidate());
         }
-        if self.purpose == Purpose::Retry && !self.frontend.is_sticky() {
-            // Among backends that are all slow, moving would only start the wait again.
-            return health.has_failed(client) || health.is_slow(now);
-        }
-        health.keeps_failing(client) && {
-            if health.judged_at != now {
-                self.judge(health);
+        let mut compares = self.frontend.algorithm == Algorithm::LEAST_CONNECTIONS && tie == Tie::None;
+        if compares && let Some(health) = HEALTH.find(&self.candidate_key()) {
+            load += health.load();
+            // A dead backend has the fewest connections. So one in doubt gets only those that chance gives it.
+            if rank == Rank::Fit && self.key.proto == Proto::TCP && health.is_in_doubt(maps::now()) {
+                if self.search.draws == 1 { compares = false } else { rank = Rank::Doubted }
             }
-            health.is_ejected() && (self.purpose == Purpose::Retry || !health.take_trial(client, now))
         }
+        let Self { backend, search, .. } = self;
+        let per_weight = |load: u32, other: &Backend| u64::from(load) * u64::from(other.flags.weight());
+        if rank < search.rank
+            || rank == Rank::Fit && per_weight(load, backend) < per_weight(search.load, &search.candidate)
+        {
+            (*backend, search.load, search.rank) = (search.candidate, load, rank);
+        }
+        self.search.rank <= Rank::Doubted && (!compares || self.search.draws > REDRAWS.min(self.pool().count))
     }
 
-    /// Decides whether the candidate is ejected, for this tick.
     #[inline(always)]
-    fn judge(&mut self, health: &mut Health) {
-        self.search.survey = Survey::about(health);
-        kernel::repeat(policy::pool(&self.frontend, self.inside).count.min(MOST_SURVEYED), self, survey);
-        let verdict = self.search.survey.verdict();
-        if verdict && health.verdict == 0 {
-            kernel::increment_shared(&mut health.ejections);
-            if let Some(ejections) = CONTROL.find(&control::EJECTIONS) {
-                kernel::fetch_add(ejections, 1);
-            }
-        }
-        (health.verdict, health.judged_at) = (verdict.into(), self.search.now);
+    fn candidate_key(&self) -> MemberKey {
+        MemberKey { id: self.frontend.id, address: self.search.candidate.address() }
     }
 
     #[inline(never)]
+    fn avoids_candidate(&self) -> bool {
+        let failure = AVOIDED.find(&failover::avoidance_key(client_id(&self.client), &self.candidate_key()));
+        failure.is_some_and(|at| time::since(*at, maps::now()) < AVOIDANCE)
+    }
+
+    /// A session stays with its own zone's backend while a spare one stands in.
+    #[inline(never)]
     fn remember(&self) {
         if self.frontend.affinity != 0
+            && (self.search.spares.count == 0 || self.search.rank != Rank::Fit)
             && let Some(last) = maps::find(&AFFINITY, &AffinityKey { id: self.frontend.id, client: self.client })
         {
             *last = Affinity { addr: self.backend.addr, port: self.backend.port, _pad: 0, used_at: maps::now() };
@@ -255,52 +271,26 @@ impl Choice {
     }
 }
 
-/// Finds one candidate, and takes it if it is the best so far.
-extern "C" fn consider(round: u32, choice: &mut &mut Choice) -> u64 {
-    if round == 0 {
-        if choice.search.found != Found::Recalled {
-            return AGAIN;
-        }
+/// Finds one candidate, and weighs it.
+extern "C" fn consider(_round: u32, choice: &mut &mut Choice) -> u64 {
+    let tie = if core::mem::take(&mut choice.search.is_recalled) {
+        Tie::Session
     } else if policy::lack_of_backends(&choice.frontend, choice.inside).is_some() {
         return STOP;
-    } else if !choice.draw(round - 1) {
+    } else if choice.search.draws > REDRAWS + choice.pool().count.min(MOST_SCANNED) {
+        return if choice.turn_to_spares() { AGAIN } else { STOP };
+    } else if choice.draw() {
+        choice.tie()
+    } else {
         return if maps::read_frontend(&{ choice.key }, &mut choice.frontend) { AGAIN } else { STOP };
-    }
-    let compares = choice.frontend.algorithm == Algorithm::LEAST_CONNECTIONS && round != 0;
-    let key = MemberKey { id: choice.frontend.id, address: choice.search.candidate.address() };
-    let needs_health = compares || choice.frontend.has(FrontendFlags::FAILOVER);
-    let (mut load, mut found) = (1, Found::Fit);
-    if needs_health && let Some(health) = HEALTH.find(&key) {
-        judge_silence(health);
-        load += health.load();
-        if choice.avoids(health) {
-            found = Found::LastResort;
-        } else if health.is_ejected() && health.has_failed(choice.search.client) {
-            // This is its trial, which must not be lost to a comparison.
-            (choice.backend, choice.search.found) = (choice.search.candidate, found);
-            return STOP;
-        }
-    }
-    let Choice { backend, search, .. } = &mut **choice;
-    let per_weight = |load: u32, other: &Backend| u64::from(load) * u64::from(other.flags.weight());
-    if search.found != Found::Fit
-        || found == Found::Fit && per_weight(load, backend) < per_weight(search.load, &search.candidate)
-    {
-        (*backend, search.load, search.found) = (search.candidate, load, found);
-    }
-    let has_compared = round >= SAMPLE.min(policy::pool(&choice.frontend, choice.inside).count);
-    if choice.search.found == Found::Fit && (!compares || has_compared) { STOP } else { AGAIN }
+    };
+    if choice.weigh(tie) { STOP } else { AGAIN }
 }
 
-extern "C" fn survey(index: u32, choice: &mut &mut Choice) -> u64 {
-    let set = policy::pool(&choice.frontend, choice.inside).set;
-    let (id, search) = (choice.frontend.id, &mut choice.search);
-    let Some(other) = maps::find(&BACKENDS, &SlotKey { set, index }) else { return STOP };
-    let key = MemberKey { id, address: other.address() };
-    if key.address != search.candidate.address() {
-        search.survey.count(HEALTH.find(&key).as_deref(), search.now);
-    }
-    AGAIN
+#[inline(never)]
+fn conviction(backend: &Backend, proto: Proto) -> Conviction {
+    let of_target = |target: &Target| EJECTED.find(target).map_or(Conviction::None, |one| one.conviction(maps::now()));
+    failover::conviction(&backend.address(), proto, of_target)
 }
 
 #[inline(always)]

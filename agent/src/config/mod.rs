@@ -104,7 +104,7 @@ struct DatapathArgs {
     /// How a backend is chosen, unless shunt.dev/algorithm says otherwise [default: random]
     #[arg(long, value_name = "NAME", value_enum)]
     algorithm: Option<Algorithm>,
-    /// Steer new TCP connections away from backends that refuse them or do not answer, unless shunt.dev/failover says
+    /// Steer new connections away from backends that refuse them or do not answer, unless shunt.dev/failover says
     /// otherwise [default: true]
     #[arg(long, go_switch())]
     failover: Option<bool>,

@@ -8,10 +8,12 @@
 //! | `kernel` | shunt's maps, programs and links, and where they are pinned |
 //! | `services` | What the maps and shunt's nftables table say of Services |
 //! | `flows` | Open flows, in shunt's conntrack and the kernel's |
+//! | `failover` | Probes, and the backends that they eject |
 //! | `host` | The node's devices, routing and firewall |
 //! | `report`, `load`, `sync`, `cleanup` | All of those, in the right order |
 
 pub mod cleanup;
+pub mod failover;
 pub mod flows;
 pub(crate) mod hash;
 pub mod host;

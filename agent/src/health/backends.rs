@@ -1,18 +1,21 @@
 //! Metrics about backends: totals always, and a bounded number of single ones if asked for.
 
-use std::{cmp::Reverse, fmt, net::SocketAddr};
+use std::{cmp::Reverse, collections::HashMap, fmt, net::SocketAddr};
 
 use anyhow::Result;
 use prometheus_client::{
     encoding::EncodeMetric,
     metrics::{counter::ConstCounter, gauge::ConstGauge},
 };
-use shunt_common::node::control;
+use shunt_common::{health::Health, node::control};
 
 use super::exposition::Page;
 use crate::{
     datapath::{Maps, PortName},
-    inspect::{backend::Record, delegated::Uncounted},
+    inspect::{
+        backend::{Record, Records},
+        delegated::Uncounted,
+    },
     text,
 };
 
@@ -21,6 +24,7 @@ const MOST_SHOWN: usize = 1000;
 pub struct Backends {
     ejected: usize,
     ejections: u32,
+    probes: u32,
     /// `None` without `--service-metrics`.
     shown: Option<Vec<Labelled>>,
     left_out: usize,
@@ -33,11 +37,13 @@ struct Labelled {
 
 impl Backends {
     pub fn read(maps: &Maps, shows_each: bool, uncounted: &Uncounted) -> Result<Self> {
-        let (mut ejected, mut records) = (0, Vec::new());
-        maps.health.scan(|key, health| {
-            ejected += usize::from(health.is_ejected());
-            records.extend(shows_each.then(|| (*key, Record::of(*health, uncounted.of(key)))));
-        })?;
+        let (all, mut records) = (Records::read(maps, uncounted)?, HashMap::new());
+        if shows_each {
+            // A backend can be ejected with its node, before it has had a flow.
+            records.extend(all.ejected.iter().map(|key| (*key, all.of(key, &Health::default()))));
+            maps.health.scan(|key, health| _ = records.insert(*key, all.of(key, health)))?;
+        }
+        let mut records = Vec::from_iter(records);
         // Those in trouble come first, and then the busiest.
         records.sort_unstable_by_key(|(key, record)| {
             (Reverse((record.ejected, record.recent_failure().is_some(), record.new_flows)), *key)
@@ -56,18 +62,20 @@ impl Backends {
         // A manifest can give two ports one name, and Prometheus refuses a series that comes twice.
         shown.sort_by(|a, b| a.labels.cmp(&b.labels));
         shown.dedup_by(|a, b| a.labels == b.labels);
-        let ejections = maps.read_control(control::EJECTIONS)?;
-        Ok(Self { ejected, ejections, shown: shows_each.then_some(shown), left_out })
+        let (ejections, probes) = (maps.read_control(control::EJECTIONS)?, maps.read_control(control::PROBES)?);
+        Ok(Self { ejected: all.ejected.len(), ejections, probes, shown: shows_each.then_some(shown), left_out })
     }
 
     pub fn encode(&self, page: &mut Page) -> fmt::Result {
-        let help = "Backends that get no new flows from this node, because they keep failing.";
+        let help = "Backends that get no new flows from this node, because they fail its probes.";
         page.single("shunt_ejected_backends", help, ConstGauge::new(self.ejected as i64))?;
         page.single(
             "shunt_ejections",
             "Times that a backend was ejected.",
             ConstCounter::new(u64::from(self.ejections)),
         )?;
+        let help = "Probes sent to suspected backends, and to their siblings.";
+        page.single("shunt_probes", help, ConstCounter::new(u64::from(self.probes)))?;
         let Some(shown) = &self.shown else { return Ok(()) };
         let help = "Backends that have no metrics of their own, because of the limit.";
         page.single("shunt_backends_not_exported", help, ConstGauge::new(self.left_out as i64))?;

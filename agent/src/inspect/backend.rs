@@ -1,5 +1,7 @@
 //! What this node has seen of a backend, for `services` and `explain`.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use serde::Serialize;
 use shunt_common::{
@@ -14,7 +16,7 @@ use super::{
     output::{BAD, Cell, DOUBTFUL, cell, plural, styled},
     programmed,
 };
-use crate::datapath::{Maps, kernel::maps};
+use crate::datapath::{Maps, kernel::maps, services::ejections::Ejections};
 
 /// A failure older than this says little of the backend now.
 const RECENT_SECONDS: u64 = 300;
@@ -44,29 +46,47 @@ pub struct Failing {
     pub one_client: bool,
 }
 
-impl Record {
-    pub fn read(maps: &Maps, uncounted: &Uncounted, id: PortId, address: AddrPort) -> Result<Self> {
-        let key = MemberKey { id, address };
-        Ok(Self::of(maps.health.get(&key)?.unwrap_or_else(bytemuck::Zeroable::zeroed), uncounted.of(&key)))
+/// What it takes a walk to know, of all backends.
+pub struct Records<'a> {
+    pub ejected: HashSet<MemberKey>,
+    uncounted: &'a Uncounted,
+}
+
+impl<'a> Records<'a> {
+    pub fn read(maps: &Maps, uncounted: &'a Uncounted) -> Result<Self> {
+        Ok(Self { ejected: Ejections::read(maps)?.members(maps)?, uncounted })
     }
 
-    pub fn of(mut health: Health, uncounted: u32) -> Self {
-        // The programs would do this at the backend's next flow.
-        let (now, since) = (maps::now(), health.silent_since);
-        let unjudged = health.judge_silence(now);
+    pub fn find(&self, maps: &Maps, id: PortId, address: AddrPort) -> Result<Record> {
+        let key = MemberKey { id, address };
+        Ok(self.of(&key, &maps.health.get(&key)?.unwrap_or_default()))
+    }
+
+    pub fn of(&self, key: &MemberKey, health: &Health) -> Record {
         let failing = (health.failures != 0).then(|| Failing {
             in_a_row: health.failures,
             last: Handshake(health.last_failure as u8).label(),
-            seconds_ago: programmed::seconds(time::since(if unjudged == 0 { health.failed_at } else { since }, now)),
+            seconds_ago: programmed::seconds(time::since(health.failed_at, maps::now())),
             one_client: health.has_other_clients == 0,
         });
-        Self {
-            active_connections: health.active.max(0).cast_unsigned() + uncounted,
+        Record {
+            active_connections: health.active.max(0).cast_unsigned() + self.uncounted.of(key),
             new_flows: health.new_flows,
-            refusals: health.refusals + u64::from(unjudged),
+            refusals: health.refusals,
             timeouts: health.timeouts,
-            ejected: health.is_ejected(),
+            ejected: self.ejected.contains(key),
             failing,
+        }
+    }
+}
+
+impl Record {
+    /// To follow the backend's name.
+    pub fn describe_trouble(&self) -> Option<String> {
+        match (self.ejected, self.recent_failure().map(Failing::describe)) {
+            (true, Some(failures)) => Some(format!(" is ejected: it fails this node's probes. {failures}")),
+            (true, None) => Some(" is ejected: it fails this node's probes".into()),
+            (false, failures) => failures.map(|failures| format!(": {failures}")),
         }
     }
 
@@ -77,7 +97,7 @@ impl Record {
     /// Under [`HEADINGS`].
     pub fn cells(&self) -> [Cell; 5] {
         let state = match self.recent_failure() {
-            Some(_) if self.ejected => styled("ejected", BAD),
+            _ if self.ejected => styled("ejected", BAD),
             Some(_) => styled("failing", DOUBTFUL),
             None => cell("ok"),
         };
@@ -86,7 +106,7 @@ impl Record {
 }
 
 impl Failing {
-    pub fn describe(&self) -> String {
+    fn describe(&self) -> String {
         let how = if self.last == Handshake::REFUSED.label() { "was refused" } else { "timed out" };
         let whose = if self.one_client { " from one client" } else { "" };
         let count = plural(self.in_a_row as usize, "connection");

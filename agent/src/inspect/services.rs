@@ -17,7 +17,7 @@ use shunt_common::{
 
 use super::{
     Agent, CommonArgs, PortName,
-    backend::{self, Record},
+    backend::{self, Record, Records},
     delegated::Uncounted,
     exit_status,
     names::{Filter, Named, Pods},
@@ -96,6 +96,7 @@ pub fn services(args: &ServicesArgs, places: &Places) -> Result<ExitCode> {
 fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
     let (maps, mut rows) = (&agent.maps, Vec::new());
     let (ranges, uncounted) = (programmed::source_ranges(maps)?, Uncounted::read(maps)?);
+    let records = Records::read(maps, &uncounted)?;
     for (key, listed) in maps.services.frontends.entries()? {
         // By now the agent may have switched it to another set, and retired the listed one.
         let frontend = maps.services.frontends.get(&key)?.unwrap_or(listed);
@@ -111,7 +112,7 @@ fn read(agent: &Agent, filter: &Filter, pods: &mut Pods) -> Result<Vec<Row>> {
         let mut describe = |backends: Vec<Backend>| -> Result<Vec<BackendRow>> {
             let row = |address: AddrPort| {
                 let named = pods.name(agent, service.as_deref(), address.into());
-                Ok(BackendRow { named, record: Record::read(maps, &uncounted, frontend.id, address)? })
+                Ok(BackendRow { named, record: records.find(maps, frontend.id, address)? })
             };
             backends.iter().map(Backend::address).map(row).collect()
         };
@@ -148,7 +149,7 @@ impl Row {
             (self.traffic_policy == "Local").then(|| "local".to_owned()),
             self.dsr.then(|| "dsr".to_owned()),
             (self.algorithm != "random").then(|| self.algorithm.to_owned()),
-            (!self.failover && self.protocol == "TCP").then(|| "no-failover".to_owned()),
+            (!self.failover).then(|| "no-failover".to_owned()),
             self.affinity_seconds.map(|seconds| format!("affinity={seconds}s")),
             self.source_ranges.as_ref().map(|ranges| format!("source-ranges={}", ranges.len())),
         ];

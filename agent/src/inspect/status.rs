@@ -29,7 +29,7 @@ use crate::{
             attach::{cgroup, tc::Mechanism, xdp},
             bpf::Program,
         },
-        services::netfilter,
+        services::{ejections::Ejections, netfilter},
     },
     node::Facts,
 };
@@ -166,7 +166,7 @@ impl Status {
             drops: counts::drops(&counters).collect(),
             evictions: evictions(agent)?,
             failed_services: report.map(|report| report.failed_services.clone()).unwrap_or_default(),
-            ejected_backends: maps.health.entries()?.iter().filter(|(_, health)| health.is_ejected()).count(),
+            ejected_backends: Ejections::read(maps)?.members(maps)?.len(),
             load_balancer: announced::Report::read(&agent.state),
             problems: Vec::new(),
             warnings: Vec::new(),
@@ -268,7 +268,7 @@ impl Status {
             let count = plural(self.ejected_backends, "backend");
             facts.fact(
                 "Ejected",
-                styled(format!("{count}, for failing connections; `shunt services` shows which"), DOUBTFUL),
+                styled(format!("{count}, for failing this node's probes; `shunt services` shows which"), DOUBTFUL),
             );
         }
         if let Some(pool) = &self.load_balancer {

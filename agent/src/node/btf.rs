@@ -34,11 +34,16 @@ pub fn offsets() -> KernelOffsets {
     KernelOffsets {
         hooks: hook_offsets(&structs).unwrap_or_default(),
         has_mptcp: structs.contains_key("mptcp_sock").into(),
+        socket_error: offset(&structs, "sock", "sk_err").unwrap_or_default(),
     }
 }
 
+fn offset(structs: &Structs, name: &str, member: &str) -> Option<u32> {
+    Some(structs.get(name)?.offsets.get(member.as_bytes())? / 8)
+}
+
 fn hook_offsets(structs: &Structs) -> Option<HookOffsets> {
-    let offset = |name: &str, member: &str| Some(structs.get(name)?.offsets.get(member.as_bytes())? / 8);
+    let offset = |name: &str, member: &str| offset(structs, name, member);
     let output_hooks = |family| {
         let place = libc::NF_INET_LOCAL_OUT as u32 * size_of::<u64>() as u32;
         Some(offset("net", "nf")? + offset("netns_nf", family)? + place)

@@ -16,9 +16,8 @@ use super::peer_watch::PeerWatch;
 use crate::{
     api,
     datapath::{
-        Datapath, Happening, Observer, Resolved,
+        Datapath, Happening, Observer, Resolved, failover,
         host::{follower::Assessment, routing},
-        services::failover::Ejections,
     },
     health::Health,
     pool,
@@ -46,7 +45,7 @@ pub struct Reconciler {
     unfinished: VecDeque<Delta>,
     /// As last announced.
     assessment: Option<Assessment>,
-    ejections: Ejections,
+    ejections: failover::Events,
 }
 
 struct Listeners<'a> {
@@ -84,7 +83,7 @@ impl Reconciler {
             is_yielding_ports,
             unfinished,
             assessment,
-            ejections: Ejections::default(),
+            ejections: failover::Events::default(),
         };
         this.yield_ports_if_asked()?;
         Ok(this)
@@ -175,7 +174,7 @@ impl Reconciler {
                 self.assessment = Some(assessment);
                 self.announce_hazards();
             }
-            Happening::NftablesChanged => {}
+            Happening::Handled => {}
             Happening::Swept(swept) => {
                 swept
                     .flows

@@ -8,6 +8,7 @@ mod tests;
 use crate::{
     addr::{Addr, AddrPort},
     conntrack::{Entry, Settings, TicketKey, TicketPage, Timeouts, Usage},
+    failover::{Ejection, Target},
     flow::Tuple,
     fragment::{Datagram, DatagramKey},
     health::{Connection, Health},
@@ -19,7 +20,7 @@ use crate::{
     routing::Routing,
     service::{
         Affinity, AffinityKey, Backend, Frontend, FrontendKey, MemberKey, NodeId, OverflowKey, Page, PortId, PortInfo,
-        RangeKey, SlotKey, Translation, Translations,
+        RangeKey, SlotKey, Spares, Translation, Translations,
     },
     snat::Cursor,
     time::Ticks,
@@ -76,6 +77,7 @@ maps! {
     "pages": SlotKey => Page, Agent, Resizable(256), 1;
     "members": MemberKey => Backend, Agent, Resizable(4096), 1;
     "ports": PortId => PortInfo, Agent, Resizable(4096), 1;
+    "spares": PortId => Spares, Agent, Resizable(256), 3;
     "backend_ids": AddrPort => BackendId, Agent, Resizable(4096), 3;
     "ranges": RangeKey => u32, Agent, Fixed, 1;
 
@@ -100,6 +102,9 @@ maps! {
 
     "recent": Tuple => Recent, Programs, Fixed, 3;
     "health": MemberKey => Health, Programs, Fixed, 2;
+    "ejected": Target => Ejection, Agent, Fixed, 3;
+    "avoided": u64 => Ticks, Programs, Fixed, 3;
+    "answering": PortId => u32, Programs, Fixed, 3;
     "announced": Addr => Announced, Anyone, Fixed, 2;
     "affinity": AffinityKey => Affinity, Programs, Resizable(256), 3;
     "connected": i32 => Translation, Programs, Fixed, 1;
@@ -119,5 +124,6 @@ maps! {
     "events6": () => (), Programs, Fixed, 2;
     "events7": () => (), Programs, Fixed, 2;
     "unanswered": () => (), Programs, Fixed, 3;
+    "suspicions": () => (), Programs, Fixed, 3;
     "wakeups": () => (), Programs, Fixed, 1;
 }

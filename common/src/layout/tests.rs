@@ -27,7 +27,11 @@ fn what_layouts_1_and_2_pinned_means_the_same() {
     /// Of maps that are not taken over.
     const GONE: [&str; 5] = ["inherited", "ipsec", "unbound", "Inherited (24)", "Selector (56)"];
     /// Entries may still have these flags, so no other may take their bits.
-    const IGNORED: [&str; 4] = ["REROUTED=0x80", "STAYS_ON_NODE=0x100", "ORPHAN=0x200", "FILTERED=0x400"];
+    const IGNORED: [&str; 5] =
+        ["REROUTED=0x80", "STAYS_ON_NODE=0x100", "ORPHAN=0x200", "FILTERED=0x400", "ABANDONED=0x8"];
+    /// Of layout 2's failover. Whatever has their place must do no harm with any value.
+    const UNREAD: &str = "moves@6 ejections@24 recovered_at@60 slow_until@64 verdict@68 judged_at@72 trial_at@76 \
+                          trial_wait@84 silent_since@92 silent_client@96";
     let old = RENAMED.iter().fold(include_str!("layout2.txt").to_owned(), |text, (old, new)| text.replace(old, new));
     let new = describe();
     for (name, was) in old.lines().filter_map(|line| line.split_once(": ")) {
@@ -44,7 +48,7 @@ fn what_layouts_1_and_2_pinned_means_the_same() {
         } else if name != "RoutingFlags" {
             for word in was.split(' ') {
                 let is_free = || !is.split(' ').any(|other| other.split('=').nth(1) == word.split('=').nth(1));
-                let is_kept = is.split(' ').any(|other| other == word);
+                let is_kept = is.split(' ').chain(UNREAD.split(' ')).any(|other| other == word);
                 assert!(is_kept || IGNORED.contains(&word) && is_free(), "{name} had {word}, and is now {is}");
             }
         }
@@ -75,13 +79,14 @@ fn describe() -> String {
         Entry { rule direction macs service state opened_at epoch queue queued_at shortcut watch seal }
         Timeouts { established close_wait udp udp_stream }
         Recent { tag directive backend epoch checked_at opened_at seq watch ifindex macs path }
-        Watch { counted_in flags moves }
+        Watch { counted_in flags priority }
         Connection { translation backend watch client opened_at }
         Health {
-            new_flows refusals timeouts ejections active serial failures last_failure failed_at last_client
-            has_other_clients recovered_at slow_until verdict judged_at trial_at trial_wait silent silent_since
-            silent_client
+            new_flows refusals timeouts active serial failures last_failure failed_at last_client has_other_clients
+            silent suspected_at waiting_since answered_at reached_at
         }
+        Ejection { until is_lasting port }
+        Spares { tag pool }
         Announced { ifindex mac }
         Shortcut { generation made_at ifindex exit_ifindex address_change port_change macs mtu dscp exit }
         TicketKey { queue position }

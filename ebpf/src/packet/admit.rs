@@ -50,16 +50,17 @@ pub fn aim(packet: &Packet, Selection { choice, way, epoch, .. }: &Selection, dr
         // An encapsulated request came from the entry node, which is not the way back.
         draft.reply.rule.action = if packet.has(Flags::ENCAPSULATED) { Action::ROUTE } else { Action::RETURN };
     }
+    draft.original.watch.flags = handshake::describe(packet, &choice.frontend, masquerades);
     (draft.original.service, draft.original.epoch) = (choice.frontend.id, *epoch);
 }
 
-/// Stores the draft, and leaves it in `flow`. Returns whether it is new. `moves` counts its earlier backends.
+/// Stores the draft, and leaves it in `flow`. Returns whether it is new.
 #[inline(always)]
-pub fn open(skb: Skb, packet: &Packet, now: Ticks, draft: &mut Draft, flow: &mut Flow, moves: u16) -> Staged<bool> {
+pub fn open(skb: Skb, packet: &Packet, now: Ticks, draft: &mut Draft, flow: &mut Flow) -> Staged<bool> {
     fill_in(skb, packet, now, draft);
     // A decapsulated flow counts at its entry node.
     if draft.original.service != 0 && !packet.has(Flags::ENCAPSULATED) {
-        handshake::begin(packet, &mut draft.original, moves);
+        handshake::begin(packet, &mut draft.original);
     }
     let opened = draft.store(skb.raw()).map_err(|reason| {
         draft.abandon();

@@ -1,7 +1,6 @@
 //! Finds the frontend, the backend and the way for an arriving packet that has no flow in shunt's conntrack.
 
 use shunt_common::{
-    AddrPort,
     flow::{Path, Tuple},
     health::{Handshake, WatchFlags},
     netfilter::Directive,
@@ -10,7 +9,7 @@ use shunt_common::{
     recent::Recent,
     report::{Event, Reason},
     routing::RoutingFlags,
-    service::{BackendFlags, FrontendFlags, FrontendKey, FrontendKind},
+    service::{BackendFlags, FrontendKey, FrontendKind},
     tcp::TcpFlags,
     time::Ticks,
     wire::Proto,
@@ -23,12 +22,11 @@ use super::{
     route::{self, Lookup},
     skb::{PACKET_HOST, Route, Skb},
     stop::{Staged, Stop},
-    track::Flow,
 };
 use crate::{
     conntrack::open,
-    maps::{self, DEVICES, FRONTENDS, Maps, RECENT, Table},
-    select::{Choice, Purpose},
+    maps::{self, DEVICES, FRONTENDS, Maps, RECENT, Table, UNANSWERED},
+    select::Choice,
 };
 
 /// The values that this stage works out, in order.
@@ -40,6 +38,7 @@ pub struct Selection {
     /// Of an earlier packet of the flow, if the choice is [`Chosen::Before`] or [`Chosen::Instead`].
     pub recent: Recent,
     pub choice: Choice,
+    pub chosen: Chosen,
     pub way: Way,
     probe: Tuple,
     route: Route,
@@ -55,15 +54,8 @@ pub enum Chosen {
     Elsewhere,
     /// An earlier packet of the flow had it.
     Before,
-    /// The backend of an earlier SYN has not answered.
+    /// The backend of an earlier SYN has not answered, and is ejected.
     Instead,
-}
-
-impl Chosen {
-    #[inline(always)]
-    pub fn from_word(word: u8) -> Self {
-        [Self::Now, Self::Elsewhere, Self::Before].into_iter().find(|one| *one as u8 == word).unwrap_or(Self::Instead)
-    }
 }
 
 /// The first test that lets other people's packets go. It needs no hash table.
@@ -100,32 +92,20 @@ pub fn backend(skb: Skb, packet: &Packet, hook: &Hook, selection: &mut Selection
     if !choice.admits_client() {
         return Err(refuse(skb, packet, Reason::SOURCE_RANGE));
     }
-    if recall(packet, hook.now, recent, choice) {
-        let may_move =
-            has_waited_too_long(packet, hook.now, recent, event) && choice.frontend.has(FrontendFlags::FAILOVER);
-        return Ok(if may_move && pick_another(choice, &recent.backend.address) {
-            Chosen::Instead
-        } else {
-            Chosen::Before
-        });
+    let is_recalled = recall(packet, hook.now, recent, choice);
+    if is_recalled && !(note_repeated_syn(packet, recent, event) && choice.is_ejected()) {
+        return Ok(Chosen::Before);
     }
-    if is_chosen_at_the_socket(skb, packet, choice) {
+    if !is_recalled && is_chosen_at_the_socket(skb, packet, choice) {
         return Ok(Chosen::Elsewhere);
     }
-    let opens = packet.has(Flags::OPENS);
-    choice.purpose = if opens { Purpose::NewFlow } else { Purpose::Adoption };
     choice.pick().map_err(|reason| refuse(skb, packet, reason))?;
-    Ok(if opens { Chosen::Now } else { Chosen::Elsewhere })
-}
-
-/// For the repeated SYN of a flow in shunt's conntrack, whose backend has not answered. Fails if none is better.
-#[inline(always)]
-pub fn better_backend(skb: Skb, packet: &Packet, hook: &Hook, selection: &mut Selection, old: &Flow) -> bool {
-    selection.choice.begin(&packet.tuple);
-    selection.choice.find_frontend()
-        && is_ours(skb, packet, hook, selection)
-        && selection.choice.admits_client()
-        && pick_another(&mut selection.choice, &old.rule.backend())
+    Ok(match is_recalled {
+        true if choice.backend.address() == recent.backend.address => Chosen::Before,
+        true => Chosen::Instead,
+        false if packet.has(Flags::OPENS) => Chosen::Now,
+        false => Chosen::Elsewhere,
+    })
 }
 
 /// The programs cannot tell whether the packet starts a flow, or belongs to one of the kernel's. Netfilter can, and
@@ -177,12 +157,13 @@ pub fn read_recent(tuple: &Tuple, into: &mut Recent) -> bool {
 #[inline(never)]
 fn recall(packet: &Packet, now: Ticks, recent: &mut Recent, choice: &mut Choice) -> bool {
     let is_syn = packet.tuple.proto == Proto::TCP && packet.has(Flags::OPENS);
-    let wanted = if is_syn { BackendFlags::IN_CLUSTER_SET | BackendFlags::IN_LOCAL_SET } else { BackendFlags::SERVING };
+    let wanted = if is_syn { BackendFlags::IN_ANY_SET } else { BackendFlags::SERVING };
     read_recent(&packet.tuple, recent)
         && recent.backend.id == choice.frontend.id
         && recent.is_alive(now)
         && (!is_syn || recent.seq == packet.segment.seq)
         && choice.read_member(&recent.backend.address).intersects(wanted)
+        && (packet.tuple.proto == Proto::TCP || !choice.is_ejected())
 }
 
 #[inline(never)]
@@ -193,32 +174,29 @@ fn is_chosen_at_the_socket(skb: Skb, packet: &Packet, choice: &mut Choice) -> bo
         })
 }
 
-/// Counts a repeated SYN against its backend. Returns whether the flow may go elsewhere: not if its SYN has data,
-/// which two backends would then get.
+/// Counts a repeated SYN against its backend, and tells the agent, which alone can end the kernel's entry. Returns
+/// whether the flow may go elsewhere.
 #[inline(never)]
-fn has_waited_too_long(packet: &Packet, now: Ticks, recent: &mut Recent, event: &mut Event) -> bool {
-    event.tuple = packet.tuple;
-    packet.has(Flags::OPENS)
-        && handshake::conclude_recent(recent, Handshake::TIMEOUT, now, event)
-        && recent.watch.flags.contains(WatchFlags::FAILED)
-        && packet.segment.payload == 0
-}
-
-/// Leaves `old` as the choice unless there is a better one.
-#[inline(never)]
-fn pick_another(choice: &mut Choice, old: &AddrPort) -> bool {
-    choice.purpose = Purpose::Retry;
-    choice.pick().is_ok() && choice.backend.address() != *old || {
-        choice.read_member(old);
-        false
+fn note_repeated_syn(packet: &Packet, recent: &mut Recent, event: &mut Event) -> bool {
+    const MOVABLE: WatchFlags = WatchFlags::WATCHED.union(WatchFlags::FAILOVER).union(WatchFlags::FAILED);
+    if packet.tuple.proto != Proto::TCP || !packet.has(Flags::OPENS) {
+        return false;
     }
+    event.tuple = packet.tuple;
+    handshake::conclude_recent(recent, Handshake::TIMEOUT, event);
+    let may_move = recent.watch.flags & (MOVABLE | WatchFlags::HAS_DATA) == MOVABLE;
+    if may_move {
+        // With a full ring, the next SYN tries again.
+        let _ = UNANSWERED.output(&packet.tuple, 0);
+    }
+    may_move
 }
 
 /// Fills in `selection.way`.
 #[inline(always)]
-pub fn way(skb: Skb, packet: &Packet, hook: &Hook, selection: &mut Selection, chosen: Chosen) -> Staged {
+pub fn way(skb: Skb, packet: &Packet, hook: &Hook, selection: &mut Selection) -> Staged {
     let maps = Maps::get().ok_or(Stop::PASS)?;
-    let Selection { choice: Choice { frontend, backend, .. }, recent, way, probe, route, .. } = selection;
+    let Selection { choice: Choice { frontend, backend, .. }, chosen, recent, way, probe, route, .. } = selection;
     let tuple = &packet.tuple;
     let was_left_to_kernel = matches!(chosen, Chosen::Before | Chosen::Instead)
         && !matches!(recent.path, Path::DSR_ENTRY | Path::DSR_BACKEND);

@@ -17,7 +17,7 @@ use shunt_common::{
 
 use super::{
     choose::{self, Chosen, Selection},
-    fragments,
+    fragments, handshake,
     headers::{Flags, Packet},
     link,
     skb::Skb,
@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     health,
-    maps::{self, DEVICES, Maps, RECENT, Table, UNANSWERED},
+    maps::{self, DEVICES, Maps, RECENT, Table},
 };
 
 /// How long netfilter's word holds for a UDP flow with DSR.
@@ -61,8 +61,9 @@ pub fn masquerade_stranger(skb: Skb, tuple: &Tuple) {
 
 /// Follows [`choose::way`].
 #[inline(always)]
-pub fn flow(skb: Skb, packet: &Packet, now: Ticks, selection: &mut Selection, chosen: Chosen) -> Staged {
-    let Selection { choice, way, recent, .. } = selection;
+pub fn flow(skb: Skb, packet: &Packet, now: Ticks, selection: &mut Selection) -> Staged {
+    let Selection { choice, chosen, way, recent, .. } = selection;
+    let described = handshake::describe(packet, &choice.frontend, way.masquerades);
     let backend = choice.member_key();
     let id = maps::backend_id(&backend.address).ok_or(Stop::drop(Reason::MAPS_INCONSISTENT))?;
     let asks = way.carrier == Carrier::ShuntIfAdmitted;
@@ -78,16 +79,15 @@ pub fn flow(skb: Skb, packet: &Packet, now: Ticks, selection: &mut Selection, ch
     }
     match chosen {
         Chosen::Before => {}
-        Chosen::Instead => {
-            // The kernel's entry still leads to the old backend. A full ring only leaves it that way.
-            let _ = UNANSWERED.output(packet.tuple, 0);
-            recent.watch.flags |= WatchFlags::SETTLED;
-        }
+        // The kernel's entry may still lead to the old backend, so nothing more is held against either.
+        Chosen::Instead => recent.watch.flags |= WatchFlags::SETTLED,
         Chosen::Now | Chosen::Elsewhere => {
             (recent.opened_at, recent.seq, recent.watch) = (now, packet.segment.seq, Watch::zeroed());
-            if chosen == Chosen::Now && !asks {
-                recent.watch.flags.set(WatchFlags::WATCHED, packet.tuple.proto == Proto::TCP);
-                health::count_new_flow(backend);
+            if *chosen == Chosen::Now && !asks {
+                recent.watch.flags = described | WatchFlags::WATCHED;
+                if let Some(health) = health::count_new_flow(backend) {
+                    health::expect_answer(health, backend, described);
+                }
             }
         }
     }

@@ -39,7 +39,10 @@ use crate::{
 /// Whether any function here could have something to do. It needs no hash table.
 #[inline(always)]
 pub fn may_concern_us(skb: Skb, packet: &Packet, config: &Config) -> bool {
-    is_answer(packet) || is_worth_noting(skb, packet, config) || may_be_claimed(packet)
+    is_answer(packet)
+        || may_be_udp_answer(packet, config)
+        || is_worth_noting(skb, packet, config)
+        || may_be_claimed(packet)
 }
 
 /// The packet as its flow's client would have sent it.
@@ -93,10 +96,22 @@ fn is_answer(packet: &Packet) -> bool {
     segment.has(TcpFlags::RST) || segment.has(TcpFlags::SYN) && segment.has(TcpFlags::ACK)
 }
 
-/// Judges the backend of a flow that netfilter carries by its SYN-ACK, RST or ICMP error, and makes room for DSR in
-/// the first.
 #[inline(always)]
-pub fn hear_answer(skb: Skb, packet: &Packet, now: Ticks, clamp: &mut Clamp, event: &mut Event) -> Staged {
+fn may_be_udp_answer(packet: &Packet, config: &Config) -> bool {
+    packet.tuple.proto == Proto::UDP && config.may_serve(packet.tuple.src_port, Proto::UDP)
+}
+
+/// Credits the backend of a flow that netfilter carries with its first datagram, SYN-ACK, RST or ICMP error, and makes
+/// room for DSR in a SYN-ACK.
+#[inline(always)]
+pub fn hear_answer(skb: Skb, packet: &Packet, config: &Config, clamp: &mut Clamp, event: &mut Event) -> Staged {
+    if may_be_udp_answer(packet, config) && !packet.has(Flags::RELATED) {
+        request_for(packet, &mut event.tuple);
+        if let Some(recent) = RECENT.find(&event.tuple) {
+            handshake::conclude_recent(recent, Handshake::CONNECTED, event);
+        }
+        return Ok(());
+    }
     let is_unreachable = packet.has(Flags::ICMP_ERROR) && packet.has(Flags::UNREACHABLE);
     if !(is_unreachable || is_answer(packet) && !packet.has(Flags::RELATED)) || packet.tuple.proto != Proto::TCP {
         return Ok(());
@@ -111,7 +126,7 @@ pub fn hear_answer(skb: Skb, packet: &Packet, now: Ticks, clamp: &mut Clamp, eve
         return Ok(());
     }
     let is_refused = is_reset || is_unreachable;
-    handshake::conclude_recent(recent, if is_refused { Handshake::REFUSED } else { Handshake::CONNECTED }, now, event);
+    handshake::conclude_recent(recent, if is_refused { Handshake::REFUSED } else { Handshake::CONNECTED }, event);
     if !is_refused && recent.path == Path::DSR_BACKEND {
         clamp.apply(skb, packet, recent.ifindex)?;
     }

@@ -31,7 +31,7 @@ pub fn not_served(skb: Skb, packet: &Packet, service: PortId, reason: Reason, ev
 /// `event` has the client's tuple.
 #[inline(always)]
 pub fn handshake(how: Handshake, event: &mut Event) {
-    if report::is_monitored() {
+    if how != Handshake::UNKNOWN && report::is_monitored() {
         (event.socket, event.is_sequel, event.handshake) = (0, 1, how);
         report::publish(event);
     }

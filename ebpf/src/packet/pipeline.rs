@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     conntrack::{filter, table},
+    kernel,
     maps::{self, CONFIG},
 };
 
@@ -77,10 +78,11 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
         None => Continue(Finding::Absent),
     };
     match step {
-        Break(verdict) => verdict,
-        Continue(finding) if INGRESS => slow_path::arrive(skb, entry, finding),
-        Continue(finding) => slow_path::leave(skb, entry, finding),
+        Break(verdict) => return verdict,
+        Continue(finding) => values.finding = finding,
     }
+    kernel::barrier();
+    if INGRESS { slow_path::arrive(skb) } else { slow_path::leave(skb) }
 }
 
 /// Also clears a directive that has served: a qdisc would go by it, and a tunnel's outer packet inherit it.

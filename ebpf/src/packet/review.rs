@@ -1,9 +1,11 @@
 //! Ends a flow that is over, or whose backend or source address is no longer fit for it.
 
 use shunt_common::{
-    flow::{Action, FlowFlags, Path, Tuple},
+    Addr,
+    failover::{self, Conviction},
+    flow::{Action, FlowFlags, Path},
     report::Reason,
-    service::{BackendFlags, FrontendFlags},
+    service::BackendFlags,
 };
 
 use super::{
@@ -11,7 +13,11 @@ use super::{
     stop::{Staged, Stop},
     track::{Finding, Flow},
 };
-use crate::{conntrack::table, maps, select::Choice};
+use crate::{
+    conntrack::table,
+    maps::{self, EJECTED, Table},
+    select::Choice,
+};
 
 /// What became of the packet's flow.
 #[repr(u8)]
@@ -23,18 +29,6 @@ pub enum Outcome {
     Absent,
     /// The next one must not have its source port.
     Contested,
-    /// Its backend has not answered. It goes on only if there is no better one.
-    Unanswered,
-}
-
-impl Outcome {
-    #[inline(always)]
-    pub fn from_word(word: u8) -> Self {
-        [Self::Kept, Self::Contested, Self::Unanswered]
-            .into_iter()
-            .find(|one| *one as u8 == word)
-            .unwrap_or(Self::Absent)
-    }
 }
 
 #[inline(always)]
@@ -64,20 +58,15 @@ pub fn flow(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Cho
             finding = Finding::NeedsPresent;
         }
     }
-    let wanted = match finding {
-        Finding::Current => return Ok(Outcome::Kept),
-        Finding::NeedsServing => BackendFlags::SERVING,
-        Finding::NeedsSelected | Finding::Unanswered => BackendFlags::IN_CLUSTER_SET | BackendFlags::IN_LOCAL_SET,
-        Finding::NeedsPresent => Choice::PRESENT,
-        _ => BackendFlags::empty(),
+    let is_kept = match finding {
+        Finding::Current => true,
+        Finding::NeedsServing | Finding::NeedsSelected | Finding::NeedsPresent => {
+            is_backend_fit(packet, flow, finding, choice)
+        }
+        _ => false,
     };
-    if !wanted.is_empty() && is_backend_fit(&packet.tuple, flow, wanted, choice) {
-        let may_move = finding == Finding::Unanswered
-            && choice.frontend.has(FrontendFlags::FAILOVER)
-            && !packet.has(Flags::ENCAPSULATED)
-            // Two backends would get its data.
-            && packet.segment.payload == 0;
-        return Ok(if may_move { Outcome::Unanswered } else { Outcome::Kept });
+    if is_kept {
+        return Ok(Outcome::Kept);
     }
     table::remove(&packet.tuple);
     if is_stalled {
@@ -86,12 +75,24 @@ pub fn flow(packet: &Packet, flow: &Flow, mut finding: Finding, choice: &mut Cho
     Ok(if finding == Finding::Contested { Outcome::Contested } else { Outcome::Absent })
 }
 
-/// The flow's address is still its Service's, and its backend has one of the `wanted` flags there.
 #[inline(never)]
-fn is_backend_fit(tuple: &Tuple, flow: &Flow, wanted: BackendFlags, choice: &mut Choice) -> bool {
-    choice.begin(tuple);
-    (if flow.rule.has(FlowFlags::NODE_PORT) { choice.find_node_port() } else { choice.find_frontend() })
-        // A connection that is merely slow may outlive its Service's hold on the address.
-        && (choice.frontend.id == flow.service || wanted == Choice::PRESENT)
-        && choice.read_member(&flow.rule.backend()).intersects(wanted)
+fn is_backend_fit(packet: &Packet, flow: &Flow, finding: Finding, choice: &mut Choice) -> bool {
+    choice.begin(&packet.tuple);
+    let is_found = if flow.rule.has(FlowFlags::NODE_PORT) { choice.find_node_port() } else { choice.find_frontend() };
+    let flags = if is_found { choice.read_member(&flow.rule.backend()) } else { BackendFlags::empty() };
+    if finding == Finding::NeedsPresent {
+        // A connection that is merely slow may outlive its Service's hold on the address, and its backend's readiness.
+        let is_lost = flags.is_empty() && matches!(flow.rule.path, Path::DSR_ENTRY | Path::DSR_BACKEND);
+        return flags.contains(BackendFlags::SERVING) || !(is_lost || is_dead(&flow.rule.to.dst));
+    }
+    let wanted = if finding == Finding::NeedsServing { BackendFlags::SERVING } else { BackendFlags::IN_ANY_SET };
+    // For an encapsulated packet, the entry node has decided.
+    choice.frontend.id == flow.service
+        && flags.intersects(wanted)
+        && (packet.has(Flags::ENCAPSULATED) || !choice.is_ejected())
+}
+
+#[inline(never)]
+fn is_dead(addr: &Addr) -> bool {
+    EJECTED.find(&failover::whole(*addr)).is_some_and(|ejection| ejection.conviction(maps::now()) != Conviction::None)
 }

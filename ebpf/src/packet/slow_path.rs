@@ -3,6 +3,9 @@
 //! The `extern` functions are global, so the verifier checks each once, not once for every way that leads to it. They
 //! can take only the context, numbers and pointers that may be null, and so find the other values themselves. On a
 //! kernel without BTF the agent makes them static, and knows them by their parameter `context`.
+//!
+//! A static function is checked again for each state of its caller's registers. So the stages hand on their results in
+//! the [`Values`], which the verifier does not follow, and all ways to a stage look alike to it.
 
 use aya_ebpf::bindings::__sk_buff;
 use shunt_common::{
@@ -37,8 +40,12 @@ macro_rules! global {
         #[inline(never)]
         extern "C" fn $name(context: *mut __sk_buff $(, $argument: $kind)*) -> u32 {
             let $skb = Skb::from_raw(kernel::used(context));
-            let Some($values) = Values::get() else { return Stop::PASS.into_word() };
-            $body
+            let Some(all) = Values::get() else { return Stop::PASS.into_word() };
+            let word = {
+                let $values = &mut *all;
+                $body
+            };
+            all.hide(word)
         })*
     };
 }
@@ -66,47 +73,46 @@ global! {
         found.map_or(Finding::Foreign, |entry| track::follow(skb, packet, hook.now, entry, (way_back, event))) as u32
     }
 
-    fn shunt_review(_skb, Values { packet, flow, selection, .. }, finding: u32) {
-        let outcome = review::flow(packet, flow, Finding::from_word(finding), &mut selection.choice);
-        Stop::encode(outcome.map(|outcome| outcome as u8))
+    fn shunt_review(_skb, Values { packet, flow, selection, finding, previous, .. }) {
+        done(review::flow(packet, flow, *finding, &mut selection.choice).map(|outcome| *previous = outcome))
     }
 
     fn shunt_choose(skb, Values { packet, hook, selection, event, .. }) {
-        Stop::encode(choose::backend(skb, packet, hook, selection, event).map(|chosen| chosen as u8))
+        let chosen = choose::backend(skb, packet, hook, selection, event);
+        done(chosen.map(|chosen| selection.chosen = chosen))
     }
 
-    fn shunt_choose_again(skb, Values { packet, hook, flow, selection, .. }) {
-        choose::better_backend(skb, packet, hook, selection, flow).into()
+    fn shunt_way(skb, Values { packet, hook, selection, .. }) {
+        done(choose::way(skb, packet, hook, selection))
     }
 
-    fn shunt_way(skb, Values { packet, hook, selection, .. }, chosen: u32) {
-        done(choose::way(skb, packet, hook, selection, Chosen::from_word(chosen as u8)))
-    }
-
-    fn shunt_delegate(skb, values, chosen: u32) {
-        done(hand_to_netfilter(skb, values, Chosen::from_word(chosen as u8)))
+    fn shunt_delegate(skb, values) {
+        done(hand_to_netfilter(skb, values))
     }
 
     fn shunt_unwrap(skb, Values { packet, .. }) {
         done(unwrap(skb, packet))
     }
 
-    fn shunt_draft(skb, Values { packet, selection, draft, .. }) {
+    fn shunt_draft(skb, Values { packet, previous, selection, draft, .. }) {
         admit::begin(skb, packet, draft);
         admit::aim(packet, selection, draft);
+        if *previous == Outcome::Contested {
+            draft.first_port = FirstPort::Random;
+        }
         0
     }
 
     fn shunt_leave(skb, Values { packet, hook, probe, draft, clamp, event, .. }) {
-        if let Some(config) = CONFIG.get(0) {
+        done(CONFIG.get(0).ok_or(Stop::PASS).and_then(|config| {
             leave::note_kernels_flow(skb, packet, config, hook.now, probe);
-        }
-        let heard = leave::hear_answer(skb, packet, hook.now, clamp, event);
-        done(heard.and_then(|()| leave::draft_snat(skb, packet, hook, probe, draft)))
+            leave::hear_answer(skb, packet, config, clamp, event)?;
+            leave::draft_snat(skb, packet, hook, probe, draft)
+        }))
     }
 
-    fn shunt_open(skb, Values { packet, hook, flow, draft, event, .. }, moves: u32) {
-        let is_new = admit::open(skb, packet, hook.now, draft, flow, moves as u16);
+    fn shunt_open(skb, Values { packet, hook, flow, draft, event, .. }) {
+        let is_new = admit::open(skb, packet, hook.now, draft, flow);
         if is_new == Ok(true) && flow.rule.path.is_to_frontend() && flow.rule.action != Action::COUNT {
             observe::new_flow(skb, packet, &table::backend_of(&draft.original), flow.rule.path, event);
         }
@@ -121,16 +127,15 @@ global! {
         done(prepare::<false>(skb, values))
     }
 
-    fn shunt_remember(skb, Values { packet, hook, flow, forwarding, .. }, entry: *mut Entry) {
-        // SAFETY: it is null or a reference.
-        if let Some(entry) = unsafe { entry.as_mut() } {
+    fn shunt_remember(skb, Values { packet, hook, flow, forwarding, .. }) {
+        if let Some(entry) = table::find(&packet.tuple) {
             shortcut::remember(skb, &Delivery { packet, hook, flow, forwarding }, entry);
         }
         0
     }
 
-    fn shunt_give_up(skb, values, stop: u32) {
-        let stop = Stop::decode(stop).err().unwrap_or(Stop::PASS);
+    fn shunt_give_up(skb, values) {
+        let stop = Stop::decode(values.word).err().unwrap_or(Stop::PASS);
         let verdict = give_up(skb, values, stop);
         observe::trace(skb, &values.packet, verdict, stop.reason());
         verdict.0.cast_unsigned()
@@ -139,14 +144,13 @@ global! {
 
 #[inline(always)]
 fn done(outcome: Staged) -> u32 {
-    Stop::encode(outcome.map(|()| 0))
+    outcome.map_or_else(Stop::into_word, |()| 0)
 }
 
 /// Makes the `Packet` describe what conntrack goes by: the inner packet, with its datagram's ports.
 #[inline(always)]
 pub fn read(skb: Skb) -> Result<(), Verdict> {
-    let outcome = Stop::decode(shunt_read(skb.raw()));
-    outcome.map(drop).map_err(|stop| if stop.is_drop() { Verdict::DROP } else { Verdict::NEXT })
+    Stop::decode(shunt_read(skb.raw())).map_err(|stop| if stop.is_drop() { Verdict::DROP } else { Verdict::NEXT })
 }
 
 #[inline(always)]
@@ -192,65 +196,59 @@ pub fn respond<const INGRESS: bool>(skb: Skb) -> Verdict {
     Verdict(shunt_neighbour(skb.raw(), INGRESS.into()).cast_signed())
 }
 
-/// `finding` is what the packet showed of its flow, if it has an `entry`. A frame of its own would overflow the stack.
+/// Follows `values.finding`. A frame of its own would overflow the stack.
 #[inline(always)]
-pub fn arrive(skb: Skb, entry: Option<&mut Entry>, finding: Finding) -> Verdict {
+pub fn arrive(skb: Skb) -> Verdict {
     let Some(values) = Values::get() else { return Verdict::NEXT };
-    if !values.hook.read_device(skb) && entry.is_none() {
+    if !values.hook.read_device(skb) && values.finding == Finding::Absent {
         return Verdict::NEXT;
     }
-    let outcome = review(skb, values, finding).and_then(|previous| find_carrier(skb, values, previous));
-    finish::<true>(skb, values, entry, outcome)
+    let outcome = review(skb, values).and_then(|()| find_carrier(skb, values));
+    finish::<true>(skb, values, outcome)
 }
 
 #[inline(always)]
-pub fn leave(skb: Skb, entry: Option<&mut Entry>, finding: Finding) -> Verdict {
+pub fn leave(skb: Skb) -> Verdict {
     let Some(values) = Values::get() else { return Verdict::NEXT };
     values.hook.read_device(skb);
-    let outcome = review(skb, values, finding).and_then(|previous| {
-        if matches!(previous, Outcome::Kept | Outcome::Unanswered) {
-            return Ok(true);
+    let outcome = review(skb, values).and_then(|()| {
+        if values.previous == Outcome::Kept {
+            return Ok(());
         }
         Stop::decode(shunt_leave(skb.raw()))?;
-        Stop::decode(shunt_open(skb.raw(), 0)).map(|_| false)
+        Stop::decode(shunt_open(skb.raw()))
     });
-    finish::<false>(skb, values, entry, outcome)
+    finish::<false>(skb, values, outcome)
 }
 
 #[inline(always)]
-fn review(skb: Skb, values: &mut Values, finding: Finding) -> Staged<Outcome> {
-    values.selection.choice.frontend.id = 0;
-    if finding == Finding::Absent {
-        return Ok(Outcome::Absent);
-    }
-    Stop::decode(shunt_review(skb.raw(), finding as u32)).map(Outcome::from_word)
+fn review(skb: Skb, values: &mut Values) -> Staged {
+    (values.selection.choice.frontend.id, values.previous) = (0, Outcome::Absent);
+    let outcome = if values.finding == Finding::Absent { Ok(()) } else { Stop::decode(shunt_review(skb.raw())) };
+    kernel::barrier();
+    outcome
 }
 
-/// Leaves in `values.flow` the flow by which shunt carries an arriving packet, and returns whether that is the one
-/// that it had. Stops with [`Stop::PASS`] if netfilter carries it.
+/// Leaves in `values.flow` the flow by which shunt carries an arriving packet. Stops with [`Stop::PASS`] if netfilter
+/// carries it.
 #[inline(always)]
-fn find_carrier(skb: Skb, values: &mut Values, previous: Outcome) -> Staged<bool> {
+fn find_carrier(skb: Skb, values: &mut Values) -> Staged {
     let context = skb.raw();
-    let (chosen, moves) = match previous {
-        Outcome::Kept if values.flow.rule.action != Action::COUNT => return Ok(true),
-        Outcome::Unanswered if shunt_choose_again(context) == 0 => return Ok(true),
-        Outcome::Unanswered => {
-            table::remove(&values.packet.tuple);
-            (Chosen::Now, values.flow.moves + 1)
-        }
-        _ => (choose_backend(skb, values)?, 0),
-    };
-    Stop::decode(shunt_way(context, chosen as u32))?;
-    let (packet, carrier) = (&values.packet, values.selection.way.carrier);
-    let is_delegated = match carrier {
+    if values.previous == Outcome::Kept && values.flow.rule.action != Action::COUNT {
+        return Ok(());
+    }
+    choose_backend(skb, values)?;
+    Stop::decode(shunt_way(context))?;
+    let Values { packet, selection, .. } = values;
+    let is_delegated = match selection.way.carrier {
         Carrier::Netfilter => true,
         Carrier::ShuntIfAdmitted => !packet.has(Flags::ADMITTED.or(Flags::RELATED)),
         Carrier::Shunt => false,
     };
     if is_delegated {
-        Stop::decode(shunt_delegate(context, chosen as u32))?;
-        let compares_loads = values.selection.choice.frontend.algorithm == Algorithm::LEAST_CONNECTIONS;
-        if !(compares_loads && chosen == Chosen::Now && carrier == Carrier::Netfilter) {
+        Stop::decode(shunt_delegate(context))?;
+        let compares_loads = selection.choice.frontend.algorithm == Algorithm::LEAST_CONNECTIONS;
+        if !(compares_loads && selection.chosen == Chosen::Now && selection.way.carrier == Carrier::Netfilter) {
             return Err(Stop::PASS);
         }
     }
@@ -258,18 +256,15 @@ fn find_carrier(skb: Skb, values: &mut Values, previous: Outcome) -> Staged<bool
     if packet.has(Flags::RELATED) {
         // An ICMP error follows its flow's hash, but is no reason to remember the flow.
         values.flow.rule = values.draft.original.rule;
-        return Ok(false);
+        return Ok(());
     }
-    if previous == Outcome::Contested {
-        values.draft.first_port = FirstPort::Random;
-    }
-    let opened = Stop::decode(shunt_open(context, moves.into()));
+    let opened = Stop::decode(shunt_open(context));
     // A flow that could not be counted is served all the same.
-    if is_delegated { Err(Stop::PASS) } else { opened.map(|_| false) }
+    if selection.way.carrier == Carrier::Netfilter { Err(Stop::PASS) } else { opened }
 }
 
 #[inline(always)]
-fn choose_backend(skb: Skb, Values { packet, .. }: &Values) -> Staged<Chosen> {
+fn choose_backend(skb: Skb, Values { packet, .. }: &Values) -> Staged {
     match Stop::decode(shunt_choose(skb.raw())) {
         // A connection outlives its backend's place in the Service, and the kernel's conntrack knows it.
         Err(stop) if stop.reason() == Reason::DSR_NO_SUCH_BACKEND && !packet.has(Flags::OPENS) => {
@@ -277,12 +272,12 @@ fn choose_backend(skb: Skb, Values { packet, .. }: &Values) -> Staged<Chosen> {
             skb.set_directive(Directive::DROP);
             Err(Stop::PASS)
         }
-        chosen => chosen.map(Chosen::from_word),
+        chosen => chosen,
     }
 }
 
 #[inline(always)]
-fn hand_to_netfilter(skb: Skb, Values { packet, hook, selection, event, .. }: &mut Values, chosen: Chosen) -> Staged {
+fn hand_to_netfilter(skb: Skb, Values { packet, hook, selection, event, .. }: &mut Values) -> Staged {
     let is_decapsulated = packet.has(Flags::ENCAPSULATED);
     if is_decapsulated {
         unwrap(skb, packet)?;
@@ -294,8 +289,8 @@ fn hand_to_netfilter(skb: Skb, Values { packet, hook, selection, event, .. }: &m
     let arrives_first = is_decapsulated
         && packet.has(Flags::OPENS)
         && (packet.tuple.proto == Proto::TCP || RECENT.find(&packet.tuple).is_none());
-    delegate::flow(skb, packet, hook.now, selection, chosen)?;
-    if arrives_first || chosen == Chosen::Now && selection.way.carrier == Carrier::Netfilter {
+    delegate::flow(skb, packet, hook.now, selection)?;
+    if arrives_first || selection.chosen == Chosen::Now && selection.way.carrier == Carrier::Netfilter {
         observe::new_flow(skb, packet, selection.choice.member_key(), selection.way.path, event);
     }
     Ok(())
@@ -313,21 +308,19 @@ fn unwrap(skb: Skb, packet: &mut Packet) -> Staged {
     Ok(())
 }
 
-/// Sends the packet by `values.flow`. `outcome` says whether that is the flow of `entry`, or a new one.
+/// Sends the packet by `values.flow`, unless a stage has stopped it.
 #[inline(always)]
-fn finish<const INGRESS: bool>(
-    skb: Skb,
-    values: &mut Values,
-    entry: Option<&mut Entry>,
-    outcome: Staged<bool>,
-) -> Verdict {
+fn finish<const INGRESS: bool>(skb: Skb, values: &mut Values, outcome: Staged) -> Verdict {
     // A closure would get a frame of its own, for which the stack of Linux 6.1 has no room.
     let delivered = match outcome {
-        Ok(is_kept) => deliver_and_remember::<INGRESS>(skb, values, entry.filter(|_| is_kept)),
+        Ok(()) => deliver_and_remember::<INGRESS>(skb, values),
         Err(stop) => Err(stop),
     };
     match delivered {
-        Err(stop) if stop != Stop::PASS => Verdict(shunt_give_up(skb.raw(), stop.into_word()).cast_signed()),
+        Err(stop) if stop != Stop::PASS => {
+            values.word = stop.into_word();
+            Verdict(shunt_give_up(skb.raw()).cast_signed())
+        }
         _ => {
             let verdict = delivered.unwrap_or(Verdict::NEXT);
             observe::trace(skb, &values.packet, verdict, Reason(0));
@@ -337,23 +330,14 @@ fn finish<const INGRESS: bool>(
 }
 
 #[inline(always)]
-fn deliver_and_remember<const INGRESS: bool>(
-    skb: Skb,
-    values: &mut Values,
-    entry: Option<&mut Entry>,
-) -> Staged<Verdict> {
-    let Values { packet, flow, .. } = values;
-    if let Some(entry) = &entry
-        && flow.rule.action == Action::ROUTE
-        && !flow.rule.is_reply()
-    {
-        track::follow_router(skb, packet, entry);
+fn deliver_and_remember<const INGRESS: bool>(skb: Skb, values: &mut Values) -> Staged<Verdict> {
+    let Values { packet, flow, previous, .. } = values;
+    if INGRESS && *previous == Outcome::Kept && flow.rule.action == Action::ROUTE && !flow.rule.is_reply() {
+        track::follow_router(skb, packet);
     }
     let verdict = deliver::<INGRESS>(skb, values)?;
-    if verdict == Verdict::REDIRECT
-        && let Some(entry) = entry.or_else(|| table::find(&values.packet.tuple))
-    {
-        shunt_remember(skb.raw(), entry);
+    if verdict == Verdict::REDIRECT {
+        shunt_remember(skb.raw());
     }
     Ok(verdict)
 }

@@ -53,15 +53,10 @@ impl Stop {
         self.0.get()
     }
 
-    /// Packs a stage's small result into one word. A stop's word is odd.
+    /// A stop's word is odd.
     #[inline(always)]
-    pub fn encode(outcome: Staged<u8>) -> u32 {
-        outcome.map_or_else(Self::into_word, |result| u32::from(result) << 1)
-    }
-
-    #[inline(always)]
-    pub fn decode(word: u32) -> Staged<u8> {
-        if word & 1 == 0 { Ok((word >> 1) as u8) } else { Err(Self(NonZeroU32::MIN | word)) }
+    pub fn decode(word: u32) -> Staged {
+        if word & 1 == 0 { Ok(()) } else { Err(Self(NonZeroU32::MIN | word)) }
     }
 
     #[inline(always)]

@@ -2,8 +2,8 @@
 
 use shunt_common::{
     conntrack::{Entry, Queue},
-    flow::{FlowFlags, Path, Rule, Tuple, seal_of},
-    health::Handshake,
+    flow::{Action, FlowFlags, Path, Rule, Tuple, seal_of},
+    health::WatchFlags,
     node::{Config, DeviceFlags},
     report::Event,
     service::PortId,
@@ -35,8 +35,6 @@ pub struct Flow {
     pub macs: [u16; 6],
     /// For UDP with DSR.
     pub admitted_at: Ticks,
-    /// How many backends the connection has left behind.
-    pub moves: u16,
 }
 
 /// What a packet showed of its flow.
@@ -48,8 +46,6 @@ pub enum Finding {
     NeedsServing,
     NeedsSelected,
     NeedsPresent,
-    /// As `NeedsSelected`, and that backend has not answered its SYN.
-    Unanswered,
     /// It is over. The packet may start another.
     Over,
     /// The same, and the next flow needs another source port.
@@ -82,7 +78,7 @@ impl Flow {
         kernel::barrier();
         let is_whole = (exit, made_at) == (entry.shortcut.exit, entry.shortcut.made_at);
         self.shortcut.exit = if is_whole { exit } else { Exit::NONE };
-        (self.service, self.macs, self.moves) = (entry.service, entry.macs, entry.watch.moves);
+        (self.service, self.macs) = (entry.service, entry.macs);
         self.admitted_at = entry.direction.advanced_at;
         kernel::barrier();
         self.rule = entry.rule;
@@ -111,7 +107,7 @@ pub fn follow(
     let Some(config) = CONFIG.get(0) else { return Finding::Foreign };
     if packet.has(Flags::ICMP_ERROR) {
         if packet.has(Flags::UNREACHABLE) && entry.rule.is_reply() {
-            record_refusal(packet, entry, now, event);
+            record_refusal(packet, entry, event);
         }
         return Finding::Current;
     }
@@ -131,12 +127,10 @@ pub fn follow(
     }
     if !is_routine(skb.ifindex(), packet, entry, now) {
         let finding = record(skb, packet, entry, now, event);
-        if matches!(finding, Finding::Current | Finding::Unanswered) {
-            entry.direction.seen_at = now;
-        }
         if finding != Finding::Current {
             return finding;
         }
+        entry.direction.seen_at = now;
     }
     let finding = backend_check(packet, entry, config, now);
     if finding == Finding::NeedsServing {
@@ -253,11 +247,11 @@ fn record(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, event: &mut 
         partner.direction.flags |= DirectionFlags::CONFIRMED;
     }
     let (original, reply) = if is_reply { (partner, entry) } else { (entry, partner) };
-    let finding = judge(packet, original, reply, now, event);
+    judge(packet, original, reply, event);
     if table::settle(original, &reply.direction) {
         requeue_if_finished(&reply.rule, original, now);
     }
-    finding
+    Finding::Current
 }
 
 /// Another CPU may have replaced the flow since it was found, and a request must never be taken for a reply.
@@ -268,24 +262,17 @@ fn is_still_partner(key: &Tuple, is_reply: bool, partner: &Entry) -> bool {
 }
 
 #[inline(always)]
-fn judge(packet: &Packet, original: &mut Entry, reply: &Entry, now: Ticks, event: &mut Event) -> Finding {
-    if !handshake::is_pending(&original.watch) {
-        return Finding::Current;
+fn judge(packet: &Packet, original: &mut Entry, reply: &Entry, event: &mut Event) {
+    if handshake::is_pending(&original.watch) {
+        event.tuple = reply.rule.to.reversed();
+        handshake::conclude(packet, original, &reply.direction, event);
     }
-    event.tuple = reply.rule.to.reversed();
-    conclude(handshake::seen(packet, original, &reply.direction), original, now, event)
-}
-
-#[inline(always)]
-fn conclude(seen: Handshake, original: &mut Entry, now: Ticks, event: &mut Event) -> Finding {
-    let should_move = seen != Handshake::UNKNOWN && handshake::conclude(original, seen, now, event);
-    if should_move { Finding::Unanswered } else { Finding::Current }
 }
 
 #[inline(never)]
-fn record_refusal(packet: &Packet, reply: &Entry, now: Ticks, event: &mut Event) {
+fn record_refusal(packet: &Packet, reply: &Entry, event: &mut Event) {
     if let Some(original) = table::partner(&packet.tuple, reply) {
-        judge(packet, original, reply, now, event);
+        judge(packet, original, reply, event);
         table::recount(original);
     }
 }
@@ -302,15 +289,15 @@ fn record_one_way(skb: Skb, packet: &Packet, entry: &mut Entry, now: Ticks, even
         entry.direction.record(&mut Direction::unseen(now), &packet.segment, now);
     }
     entry.direction.flags.set(DirectionFlags::CONFIRMED, confirms);
-    let (own, mut finding) = (entry.direction, Finding::Current);
+    let own = entry.direction;
     if handshake::is_pending(&entry.watch) {
         event.tuple = packet.tuple;
-        finding = conclude(handshake::seen(packet, entry, &own), entry, now, event);
+        handshake::conclude(packet, entry, &own, event);
     }
     if table::settle(entry, &own) && is_in_wrong_queue(entry, now) {
         table::enqueue(&packet.tuple, entry, Queue::CLOSED, now);
     }
-    finding
+    Finding::Current
 }
 
 /// Eviction must find a finished flow at once, and looks for them only in the first three queues.
@@ -354,10 +341,8 @@ fn backend_check(packet: &Packet, entry: &Entry, config: &Config, now: Ticks) ->
     if packet.tuple.proto == Proto::UDP {
         if entry.epoch == config.epoch { Finding::Current } else { Finding::NeedsServing }
     } else if packet.has(Flags::OPENS) {
-        Finding::NeedsSelected
-    } else if matches!(entry.rule.path, Path::DSR_ENTRY | Path::DSR_BACKEND)
-        && entry.direction.is_stalled(&packet.segment, now)
-    {
+        if entry.watch.flags.contains(WatchFlags::HAS_DATA) { Finding::Current } else { Finding::NeedsSelected }
+    } else if entry.rule.action != Action::COUNT && entry.direction.is_stalled(&packet.segment, now) {
         Finding::NeedsPresent
     } else {
         Finding::Current
@@ -366,8 +351,8 @@ fn backend_check(packet: &Packet, entry: &Entry, config: &Config, now: Ticks) ->
 
 /// Replies that have no route go to the MAC that the client's packets come from, which changes with its router.
 #[inline(never)]
-pub fn follow_router(skb: Skb, packet: &Packet, entry: &Entry) {
-    if let Some(reply) = table::partner(&packet.tuple, entry) {
+pub fn follow_router(skb: Skb, packet: &Packet) {
+    if let Some(reply) = table::find(&packet.tuple).and_then(|entry| table::partner(&packet.tuple, entry)) {
         reply.macs = link::reply_macs(skb, packet.link_len);
     }
 }

@@ -11,15 +11,21 @@ use super::{
     mss,
     neighbour::Exchange,
     reject::Answer,
-    track::{Flow, WayBack},
+    review::Outcome,
+    track::{Finding, Flow, WayBack},
 };
-use crate::{conntrack::open::Draft, maps::Table};
+use crate::{conntrack::open::Draft, kernel, maps::Table};
 
 #[repr(C)]
 pub struct Values {
     pub packet: Packet,
     pub hook: Hook,
     pub flow: Flow,
+    /// What the packet showed of that flow, and what became of it.
+    pub finding: Finding,
+    pub previous: Outcome,
+    /// The last stage's result.
+    pub word: u32,
     pub way_back: WayBack,
     pub selection: Selection,
     /// A tuple to ask a map about.
@@ -40,5 +46,13 @@ impl Values {
     #[inline(always)]
     pub fn get() -> Option<&'static mut Self> {
         VALUES.find(&0)
+    }
+
+    /// Returns the word as one that the verifier knows nothing of.
+    #[inline(always)]
+    pub fn hide(&mut self, word: u32) -> u32 {
+        self.word = word;
+        kernel::barrier();
+        self.word
     }
 }

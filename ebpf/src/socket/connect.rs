@@ -7,7 +7,7 @@ use shunt_common::{
     node::ConfigFlags,
     policy::socket::{self as policy, Socket},
     report::Reason,
-    service::{Algorithm, BackendFlags, FrontendKind, Translation},
+    service::{Algorithm, BackendFlags, FrontendFlags, FrontendKind, Translation},
     wire::Proto,
 };
 
@@ -42,8 +42,9 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
         return PROCEED;
     }
     let needs_netfilter = proto == Proto::TCP && policy::needs_netfilter(&maps, call, &choice.frontend);
-    // The node's socket can tell netfilter its backend only by its priority. Without that, netfilter chooses.
-    if call.is_on_host() && if needs_netfilter { call.priority() != 0 } else { call.source().addr.is_loopback() } {
+    // The node's socket can tell netfilter its backend only by its priority. If its own cannot be kept meanwhile,
+    // netfilter chooses.
+    if call.is_on_host() && if needs_netfilter { call.priority() > 0xffff } else { call.source().addr.is_loopback() } {
         return PROCEED;
     }
     if let Some(reason) = choose::pick(&mut choice) {
@@ -80,6 +81,8 @@ fn connect_tcp<const V6: bool>(call: &Call<V6>, choice: &mut Choice, needs_netfi
     };
     choose::report(call, choice, path, Reason(0));
     connection.translation = Translation { frontend: call.address(), backend: call.address() };
+    connection.watch.flags.set(WatchFlags::FAILOVER, choice.frontend.has(FrontendFlags::FAILOVER));
+    connection.watch.flags.set(WatchFlags::FROM_NODE, is_on_host);
     // The kernel's conntrack has the other open connections, but the programs cannot count them there.
     if path == Path::SOCKET || choice.frontend.algorithm == Algorithm::LEAST_CONNECTIONS {
         connection.watch.flags |= WatchFlags::WATCHED;
@@ -89,6 +92,7 @@ fn connect_tcp<const V6: bool>(call: &Call<V6>, choice: &mut Choice, needs_netfi
         connection.translation.backend = *backend;
         call.set_address(backend);
     } else if is_on_host && let Some(id) = maps::backend_id(backend) {
+        connection.watch.priority = call.priority() as u16;
         call.set_priority(Directive::of(id).with(Directive::MASQUERADE, true).0);
     }
 }

@@ -49,9 +49,7 @@ fn shunt_tcp(ctx: SockOpsContext) -> u32 {
 fn shunt_release(ctx: SockContext) -> i32 {
     // SAFETY: the context is valid during the hook.
     let is_udp = unsafe { (*ctx.sock).protocol } == u32::from(Proto::UDP.0);
-    if !is_udp {
-        tcp::release(ctx.sock);
-    } else if connect::translates_udp() {
+    if is_udp && connect::translates_udp() {
         // SAFETY: the helper takes the hook's context.
         UDP_SOCKETS.delete(&unsafe { bpf_get_socket_cookie(ctx.as_ptr()) });
     }

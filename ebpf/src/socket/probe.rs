@@ -13,6 +13,7 @@ use shunt_common::offsets::{HookOffsets, KernelOffsets};
 static KERNEL_OFFSETS: KernelOffsets = KernelOffsets {
     hooks: HookOffsets { net: 0, v4_output_hooks: 0, v6_output_hooks: 0, only_ops: 0, priority: 0 },
     has_mptcp: 0,
+    socket_error: 0,
 };
 
 macro_rules! offsets {
@@ -50,6 +51,13 @@ fn count_hooks(socket: *mut bpf_sock, v4: bool) -> Option<u16> {
 pub fn is_mptcp_subflow(socket: *mut bpf_sock) -> bool {
     // SAFETY: the socket is the hook's own.
     offsets!(has_mptcp) != 0 && !unsafe { helpers::bpf_skc_to_mptcp_sock(socket.cast()) }.is_null()
+}
+
+/// The socket has an error that its application is yet to read. Without BTF, none is seen.
+#[inline(always)]
+pub fn has_error(socket: *mut bpf_sock) -> bool {
+    let offset = offsets!(socket_error);
+    offset != 0 && address_of(socket).and_then(|at| read::<i32>(at, offset)).is_some_and(|error| error != 0)
 }
 
 /// The verifier allows no arithmetic on a socket's pointer, but does on a copy that a helper made.

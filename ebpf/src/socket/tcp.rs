@@ -8,7 +8,7 @@ use core::{
 use aya_ebpf::{
     bindings::{
         BPF_SOCK_OPS_RTO_CB, BPF_SOCK_OPS_RTO_CB_FLAG, BPF_SOCK_OPS_STATE_CB, BPF_SOCK_OPS_STATE_CB_FLAG,
-        BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_ESTABLISHED, BPF_TCP_SYN_SENT, bpf_sock, bpf_sock_ops,
+        BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_CLOSE, BPF_TCP_ESTABLISHED, BPF_TCP_SYN_SENT, bpf_sock_ops,
     },
     helpers::generated as helpers,
 };
@@ -23,10 +23,11 @@ use shunt_common::{
 use super::{
     call,
     fields::{field, words},
+    probe,
 };
 use crate::{
     health::{self, Attempt},
-    maps::{self, CONNECTIONS, HEALTH, Table},
+    maps::{self, CONNECTIONS},
     report,
 };
 
@@ -49,30 +50,21 @@ pub fn follow(ops: *mut bpf_sock_ops) {
         return begin(ops, connection);
     }
     if is_opening {
-        let is_abandoned = connection.watch.flags.contains(WatchFlags::ABANDONED);
         let seen = match operation {
-            BPF_SOCK_OPS_STATE_CB if next == BPF_TCP_ESTABLISHED => Handshake::CONNECTED,
-            BPF_SOCK_OPS_STATE_CB if !closes => return,
-            BPF_SOCK_OPS_STATE_CB if !is_abandoned => Handshake::REFUSED,
-            _ => Handshake::TIMEOUT,
+            BPF_SOCK_OPS_RTO_CB => Handshake::TIMEOUT,
+            _ if next == BPF_TCP_ESTABLISHED => Handshake::CONNECTED,
+            _ if !closes => return,
+            // A reset or an ICMP error has come. Otherwise the application has closed the socket, or shut it down.
+            _ if field!(ops, segs_in) != 0 || probe::has_error(socket) => Handshake::REFUSED,
+            _ => Handshake::UNKNOWN,
         };
         conclude(ops, connection, seen);
         if operation == BPF_SOCK_OPS_STATE_CB && Directive(field!(socket, priority)).is_ours() {
-            call::set_priority(ops.cast(), 0);
+            call::set_priority(ops.cast(), connection.watch.priority.into());
         }
     }
     if closes {
         health::deactivate(&connection.backend, &mut connection.watch);
-    }
-}
-
-/// A socket that closes during its handshake was refused, unless its application has given up on it.
-#[inline(always)]
-pub fn release(socket: *mut bpf_sock) {
-    if field!(socket, state) == BPF_TCP_SYN_SENT
-        && let Some(connection) = storage(socket.cast())
-    {
-        connection.watch.flags |= WatchFlags::ABANDONED;
     }
 }
 
@@ -90,19 +82,19 @@ fn begin(ops: *mut bpf_sock_ops, connection: &mut Connection) {
     // SAFETY: the helper takes the hook's context.
     unsafe { helpers::bpf_sock_ops_cb_flags_set(ops, flags.cast_signed()) };
     connection.opened_at = maps::now();
-    if let Some(health) = health::count_new_flow(&connection.backend)
-        && connection.watch.flags.contains(WatchFlags::WATCHED)
-    {
-        health::activate(health, &mut connection.watch);
+    if let Some(health) = health::count_new_flow(&connection.backend) {
+        health::expect_answer(health, &connection.backend, connection.watch.flags);
+        if connection.watch.flags.contains(WatchFlags::WATCHED) {
+            health::activate(health, &mut connection.watch);
+        }
     }
     tell_monitors(ops, connection, Handshake::UNKNOWN);
 }
 
 #[inline(always)]
 fn conclude(ops: *mut bpf_sock_ops, connection: &mut Connection, seen: Handshake) {
-    let Some(health) = HEALTH.find(&connection.backend) else { return };
-    let attempt = Attempt { client: connection.client, opened_at: connection.opened_at, now: maps::now() };
-    let news = attempt.conclude(health, &mut connection.watch, seen);
+    let attempt = Attempt { backend: &connection.backend, client: connection.client, opened_at: connection.opened_at };
+    let news = attempt.conclude(&mut connection.watch, seen);
     if news != Handshake::UNKNOWN {
         tell_monitors(ops, connection, news);
     }

@@ -10,6 +10,8 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(connections_follow_the_weights).config(ipvs).once(),
         scenario!(counts_stay_right_through_closes_resets_and_a_restart).also_in_the_long_vm_run(),
+        scenario!(a_dead_backend_gets_no_more_than_chance_gives_it).flags("--failover=false").once(),
+        scenario!(counts_outlive_a_readiness_flap).once(),
         scenario!(many_backends_are_filled_evenly).once(),
     ]
 }
@@ -54,6 +56,33 @@ fn counts_stay_right_through_closes_resets_and_a_restart(lab: &Lab) {
     let _new = Vec::from_iter(paths.iter().map(|dial| dial.tcp()));
     last.into_iter().for_each(Stream::close);
     assert_eq!(counts(), [5, 5, 1]);
+}
+
+fn a_dead_backend_gets_no_more_than_chance_gives_it(lab: &Lab) {
+    let web = web(lab, &[&lab.a2, &lab.b2, &lab.a3]).annotate("algorithm", "least-connections").create();
+    for dial in [lab.client.dial(web.cluster_ip(V4)), lab.outside.dial(web.load_balancer(V6))] {
+        let streams = (0..30).map(|_| dial.tcp());
+        let (_busy, idle): (Vec<_>, Vec<_>) = streams.partition(|stream| stream.reply.backend == "a2");
+        idle.into_iter().for_each(Stream::close);
+        let _broken = [&lab.b2, &lab.a3].map(|pod| break_backend(pod, RESET));
+        // Chance loses 400, give or take 12.
+        let failed = failures(dial, 600);
+        assert!(failed <= 460, "{dial}: {failed} of 600");
+    }
+}
+
+fn counts_outlive_a_readiness_flap(lab: &Lab) {
+    let web = web(lab, &[&lab.a2, &lab.a3]).annotate("algorithm", "least-connections").create();
+    let dial = lab.client.dial(web.cluster_ip(V4));
+    let mut streams: Vec<_> = (0..60).map(|_| dial.tcp()).collect();
+    let broken = break_backend(&lab.a3, RESET);
+    wait_until("a refusal", || dial.try_tcp().is_err());
+    drop(broken);
+    web.change(|web| web.endpoints([lab.a2.endpoint(), lab.a3.endpoint().unready()]));
+    web.set_backends(&[&lab.a2, &lab.a3]);
+    streams.extend((0..40).map(|_| dial.tcp()));
+    let count = streams.iter().filter(|stream| stream.reply.backend == "a3").count();
+    assert!((49..=51).contains(&count), "a3 has {count} of 100");
 }
 
 fn many_backends_are_filled_evenly(lab: &Lab) {

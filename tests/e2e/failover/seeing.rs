@@ -24,12 +24,13 @@ fn an_ejection_is_shown_everywhere(lab: &Lab) {
     let web = lab.service(&[&lab.a2, &lab.a3]).name("shop").node_port().annotate("algorithm", "round-robin").create();
     let (agent, dial, _broken) =
         (lab.proxy(&lab.n1), lab.client.dial(web.cluster_ip(V4)), break_backend(&lab.a2, RESET));
-    assert_eq!(failures(dial, 12), 3);
+    assert_eq!(failures(dial, 12), 1);
+    wait_eq("the ejection", true, || record(lab, &web, &lab.a2, V4)["ejected"].take());
     let _open = dial.tcp();
     let text = explain(lab, "default/shop:tcp-80", 0);
     assert!(text.contains("served by 1 of 2 endpoints, with 1 ejected"), "{text}");
     assert!(
-        text.contains("a2 is ejected: 3 connections in a row from one client failed; the last was refused"),
+        text.contains("a2 is ejected: it fails this node's probes. 1 connection in a row from one client failed"),
         "{text}"
     );
     assert!(explain(lab, "default/shop:80 --from outside", 0).contains(&web.node_port(&lab.n1, V4).to_string()));
@@ -47,7 +48,7 @@ fn an_ejection_is_shown_everywhere(lab: &Lab) {
         of("new_flows_total", &lab.a3),
         agent.metric("shunt_ejected_backends"),
     ];
-    assert_eq!(seen, [1.0, 3.0, 10.0, 1.0]);
+    assert_eq!(seen, [1.0, 1.0, 12.0, 1.0]);
     wait_eq("the active connections", 1.0, || of("active_connections", &lab.a3));
     assert!(event(lab, &web, "BackendEjected").contains(&lab.a2.address(V4).to_string()));
 

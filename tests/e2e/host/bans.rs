@@ -109,10 +109,10 @@ fn a_ban_that_names_a_cluster_ip_stops_pods_and_the_node(lab: &Lab) {
         (&lab.n1, &|| nft("filter hook output priority raw", "ip daddr")),
         (&lab.n1, &|| nft(output, "ct original ip daddr")),
     ];
-    for (client, ban) in bans {
+    for (nth, (client, ban)) in bans.into_iter().enumerate() {
         client.dial(to).tcp();
         let _ban = ban();
-        wait_until("the ban to hold", || !client.dial(to).outcome().is_answered());
+        wait_until(&format!("ban {nth} to hold"), || !client.dial(to).outcome().is_answered());
         client.dial(other.cluster_ip(V4)).reaches(&["a2", "a3"]);
     }
 }
@@ -124,7 +124,7 @@ fn sockets_are_translated_only_while_no_rule_could_tell(lab: &Lab) {
         let port = dial.tcp().reply.client.port();
         !lab.n1.run(&format!("conntrack -L -p tcp -d {} --sport {port}", dial.to.ip())).is_empty()
     };
-    let _harmless = [ban(lab, FORWARD, "th dport 22 drop"), lab.n1.firewall(RAW, &["ip saddr 192.0.2.0/24 drop"])];
+    let _harmless = [ban(lab, FORWARD, "th dport 22 drop"), lab.n1.firewall(RAW, &["ip saddr 100.64.0.0/10 drop"])];
     wait_eq("NAT, beside rules that cannot tell", false, has_nat);
     let asking = lab.n1.firewall(FORWARD, &["ct status dnat accept"]);
     wait_eq("NAT, beside a rule that asks for it", true, has_nat);

@@ -85,6 +85,7 @@ fn dead_backend(lab: &Lab) {
         let [inside, outside] = dials.map(|dial| (0..90).filter(|_| dial.try_tcp().is_err()).count());
         println!("    {label}: {inside} of the pod's fail, and {outside} of the outside client's");
         if failover == "true" {
+            wait_until("the node's probes to convict a2", || lab.proxy(&lab.n1).metric("shunt_ejected_backends") > 0.0);
             let listing = lab.proxy(&lab.n1).cli(&format!("services {} --protocol tcp", service.name)).success();
             listing.split("\n\n").skip(1).flat_map(str::lines).for_each(|line| println!("    {line}"));
         }

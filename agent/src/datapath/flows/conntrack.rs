@@ -207,8 +207,7 @@ fn sweep_affinity(folder: &Path, was_full: &mut bool) -> Result<()> {
         );
     }
     *was_full = is_full;
-    let count = maps.read_control(control::AFFINITY_FULL)?.wrapping_add(is_full.into());
-    Ok(maps.control.put(&control::AFFINITY_FULL, &count)?)
+    Ok(maps.add_to_control(control::AFFINITY_FULL, is_full.into())?)
 }
 
 fn sleep_while(programs: &Weak<Programs>) -> Option<Arc<Programs>> {

@@ -19,7 +19,10 @@ use shunt_common::{
 };
 
 use crate::{
-    datapath::kernel::maps::{self, Maps},
+    datapath::{
+        kernel::maps::{self, Maps},
+        services::ejections::Ejections,
+    },
     netlink::{self, Netlink, Raw, encode_attributes},
 };
 
@@ -86,17 +89,21 @@ impl KernelFlows {
         Netlink::open(NETLINK_NETFILTER).map(Self)
     }
 
-    /// Ends the UDP flows to shunt's frontends that lead to no serving backend, as kube-proxy does. Returns their
-    /// frontends.
+    /// Ends the UDP flows to shunt's frontends that lead to no serving backend, as kube-proxy does, or to an ejected one.
+    /// Returns their frontends.
     pub fn remove_stale(&self, maps: &Maps, removed_frontends: &[FrontendKey]) -> Result<Vec<AddrPort>> {
         let (tables, is_draining) = (maps.tables()?, maps.read_control(control::DRAINING)? != 0);
+        let ejections = Ejections::read(maps)?;
         let is_stale = |flow: &KernelFlow| -> io::Result<bool> {
             let to = flow.original.destination();
             let was = |addr| removed_frontends.contains(&FrontendKey::new(addr, to.port, Proto::UDP));
             let may_be_decapsulated = flow.is_dnat && maps.devices.addresses.get(&to.addr)?.is_none();
             let at_another_node = || may_be_decapsulated.then(|| tables.find_node_port(to, Proto::UDP))?;
             Ok(match tables.find_frontend(to, Proto::UDP).or_else(at_another_node) {
-                Some((_, frontend)) if flow.is_dnat => !maps.is_serving(frontend.id, flow.reply.source())?,
+                Some((_, frontend)) if flow.is_dnat => {
+                    let backend = flow.reply.source();
+                    !maps.is_serving(frontend.id, backend)? || ejections.excludes(&frontend, Proto::UDP, &backend)
+                }
                 // It began before its Service did; unless an earlier release translates it after netfilter.
                 Some((_, frontend)) => {
                     let key = Tuple::new(flow.original.source(), to, Proto::UDP, Side::EGRESS);
@@ -126,11 +133,11 @@ impl KernelFlows {
             .collect()
     }
 
-    /// Lets the flow's next SYN have another backend.
-    pub fn remove_unanswered(&self, original: &Tuple) -> io::Result<()> {
-        match self.0.get(request(original, ConntrackMessage::Get)).map(|found| found.and_then(read)) {
-            Ok(Some(flow)) if !flow.is_answered => self.delete(original),
-            other => other.map(drop).or_else(tolerate_absence),
+    /// The flow's backend, if the flow has had no answer.
+    pub fn awaited_backend(&self, original: &Tuple) -> io::Result<Option<AddrPort>> {
+        match self.0.get(request(original, ConntrackMessage::Get)) {
+            Ok(found) => Ok(found.and_then(read).filter(|flow| !flow.is_answered).map(|flow| flow.reply.source())),
+            Err(error) => tolerate_absence(error).map(|()| None),
         }
     }
 
@@ -140,7 +147,7 @@ impl KernelFlows {
         self.0.visit(request, |found| read(found).into_iter().for_each(&mut visit))
     }
 
-    fn delete(&self, original: &Tuple) -> io::Result<()> {
+    pub fn delete(&self, original: &Tuple) -> io::Result<()> {
         self.0.change(request(original, ConntrackMessage::Delete), 0).or_else(tolerate_absence)
     }
 }

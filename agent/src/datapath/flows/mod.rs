@@ -5,4 +5,3 @@ pub mod kernel_flows;
 mod stale_sockets;
 pub mod sweeper;
 pub mod tracked;
-pub mod unanswered;

@@ -11,6 +11,7 @@ use nix::time::{ClockId, clock_gettime};
 use shunt_common::{
     Addr, AddrPort,
     conntrack::{Entry, Settings, TicketKey, TicketPage, Timeouts, Usage},
+    failover::{Ejection, Target},
     flow::Tuple,
     health::Health,
     netfilter::BackendId,
@@ -20,7 +21,7 @@ use shunt_common::{
     routing::{Routing, RoutingFlags},
     service::{
         Affinity, AffinityKey, Backend, BackendFlags, Frontend, FrontendKey, MemberKey, NodeId, Page, PortId, PortInfo,
-        RangeKey, SlotKey,
+        RangeKey, SlotKey, Spares,
     },
     time::{self, Ticks},
     wire::Proto,
@@ -35,6 +36,7 @@ pub struct ServiceMaps {
     pub pages: Table<SlotKey, Page>,
     pub members: Table<MemberKey, Backend>,
     pub ports: Table<PortId, PortInfo>,
+    pub spares: Table<PortId, Spares>,
     pub ranges: Map<RangeKey, u32>,
 }
 
@@ -63,6 +65,8 @@ pub struct Maps {
     pub devices: DeviceMaps,
     pub flows: FlowMaps,
     pub health: Map<MemberKey, Health>,
+    pub ejected: Map<Target, Ejection>,
+    pub avoided: Map<u64, Ticks>,
     pub nodes: Table<NodeId, AddrPair>,
     pub backend_ids: Table<AddrPort, BackendId>,
     pub config: Map<u32, Config>,
@@ -79,6 +83,7 @@ impl ServiceMaps {
         self.backends.repair_pin()?;
         self.pages.repair_pin()?;
         self.members.repair_pin()?;
+        self.spares.repair_pin()?;
         self.ports.repair_pin()
     }
 }
@@ -126,11 +131,14 @@ impl Maps {
                 pages: Table::open(folder, "pages")?,
                 members: Table::open(folder, "members")?,
                 ports: Table::open(folder, "ports")?,
+                spares: Table::open(folder, "spares")?,
                 ranges: Map::open(&folder.join("ranges"))?,
             },
             devices: DeviceMaps::open(folder)?,
             flows: FlowMaps::open(folder)?,
             health: Map::open(&folder.join("health"))?,
+            ejected: Map::open(&folder.join("ejected"))?,
+            avoided: Map::open(&folder.join("avoided"))?,
             nodes: Table::open(folder, "nodes")?,
             backend_ids: Table::open(folder, "backend_ids")?,
             config: Map::open(&folder.join("config"))?,
@@ -151,6 +159,11 @@ impl Maps {
 
     pub fn read_control(&self, index: u32) -> io::Result<u32> {
         Ok(self.control.get(&index)?.unwrap_or(0))
+    }
+
+    /// Only one thread may add to a word.
+    pub fn add_to_control(&self, index: u32, count: u32) -> io::Result<()> {
+        self.control.put(&index, &self.read_control(index)?.wrapping_add(count))
     }
 
     pub fn read_routing(&self) -> Result<Routing> {

@@ -18,12 +18,13 @@ use tokio::{io::unix::AsyncFd, sync::watch};
 use writer::Writer;
 
 use super::{
+    failover,
     flows::sweeper::Swept,
     host::{devices::Addresses, follower::Assessment},
     kernel::{attach::cgroup, maps::Maps, state::State},
     load::Loaded,
     options::Options,
-    services::{failover, netfilter::Netfilter, plan::Planner, stats::Stats},
+    services::{netfilter::Netfilter, plan::Planner, stats::Stats},
 };
 
 /// Something that happened outside the view.
@@ -31,8 +32,8 @@ pub enum Happening {
     NodePortAddresses(Vec<IpAddr>),
     Swept(Swept),
     Assessed(Assessment),
-    /// Someone has changed nftables. If that touched shunt's table, it is mended.
-    NftablesChanged,
+    /// It has been dealt with: a change to nftables, or to the backends that are ejected.
+    Handled,
 }
 
 pub struct Datapath {
@@ -57,10 +58,11 @@ impl Datapath {
         addresses.mark_changed();
         assessments.mark_changed();
         let (maps, links) = (Maps::open(&state.maps_dir())?, state.links_dir());
+        let scope = state.scope.clone();
         let reporter = Reporter::new(state, &options, &loaded);
         // SAFETY: it owns the descriptor.
         let nftables_events = unsafe { AsyncFd::register(netfilter.events()?) }.map_err(std::io::Error::from)?;
-        let writer = Writer::new(options, maps, netfilter, loaded.room.clone())?;
+        let writer = Writer::new(options, &scope, maps, netfilter, loaded.room.clone())?;
         let (backlog, fullest, is_table_checked) = (None, [0; 4], true);
         Ok(Self {
             writer,
@@ -102,13 +104,20 @@ impl Datapath {
     pub async fn happening(&mut self) -> Result<Happening> {
         tokio::select! {
             Some(swept) = self.writer.sweeper.results.recv() => Ok(Happening::Swept(swept)),
+            Some(ports) = self.writer.failover.reports.recv() => {
+                self.or_sync_everything(|this| {
+                    this.writer.netfilter.follow_ejections(&this.writer.maps, &ports)?;
+                    this.writer.disturb_udp(&[])
+                });
+                Ok(Happening::Handled)
+            }
             ready = self.nftables_events.readable() => {
                 ready?.clear_ready();
                 if self.writer.netfilter.was_changed() {
                     tracing::info!("someone has changed shunt's nftables table; writing it again");
                     self.or_sync_everything(Self::mend_table);
                 }
-                Ok(Happening::NftablesChanged)
+                Ok(Happening::Handled)
             }
             changed = self.assessments.changed() => {
                 changed?;

@@ -11,11 +11,11 @@ use shunt_services::NodeView;
 
 use super::config::ConfigWriter;
 use crate::datapath::{
-    flows::{conntrack::Room, kernel_flows, sweeper::Sweeper, unanswered},
+    failover::Failover,
+    flows::{conntrack::Room, kernel_flows, sweeper::Sweeper},
     kernel::maps::{self, Maps},
     options::{Forwarding, Options, Routing},
     services::{
-        failover,
         netfilter::Netfilter,
         peers,
         plan::{Plan, Summary},
@@ -31,15 +31,16 @@ pub struct Writer {
     pub maps: Maps,
     pub config: ConfigWriter,
     pub sweeper: Sweeper,
+    pub failover: Failover,
     pub netfilter: Netfilter,
     room: Room,
 }
 
 impl Writer {
-    pub fn new(options: Options, maps: Maps, netfilter: Netfilter, room: Room) -> Result<Self> {
+    pub fn new(options: Options, scope: &str, maps: Maps, netfilter: Netfilter, room: Room) -> Result<Self> {
         let (config, sweeper) = (ConfigWriter::open(maps.folder())?, Sweeper::start(maps.folder().into())?);
-        unanswered::start(&maps)?;
-        Ok(Self { options, maps, config, sweeper, netfilter, room })
+        let failover = Failover::start(&maps, scope)?;
+        Ok(Self { options, maps, config, sweeper, failover, netfilter, room })
     }
 
     pub fn is_serving(&self) -> bool {
@@ -72,10 +73,8 @@ impl Writer {
             return Ok(0);
         }
         self.config.set_summary(summary)?;
-        failover::forget_failures(&self.maps, &plan.readmitted)?;
         let result = self.write(plan);
-        // Another pod may get the address.
-        self.maps.health.delete_all(&plan.removed_members())?;
+        self.failover.follow(&self.maps, plan)?;
         if plan.disturbs_udp {
             self.disturb_udp(&plan.removed_frontends())?;
         }

@@ -17,7 +17,13 @@ use super::{
 };
 use crate::{
     datapath::{kernel::maps, services::plan},
-    inspect::{backend::Record, delegated::Uncounted, names::Named, output::some_of, programmed},
+    inspect::{
+        backend::{Record, Records},
+        delegated::Uncounted,
+        names::Named,
+        output::some_of,
+        programmed,
+    },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -87,8 +93,9 @@ pub fn list(case: &Case, hook: &Hook, port: Option<&ServicePort>, is_served: boo
     }
     let mut endpoints: Vec<_> = endpoints.into_values().collect();
     let uncounted = Uncounted::read(&case.agent.maps)?;
+    let records = Records::read(&case.agent.maps, &uncounted)?;
     for endpoint in &mut endpoints {
-        endpoint.record = Record::read(&case.agent.maps, &uncounted, case.frontend.id, endpoint.named.address.into())?;
+        endpoint.record = records.find(&case.agent.maps, case.frontend.id, endpoint.named.address.into())?;
     }
     endpoints.sort_by_key(|endpoint| !endpoint.eligible);
     Ok(endpoints)

@@ -29,14 +29,9 @@ pub fn render(explanation: &Explanation) -> String {
         hook.remark.iter().for_each(|remark| facts.fact("", cell(format!("({remark})"))));
     }
     facts.fact("Result", result(explanation));
-    let failures = endpoints.iter().filter_map(|endpoint| Some((endpoint, endpoint.record.recent_failure()?)));
-    for (endpoint, failing) in failures.take(10) {
-        let state = if endpoint.record.ejected { " is ejected" } else { "" };
-        facts.fact(
-            "Failures",
-            styled(format!("{}{state}: {}", endpoint.named.pod_or_address(), failing.describe()), BAD),
-        );
-    }
+    let troubles =
+        endpoints.iter().filter_map(|one| Some(one.named.pod_or_address() + &one.record.describe_trouble()?));
+    troubles.take(10).for_each(|trouble| facts.fact("Failures", styled(trouble, BAD)));
     let details = maps.details.join("; ");
     facts.fact(
         "Maps",

@@ -102,10 +102,11 @@ fn number(parts: &[u8], kind: u16) -> i32 {
 fn tests(name: &str, extension: &str, data: &[u8]) -> Tests {
     const NAT_KEYS: [i32; 5] =
         [libc::NFT_CT_STATUS, libc::NFT_CT_DST, libc::NFT_CT_DST_IP, libc::NFT_CT_DST_IP6, libc::NFT_CT_PROTO_DST];
-    /// Each as its header, offset and length: the source address of either family, the source port and TCP's flags.
-    const UNCHANGED: [(i32, i32, i32); 4] = [(1, 12, 4), (1, 8, 16), (2, 0, 2), (2, 13, 1)];
+    /// Each as its header, offset and greatest length: the source address and the protocol of either family, the source
+    /// port, and TCP's flags.
+    const UNCHANGED: [(i32, i32, i32); 6] = [(1, 12, 4), (1, 8, 16), (1, 9, 1), (1, 6, 1), (2, 0, 2), (2, 13, 1)];
     let is_unchanged = |&(header, at, len): &(i32, i32, i32)| {
-        number(data, 2) == header && number(data, 3) >= at && number(data, 3) + number(data, 4) <= at + len
+        (number(data, 2), number(data, 3)) == (header, at) && number(data, 4) <= len
     };
     match (name, extension) {
         ("ct", _) if NAT_KEYS.contains(&number(data, 2)) => Tests::Nat,

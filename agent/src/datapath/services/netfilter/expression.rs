@@ -45,6 +45,8 @@ pub enum Field {
     Conntrack(i32),
     /// A field of the flow's first packet, with its length.
     Original(i32, u32),
+    /// The same of its replies, as they arrive.
+    Reply(i32, u32),
     Header {
         base: u32,
         at: u32,
@@ -59,8 +61,11 @@ pub const STATE: Field = Field::Conntrack(libc::NFT_CT_STATE);
 pub const STATUS: Field = Field::Conntrack(libc::NFT_CT_STATUS);
 pub const SOURCE_PORT: Field = Field::Header { base: TRANSPORT, at: 0, len: 2 };
 pub const PORT: Field = Field::Header { base: TRANSPORT, at: 2, len: 2 };
+pub const SEQUENCE: Field = Field::Header { base: TRANSPORT, at: 4, len: 4 };
 pub const ORIGINAL_SOURCE_PORT: Field = Field::Original(libc::NFT_CT_PROTO_SRC, 2);
 pub const ORIGINAL_PORT: Field = Field::Original(libc::NFT_CT_PROTO_DST, 2);
+pub const BACKEND_PORT: Field = Field::Reply(libc::NFT_CT_PROTO_SRC, 2);
+pub const DIRECTION: Field = Field::Conntrack(libc::NFT_CT_DIRECTION);
 
 /// A family's addresses.
 pub struct Addresses {
@@ -68,6 +73,7 @@ pub struct Addresses {
     pub destination: Field,
     pub original_source: Field,
     pub original_destination: Field,
+    pub backend: Field,
 }
 
 pub fn addresses(family: Family) -> Addresses {
@@ -78,6 +84,7 @@ pub fn addresses(family: Family) -> Addresses {
         destination: Field::Header { base: NETWORK, at: at + len, len },
         original_source: Field::Original(key, len),
         original_destination: Field::Original(key + 1, len),
+        backend: Field::Reply(key, len),
     }
 }
 
@@ -90,13 +97,20 @@ impl Field {
         match self {
             Self::Meta(key) => numbered("meta", &[register, key as u32]),
             Self::Conntrack(key) => numbered("ct", &[register, key as u32]),
-            Self::Original(key, _) => expression("ct", &[number(1, register), number(2, key as u32), value(3, &[0])]),
+            Self::Original(key, _) | Self::Reply(key, _) => {
+                let direction = [matches!(self, Self::Reply(..)).into()];
+                expression("ct", &[number(1, register), number(2, key as u32), value(3, &direction)])
+            }
             Self::Header { base, at, len } => numbered("payload", &[register, base, at, len]),
         }
     }
 
     fn registers(self) -> u32 {
-        if let Self::Original(_, len) | Self::Header { len, .. } = self { len.div_ceil(4) } else { 1 }
+        if let Self::Original(_, len) | Self::Reply(_, len) | Self::Header { len, .. } = self {
+            len.div_ceil(4)
+        } else {
+            1
+        }
     }
 
     pub fn is(self, bytes: &[u8]) -> Rule {
@@ -193,6 +207,13 @@ pub fn is_in(set: Set, is_member: bool) -> Rule {
 /// Replaces the key by its value. Without one, the rule ends.
 pub fn look_up(map: Set) -> Rule {
     expression("lookup", &[text(1, &map.name()), number(2, FIRST_REGISTER), number(3, FIRST_REGISTER)])
+}
+
+/// Puts the key in the set, or takes it out.
+pub fn set_member(set: Set, is_member: bool) -> Rule {
+    const NFT_DYNSET_OP_DELETE: i32 = 2;
+    let operation = if is_member { libc::NFT_DYNSET_OP_ADD } else { NFT_DYNSET_OP_DELETE };
+    expression("dynset", &[text(1, &set.name()), number(3, operation as u32), number(4, FIRST_REGISTER)])
 }
 
 pub fn set_priority() -> Rule {

@@ -7,16 +7,16 @@ use std::io;
 
 use ipnet::IpNet;
 use shunt_common::{
-    Addr,
+    Addr, AddrPort,
     netfilter::{BackendId, Directive},
     policy::frontend as policy,
     report::Reason,
-    service::{Frontend, FrontendFlags, FrontendKey, FrontendKind, Pool, RangeKey, SlotKey},
+    service::{BackendFlags, Frontend, FrontendFlags, FrontendKey, FrontendKind, Pool, RangeKey, SlotKey},
     wire::Proto,
 };
 
 use super::sets::Element;
-use crate::datapath::kernel::maps::Maps;
+use crate::datapath::{kernel::maps::Maps, services::ejections::Ejections};
 
 /// Each count of slots up to this has a rule. A longer list is stretched or cut to [`Directive::MOST_SLOTS`].
 pub const MOST_EVEN_SLOTS: u32 = 16;
@@ -28,6 +28,8 @@ pub struct Fallback {
     slots: Box<[BackendId]>,
     admitted: Box<[Addr]>,
     is_open_to_pods: bool,
+    /// It would be another, but for an ejection.
+    pub avoids_some: bool,
 }
 
 impl Fallback {
@@ -59,6 +61,7 @@ pub struct Chooser {
     pub salt: u32,
     pub own_addresses: Vec<Addr>,
     pub pod_ranges: Vec<IpNet>,
+    pub ejections: Ejections,
 }
 
 impl Chooser {
@@ -79,9 +82,24 @@ impl Chooser {
         // With the hook, TCP comes here too seldom to be worth an element for each backend.
         let draws = !frontend.is_sticky() && (key.proto != Proto::TCP || is_guarded || !self.has_socket_hooks);
         let start = self.salt ^ frontend.id as u32;
-        let mut ids = read_ids(maps, pool, start, if draws { Directive::MOST_SLOTS } else { 1 })?;
+        let is_fit = |backend: &AddrPort| !self.ejections.excludes(frontend, key.proto, backend);
+        let most = if draws || !self.ejections.is_empty() { Directive::MOST_SLOTS } else { 1 };
+        let mut backends = read_backends(maps, pool, start, most)?;
+        let avoids_some = !backends.iter().all(is_fit);
+        if !backends.iter().any(is_fit)
+            && policy::membership(frontend, true) == BackendFlags::IN_CLUSTER_SET
+            && let Some(spares) = maps.services.spares.get(&frontend.id)?
+        {
+            backends.extend(read_backends(maps, spares.pool, start, most)?.into_iter().filter(is_fit));
+        }
+        if backends.iter().any(is_fit) {
+            backends.retain(is_fit);
+        }
+        backends.truncate(if draws { backends.len() } else { 1 });
+        let mut ids = read_ids(maps, backends)?;
         if frontend.is_sticky() {
-            let all = read_ids(maps, Pool { table_len: 0, ..pool }, 0, pool.count)?;
+            let all = read_backends(maps, Pool { table_len: 0, ..pool }, 0, pool.count)?;
+            let all = read_ids(maps, all.into_iter().filter(is_fit))?;
             let has_it =
                 |id: &BackendId| is_written(&Element::frontend(key, frontend.kind, flagged(Directive::of(*id))));
             ids = all.into_iter().find(has_it).map_or(ids, |kept| vec![kept]);
@@ -106,23 +124,25 @@ impl Chooser {
         is_open_to_pods &= self.pod_ranges.iter().any(|range| range.addr().is_ipv4() == key.addr.is_v4());
         let slots = if draws { ids.into() } else { Box::default() };
         let (kind, directive) = (frontend.kind, flagged(directive));
-        Ok(Fallback { kind, directive, slots, admitted: admitted.into(), is_open_to_pods })
+        Ok(Fallback { kind, directive, slots, admitted: admitted.into(), is_open_to_pods, avoids_some })
     }
 }
 
-/// The ids of up to `most` of the pool's backends, in the proportion of their weights.
-fn read_ids(maps: &Maps, pool: Pool, start: u32, most: u32) -> io::Result<Vec<BackendId>> {
+fn read_ids(maps: &Maps, backends: impl IntoIterator<Item = AddrPort>) -> io::Result<Vec<BackendId>> {
+    backends.into_iter().filter_map(|backend| maps.backend_ids.get(&backend).transpose()).collect()
+}
+
+/// Up to `most` of the pool's backends, in the proportion of their weights.
+fn read_backends(maps: &Maps, pool: Pool, start: u32, most: u32) -> io::Result<Vec<AddrPort>> {
     // A lookup table spreads each backend evenly, so its first page can stand for it.
     let page = (pool.table_len > 0).then(|| maps.services.pages.get(&SlotKey { set: pool.set, index: 0 }));
     let page = page.transpose()?.flatten();
     let places = page.as_ref().map_or(pool.count, |page| pool.table_len.min(page.slots.len() as u32));
-    let mut ids = Vec::new();
+    let mut backends = Vec::new();
     for nth in 0..places.min(most) {
         let place = if places > most { (start % places + nth) % places } else { nth };
         let index = page.as_ref().map_or(place, |page| page.slots[place as usize].into());
-        if let Some(backend) = maps.services.backends.get(&SlotKey { set: pool.set, index })? {
-            ids.extend(maps.backend_ids.get(&backend.address())?);
-        }
+        backends.extend(maps.services.backends.get(&SlotKey { set: pool.set, index })?.map(|one| one.address()));
     }
-    Ok(ids)
+    Ok(backends)
 }

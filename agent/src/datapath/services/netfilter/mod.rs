@@ -7,6 +7,7 @@
 pub mod expression;
 mod fallback;
 mod ids;
+pub mod resets;
 mod rules;
 mod sets;
 mod table;

@@ -41,6 +41,7 @@ pub struct Settings {
     pub exclude_devices: Vec<String>,
     pub serves_outside: bool,
     /// Netfilter does not translate a reply that it takes for invalid, and the reset that this draws ends the connection.
+    /// A SYN-ACK is let through: it is invalid wherever its SYN has gone round the node's stack, as to an ipvlan pod.
     pub drops_invalid: bool,
     /// The loopback addresses that serve NodePorts.
     pub loopback: Vec<IpNet>,
@@ -51,7 +52,7 @@ fn chain(name: &'static str, rules: impl IntoIterator<Item = Rule>) -> Chain {
     Chain { name, hook: None, rules: rules.into_iter().collect() }
 }
 
-fn base(name: &'static str, hook: (&'static str, i32, i32), rules: impl IntoIterator<Item = Rule>) -> Chain {
+pub fn base(name: &'static str, hook: (&'static str, i32, i32), rules: impl IntoIterator<Item = Rule>) -> Chain {
     Chain { hook: Some(hook), ..chain(name, rules) }
 }
 
@@ -117,7 +118,7 @@ pub fn chains(settings: &Settings, is_draining: bool) -> Vec<Chain> {
         base(
             "forward",
             ("filter", libc::NF_INET_FORWARD, -10),
-            settings.drops_invalid.then(|| STATE.has_any(STATE_INVALID) + discard()),
+            settings.drops_invalid.then(|| STATE.has_any(STATE_INVALID) + tcp_syn(false) + discard()),
         ),
         draining(is_draining),
         chain("directed", if_served(Rule::default(), goto("translate"))),

@@ -1,5 +1,7 @@
 //! The sets and maps of shunt's nftables table, and their elements.
 
+use std::time::Duration;
+
 use shunt_common::{
     Addr, AddrPort,
     netfilter::{BackendId, Directive},
@@ -8,7 +10,7 @@ use shunt_common::{
 use shunt_services::Family;
 
 use super::expression::octets;
-use crate::nfnetlink::{number, text, value};
+use crate::nfnetlink::{nested, number, text, value};
 
 pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
@@ -38,6 +40,10 @@ pub enum Role {
     NodeAddresses,
     /// Each local backend's address, twice.
     Hairpins,
+    /// These three are in [the table of resets](super::resets), and packets change them.
+    Dead,
+    Gone,
+    Segments,
 }
 
 /// Each role has a set for either family.
@@ -52,11 +58,22 @@ type Type = (u32, u32, u32);
 
 const PROTOCOL: Type = (12, 4, 2);
 const PORT: Type = (13, 4, 2);
+const MARK: Type = (19, 4, 1);
 const CLASS_ID: Type = (23, 4, 1);
 
 impl Role {
     pub fn of(self, family: Family) -> Set {
         Set { role: self, is_v6: family == Family::V6 }
+    }
+
+    /// Of an element.
+    pub fn lifetime(self) -> Option<Duration> {
+        match self {
+            Self::Dead | Self::Gone => Some(Duration::from_secs(3600)),
+            // Longer than TCP ever waits to repeat one.
+            Self::Segments => Some(Duration::from_secs(150)),
+            _ => None,
+        }
     }
 
     fn at(self, addr: &Addr) -> Set {
@@ -104,6 +121,9 @@ impl Set {
             Role::DsrNodeAddresses => ("dsr_node_addresses", vec![address], vec![CLASS_ID]),
             Role::NodeAddresses => ("node_addresses", vec![address], vec![]),
             Role::Hairpins => ("hairpins", vec![address, address], vec![]),
+            Role::Dead => ("dead", vec![address], vec![]),
+            Role::Gone => ("gone", vec![address, PORT], vec![]),
+            Role::Segments => ("segments", vec![address, PORT, MARK], vec![]),
         }
     }
 
@@ -122,7 +142,13 @@ impl Set {
             byte_orders.extend([nth as u8, 4]);
             byte_orders.extend(if let [only] = types[..] { only.2 } else { 0 }.to_ne_bytes());
         }
-        attributes.push(number(3, if data.is_empty() { 0 } else { libc::NFT_SET_MAP as u32 }));
+        let (mut flags, lifetime) = (if data.is_empty() { 0 } else { libc::NFT_SET_MAP }, self.role.lifetime());
+        if let Some(lifetime) = lifetime {
+            flags |= libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
+            attributes
+                .extend([value(11, &(lifetime.as_millis() as u64).to_be_bytes()), nested(9, &[number(1, 0xffff)])]);
+        }
+        attributes.push(number(3, flags as u32));
         attributes.push(value(13, &byte_orders));
         attributes
     }
@@ -198,6 +224,18 @@ impl Element {
             key: address(addr),
             data,
         })
+    }
+
+    pub fn dead(addr: &Addr) -> Self {
+        Self { set: Role::Dead.at(addr), key: address(addr), data: Vec::new() }
+    }
+
+    pub fn gone(backend: AddrPort) -> Self {
+        Self {
+            set: Role::Gone.at(&backend.addr),
+            key: [address(&backend.addr), port(backend)].concat(),
+            data: Vec::new(),
+        }
     }
 
     pub fn hairpin(addr: &Addr) -> Self {

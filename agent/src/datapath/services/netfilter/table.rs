@@ -14,7 +14,7 @@ use netlink_sys::{Socket, protocols::NETLINK_NETFILTER};
 use shunt_common::{
     Addr, AddrPort,
     node::{AddressFlags, control},
-    service::{Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, RangeKey},
+    service::{Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, PortId, RangeKey},
 };
 
 use super::{
@@ -28,6 +28,7 @@ use crate::{
     datapath::{
         kernel::maps::Maps,
         options::{ExternalPath, Mode, Options, PodDetector, SocketLb},
+        services::ejections::Ejections,
     },
     netlink,
 };
@@ -228,6 +229,18 @@ impl Netfilter {
             }
         }
         self.set_frontends(maps, &guarded)
+    }
+
+    /// Follows a change of the `ejected` map. `ports` have a backend that is new in it.
+    pub fn follow_ejections(&mut self, maps: &Maps, ports: &HashSet<PortId>) -> Result<()> {
+        self.chooser.ejections = Ejections::read(maps)?;
+        let mut changed = BTreeMap::new();
+        maps.services.frontends.scan(|key, frontend| {
+            if ports.contains(&frontend.id) || self.fallbacks.get(key).is_some_and(|fallback| fallback.avoids_some) {
+                changed.insert(*key, Some(*frontend));
+            }
+        })?;
+        self.set_frontends(maps, &changed)
     }
 
     fn write_rules(&mut self, maps: &Maps) -> Result<()> {

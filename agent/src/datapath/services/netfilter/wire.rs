@@ -68,18 +68,24 @@ impl Connection {
 
     /// Makes the table and its sets if they are missing, and gives these chains exactly their rules, all at once.
     pub fn define(&self, chains: &[Chain]) -> io::Result<()> {
-        self.commit(self.definition(chains))
+        self.commit(self.definition(0, Set::all(), chains))
+    }
+
+    /// Makes a table that nobody else can change, and that goes when this connection does.
+    pub fn define_own(&self, sets: impl Iterator<Item = Set>, chains: &[Chain]) -> io::Result<()> {
+        const NFT_TABLE_F_OWNER: u32 = 2;
+        self.commit(self.definition(NFT_TABLE_F_OWNER, sets, chains))
     }
 
     /// As [`Self::define`], but a transaction that has no end is checked and then undone.
     pub fn rehearse(&self, chains: &[Chain]) -> io::Result<()> {
-        self.netlink.transact([nfnetlink::begin(None)].into_iter().chain(self.definition(chains)))
+        self.netlink.transact([nfnetlink::begin(None)].into_iter().chain(self.definition(0, Set::all(), chains)))
     }
 
-    fn definition(&self, chains: &[Chain]) -> Vec<(Raw, u16)> {
+    fn definition(&self, flags: u32, sets: impl Iterator<Item = Set>, chains: &[Chain]) -> Vec<(Raw, u16)> {
         let create = |kind, attributes: &[Vec<u8>]| (self.message(kind, attributes), NLM_F_CREATE);
-        let mut requests = vec![create(libc::NFT_MSG_NEWTABLE, &[number(2, 0)])];
-        requests.extend((1..).zip(Set::all()).map(|(id, set)| create(libc::NFT_MSG_NEWSET, &set.definition(id))));
+        let mut requests = vec![create(libc::NFT_MSG_NEWTABLE, &[number(2, flags)])];
+        requests.extend((1..).zip(sets).map(|(id, set)| create(libc::NFT_MSG_NEWSET, &set.definition(id))));
         for Chain { name, hook, .. } in chains {
             let hook = hook.iter().flat_map(|&(kind, hook, priority)| {
                 [nested(4, &[number(1, hook as u32), number(2, priority.cast_unsigned())]), text(7, kind)]

@@ -7,7 +7,7 @@ use shunt_common::{
     policy::frontend as policy,
     service::{
         Backend, BackendFlags, Frontend, FrontendKey, MemberKey, PAGE_LEN, Page, Pool, PortId, PortInfo, RangeKey,
-        SlotKey,
+        SlotKey, Spares,
     },
 };
 
@@ -34,6 +34,15 @@ struct FoundSet {
     is_disputed: bool,
 }
 
+impl FoundSet {
+    fn add_user(&mut self, port: PortId, policy: BackendFlags, pool: Pool) {
+        self.is_disputed |= *self.pool.get_or_insert(pool) != pool;
+        if self.users.last() != Some(&(port, policy)) {
+            push(&mut self.users, (port, policy));
+        }
+    }
+}
+
 /// A port's lists, while they grow.
 #[derive(Default)]
 struct FoundPort {
@@ -42,6 +51,7 @@ struct FoundPort {
     members: Vec<Backend>,
     ranges: Vec<RangeKey>,
     sets: Vec<Set>,
+    spares: Option<Box<Spares>>,
     tables: Vec<u32>,
 }
 
@@ -59,12 +69,12 @@ impl Planner {
             );
             planner.ports.owners.insert(*key, frontend.id);
             for (policy, pool) in pools(frontend).into_iter().filter(|(_, pool)| pool.count > 0) {
-                let set = sets.entry(pool.set).or_default();
-                set.is_disputed |= *set.pool.get_or_insert(pool) != pool;
-                if set.users.last() != Some(&(frontend.id, policy)) {
-                    push(&mut set.users, (frontend.id, policy));
-                }
+                sets.entry(pool.set).or_default().add_user(frontend.id, policy, pool);
             }
+        })?;
+        maps.scan(&mut |id: &PortId, spares: &Spares| {
+            ports.entry(*id).or_default().spares = Some(Box::new(*spares));
+            sets.entry(spares.pool.set).or_default().add_user(*id, BackendFlags::SPARE, spares.pool);
         })?;
         maps.scan(&mut |key: &SlotKey, backend: &Backend| {
             let set = sets.entry(key.set).or_default();
@@ -97,12 +107,13 @@ impl Planner {
         maps.scan(&mut |id: &PortId, _: &PortInfo| ports.entry(*id).or_default().has_name = true)?;
 
         planner.ports.expect(ports.len());
-        for (id, FoundPort { has_name, mut frontends, mut members, mut ranges, sets, tables }) in ports {
+        for (id, FoundPort { has_name, mut frontends, mut members, mut ranges, sets, spares, tables }) in ports {
             frontends.sort_unstable_by_key(|(key, _)| *key);
             members.sort_unstable_by_key(Backend::address);
             ranges.sort_unstable();
             let (frontends, members, ranges) = (frontends.into(), members.into(), ranges.into());
-            let port = Programmed { has_name, frontends, members, ranges, sets: sets.into(), tables: tables.into() };
+            let port =
+                Programmed { has_name, frontends, members, ranges, sets: sets.into(), spares, tables: tables.into() };
             planner.ports.keep(id, port);
         }
         Ok(planner)

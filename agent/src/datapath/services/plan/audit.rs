@@ -4,7 +4,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use anyhow::Result;
 use bytemuck::{Pod, bytes_of};
-use shunt_common::service::{Backend, Frontend, FrontendKey, MemberKey, Page, PortId, PortInfo, RangeKey, SlotKey};
+use shunt_common::service::{
+    Backend, Frontend, FrontendKey, MemberKey, Page, PortId, PortInfo, RangeKey, SlotKey, Spares,
+};
 
 use super::{planner::Planner, tables::page_digest, writes::ServiceStore};
 
@@ -31,6 +33,7 @@ impl Planner {
         })?;
         maps.scan(&mut |key: &SlotKey, backend: &Backend| found.add(key, backend))?;
         maps.scan(&mut |key: &MemberKey, member: &Backend| found.add(key, member))?;
+        maps.scan(&mut |id: &PortId, spares: &Spares| found.add(id, spares))?;
         maps.scan(&mut |id: &PortId, _: &PortInfo| found.add(id, &()))?;
         maps.scan(&mut |key: &SlotKey, page: &Page| {
             found.add(key, &page.tag);
@@ -50,6 +53,7 @@ impl Planner {
             digest.add(&id, &());
             port.frontends.iter().for_each(|(key, frontend)| digest.add(key, frontend));
             port.members.iter().for_each(|member| digest.add(&MemberKey { id, address: member.address() }, member));
+            port.spares.iter().for_each(|spares| digest.add(&id, &**spares));
             port.ranges.iter().for_each(|range| digest.add(range, &()));
             for set in &port.sets {
                 set.slots(&port.members).enumerate().for_each(|(index, slot)| digest.add(&set.key(index), &slot));

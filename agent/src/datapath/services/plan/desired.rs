@@ -54,7 +54,6 @@ pub(super) struct DesiredPort {
     /// Sorted by address, and shared with other ports. They lack their tag, and `target_port` if there is one.
     group: Arc<[Member]>,
     target_port: Option<Port>,
-    needs_nodes: bool,
     /// Sorted by key, and shared with other ports.
     source_ranges: Arc<[IpNet]>,
 }
@@ -129,7 +128,7 @@ impl Settings<'_> {
     }
 
     fn members(&self, endpoints: &[Endpoint]) -> Arc<[Member]> {
-        let (mut nodes, needs_nodes) = (HashMap::new(), self.is_dsr(Protocol::Tcp));
+        let mut nodes = HashMap::new();
         let member = |endpoint| {
             let &Endpoint { address, ref node, local, ready, serving, weight, in_cluster_set, in_local_set, .. } =
                 endpoint;
@@ -138,8 +137,10 @@ impl Settings<'_> {
             flags.set(BackendFlags::SERVING, serving || ready);
             flags.set(BackendFlags::IN_CLUSTER_SET, in_cluster_set == Selection::Selected);
             flags.set(BackendFlags::IN_LOCAL_SET, in_local_set == Selection::Selected);
-            let node = node.as_deref().filter(|_| needs_nodes);
-            let node = node.map_or(0, |name| *nodes.entry(name).or_insert_with(|| node_id(name)));
+            let is_hinted_away =
+                matches!(in_cluster_set, Selection::HintedForOtherNode | Selection::HintedForOtherZone);
+            flags.set(BackendFlags::SPARE, is_hinted_away && self.balancing.failover);
+            let node = node.as_deref().map_or(0, |name| *nodes.entry(name).or_insert_with(|| node_id(name)));
             let AddrPort { addr, port, .. } = address.into();
             Member { backend: Backend { tag: 0, port, flags, addr, node }, weight }
         };
@@ -177,7 +178,6 @@ impl Settings<'_> {
             frontends: Vec::with_capacity(port.frontends.len()),
             group: port.group,
             target_port: port.target_port.map(Port::new),
-            needs_nodes: is_dsr && !is_internal,
             source_ranges: if has_balancer { port.source_ranges } else { Arc::default() },
         };
         let name = [self.name.as_str(), ":", port.name].into_iter().flat_map(str::bytes);
@@ -201,7 +201,6 @@ impl DesiredPort {
             frontends: Vec::new(),
             group: Arc::default(),
             target_port: None,
-            needs_nodes: false,
             source_ranges: Arc::default(),
         }
     }
@@ -209,9 +208,8 @@ impl DesiredPort {
     /// Sorted by address.
     pub fn members(&self) -> impl ExactSizeIterator<Item = Member> {
         self.group.iter().map(|&Member { backend, weight }| {
-            let (port, node) =
-                (self.target_port.unwrap_or(backend.port), if self.needs_nodes { backend.node } else { 0 });
-            Member { backend: Backend { tag: self.id as u32, port, node, ..backend }, weight }
+            let port = self.target_port.unwrap_or(backend.port);
+            Member { backend: Backend { tag: self.id as u32, port, ..backend }, weight }
         })
     }
 
@@ -246,7 +244,7 @@ impl DesiredPort {
         let (is_local, is_external) = (policy == TrafficPolicy::Local, kind != map::FrontendKind::CLUSTER_IP);
         let mut flags = FrontendFlags::empty();
         flags.set(FrontendFlags::LOCAL_POLICY, is_local);
-        flags.set(FrontendFlags::FAILOVER, service.balancing.failover && proto == Proto::TCP);
+        flags.set(FrontendFlags::FAILOVER, service.balancing.failover);
         flags.set(FrontendFlags::DSR, is_dsr && is_external);
         flags.set(
             FrontendFlags::SOURCE_RANGES,

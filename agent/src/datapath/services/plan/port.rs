@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use shunt_common::{
     service::{
         Algorithm, Backend, BackendFlags, Frontend, FrontendFlags, FrontendKey, MemberKey, Pool, PortId, PortInfo,
+        Spares,
     },
     wire::Proto,
 };
@@ -19,8 +20,7 @@ use super::{
     writes::Plan,
 };
 
-const POLICIES: [BackendFlags; 2] = [BackendFlags::IN_CLUSTER_SET, BackendFlags::IN_LOCAL_SET];
-const SELECTED: BackendFlags = POLICIES[0].union(POLICIES[1]);
+const POLICIES: [BackendFlags; 3] = [BackendFlags::IN_CLUSTER_SET, BackendFlags::IN_LOCAL_SET, BackendFlags::SPARE];
 
 /// All ports that the maps hold.
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl Ports {
             ..Programmed::default()
         };
         let pools = self.change_sets(plan, desired, &members, (&mut old, &mut new), allowance);
-        let has_backends = members.iter().any(|member| member.backend.flags.intersects(SELECTED));
+        let has_backends = members.iter().any(|member| member.backend.flags.intersects(BackendFlags::IN_ANY_SET));
         let frontends = desired.frontends.iter().map(|desired| {
             let [inside, outside] = desired.pools.map(|policy| pools[usize::from(policy == POLICIES[1])]);
             let mut frontend = Frontend { inside, outside, ..desired.frontend };
@@ -84,6 +84,8 @@ impl Ports {
             (desired.key, frontend)
         });
         new.frontends = frontends.collect();
+        new.spares = (pools[2].count != 0).then(|| Box::new(Spares { tag: id as u32, pool: pools[2] }));
+        plan.spares.diff(old.spares.as_slice(), new.spares.as_slice(), |_| (), |spares| (id, **spares));
 
         match (old.has_name, new.has_name) {
             (false, true) => plan.ports.put(id, PortInfo { new_flows: 0, name: desired.name }),
@@ -92,12 +94,11 @@ impl Ports {
         }
         let member = |member: &Backend| (MemberKey { id, address: member.address() }, *member);
         plan.members.diff(&old.members, &new.members, Backend::address, member);
-        let was_out = |member: &&Backend| {
-            let at = old.members.binary_search_by_key(&member.address(), Backend::address);
-            at.is_ok_and(|at| !old.members[at].flags.intersects(SELECTED))
-        };
-        let readmitted = new.members.iter().filter(|member| member.flags.intersects(SELECTED)).filter(was_out);
-        plan.readmitted.extend(readmitted.map(|backend| member(backend).0));
+        let key = |backend| member(backend).0;
+        plan.readmitted.extend(new.members.iter().filter(|one| is_readmitted(one, &old)).map(key));
+        if new.frontends.iter().any(|(key, one)| key.proto == Proto::TCP && one.has(FrontendFlags::FAILOVER)) {
+            plan.dropped.extend(old.members.iter().filter(|one| is_dropped(one, &new)).map(key));
+        }
         plan.ranges.diff(&old.ranges, &new.ranges, |range| *range, |range| (*range, 1));
         self.switch_frontends(plan, id, &old, &new);
         if plan.len() != writes_before {
@@ -117,12 +118,13 @@ impl Ports {
         members: &[Member],
         (old, new): (&mut Programmed, &mut Programmed),
         allowance: &mut Allowance,
-    ) -> [Pool; 2] {
+    ) -> [Pool; 3] {
         let (mut unused, mut sets, mut tables) =
             (std::mem::take(&mut old.sets).into_vec(), Vec::<Set>::new(), Vec::new());
         let freed = old.tables.iter().map(|&id| tables::kibibytes(self.tables.pool(id).table_len as usize)).sum();
         let pools = POLICIES.map(|policy| {
-            let is_needed = desired.frontends.iter().any(|frontend| frontend.pools.contains(&policy));
+            let used_for = if policy == BackendFlags::SPARE { BackendFlags::IN_CLUSTER_SET } else { policy };
+            let is_needed = desired.frontends.iter().any(|frontend| frontend.pools.contains(&used_for));
             let mut chosen = if is_needed { sets::chosen(members, policy) } else { Vec::new() };
             if chosen.is_empty() {
                 return Pool::default();
@@ -130,7 +132,10 @@ impl Ports {
             if desired.algorithm == Algorithm::LEAST_CONNECTIONS {
                 sets::store_weights(&mut chosen);
             }
-            if let Some(id) = self.table_for(plan, &chosen, desired.algorithm, freed, allowance) {
+            // Spare backends seldom serve, and are not worth a table.
+            if policy == used_for
+                && let Some(id) = self.table_for(plan, &chosen, desired.algorithm, freed, allowance)
+            {
                 self.tables.acquire(id);
                 tables.push(id);
                 return self.tables.pool(id);
@@ -205,6 +210,17 @@ impl Ports {
         port.frontends.iter().for_each(|(key, frontend)| self.summary.widen(key, frontend));
         self.by_id.insert(id, port);
     }
+}
+
+fn is_readmitted(member: &Backend, old: &Programmed) -> bool {
+    member.flags.intersects(BackendFlags::IN_ANY_SET)
+        && old.member(member).is_some_and(|old| !old.flags.intersects(BackendFlags::IN_ANY_SET))
+}
+
+/// A pod that ends in good order serves for a while after it has left its set.
+fn is_dropped(member: &Backend, new: &Programmed) -> bool {
+    member.flags.intersects(BackendFlags::IN_ANY_SET)
+        && new.member(member).is_none_or(|new| !new.flags.contains(BackendFlags::SERVING))
 }
 
 fn dsr_frontends(port: &Programmed) -> usize {

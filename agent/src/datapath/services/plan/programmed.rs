@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Sub};
 
-use shunt_common::service::{Backend, Frontend, FrontendKey, RangeKey};
+use shunt_common::service::{Backend, Frontend, FrontendKey, RangeKey, Spares};
 
 use super::{desired::DesiredPort, sets::Set};
 use crate::datapath::sizes::Sizes;
@@ -15,6 +15,7 @@ pub(super) struct Programmed {
     pub members: Box<[Backend]>,
     pub ranges: Box<[RangeKey]>,
     pub sets: Box<[Set]>,
+    pub spares: Option<Box<Spares>>,
     /// The ids of the shared sets that it uses.
     pub tables: Box<[u32]>,
 }
@@ -22,6 +23,11 @@ pub(super) struct Programmed {
 impl Programmed {
     pub fn frontend(&self, key: &FrontendKey) -> Option<&Frontend> {
         self.frontends.binary_search_by_key(key, |(key, _)| *key).ok().map(|at| &self.frontends[at].1)
+    }
+
+    /// The one at the same address.
+    pub fn member(&self, other: &Backend) -> Option<&Backend> {
+        self.members.binary_search_by_key(&other.address(), Backend::address).ok().map(|at| &self.members[at])
     }
 
     /// Drops from `desired` whatever would take new room. Returns whether any frontend is left.

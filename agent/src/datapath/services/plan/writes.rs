@@ -7,7 +7,9 @@ use std::{
 
 use anyhow::Result;
 use bytemuck::Pod;
-use shunt_common::service::{Backend, Frontend, FrontendKey, MemberKey, Page, PortId, PortInfo, RangeKey, SlotKey};
+use shunt_common::service::{
+    Backend, Frontend, FrontendKey, MemberKey, Page, PortId, PortInfo, RangeKey, SlotKey, Spares,
+};
 
 use crate::datapath::kernel::maps::ServiceMaps;
 
@@ -47,6 +49,8 @@ macro_rules! service_maps {
             pub effort: usize,
             /// Endpoints that take new flows again, as after a container's restart.
             pub readmitted: Vec<MemberKey>,
+            /// Endpoints of TCP ports with failover that have stopped serving with no warning, as on a dead node.
+            pub dropped: Vec<MemberKey>,
             /// Some UDP flow may have lost its backend or frontend, or gained a frontend.
             pub disturbs_udp: bool,
             /// The frontends of every port that changes, in order.
@@ -68,6 +72,7 @@ service_maps! {
     members: MemberKey => Backend,
     pages: SlotKey => Page,
     backends: SlotKey => Backend,
+    spares: PortId => Spares,
     frontends: FrontendKey => Frontend,
 }
 
@@ -111,13 +116,15 @@ impl Plan {
         self.ranges.write(maps)?;
         self.members.write(maps)?;
         self.pages.write(maps)?;
-        self.backends.write(maps)
+        self.backends.write(maps)?;
+        self.spares.write(maps)
     }
 
     /// Switches the frontends, then retires what they named before.
     pub fn switch(&self, maps: &mut impl ServiceStore) -> Result<()> {
         self.frontends.write(maps)?;
         self.frontends.retire(maps)?;
+        self.spares.retire(maps)?;
         self.backends.retire(maps)?;
         self.pages.retire(maps)?;
         self.members.retire(maps)?;

@@ -8,7 +8,9 @@ use std::{
 use anyhow::{Result, ensure};
 use shunt_common::{
     AddrPort,
-    service::{Backend, Frontend, FrontendKey, MemberKey, PAGE_LEN, Page, Pool, PortId, PortInfo, RangeKey, SlotKey},
+    service::{
+        Backend, Frontend, FrontendKey, MemberKey, PAGE_LEN, Page, Pool, PortId, PortInfo, RangeKey, SlotKey, Spares,
+    },
 };
 
 use crate::datapath::services::plan::Store;
@@ -45,6 +47,7 @@ fake_maps! {
     members: MemberKey => Backend,
     pages: SlotKey => Page,
     backends: SlotKey => Backend,
+    spares: PortId => Spares,
     frontends: FrontendKey => Frontend,
 }
 
@@ -122,6 +125,10 @@ impl FakeMaps {
                 member.flags,
                 member.node
             ));
+        }
+        for (id, spares) in &self.spares {
+            assert_eq!(spares.tag, *id as u32);
+            lines.push(format!("{} spares {:?}", name(id), self.shares(spares.pool)));
         }
         for range in self.ranges.keys() {
             let (addr, len) = range.prefix();

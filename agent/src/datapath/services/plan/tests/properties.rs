@@ -111,7 +111,7 @@ fn objects(nth: usize, spec: &Spec) -> Vec<Value> {
     let targets = targets.map(|(name, port)| json!({"name": name, "port": port, "protocol": protocol}));
     let service = json!({
         "apiVersion": "v1", "kind": "Service",
-        "metadata": {"name": name, "annotations": {"shunt.dev/algorithm": spec.algorithm, "shunt.dev/forwarding": spec.forwarding}},
+        "metadata": {"name": name, "annotations": {"shunt.dev/algorithm": spec.algorithm, "shunt.dev/forwarding": spec.forwarding, "shunt.dev/failover": "true"}},
         "spec": {
             "type": "LoadBalancer", "clusterIP": format!("10.96.0.{}", spec.cluster_ip + 1), "loadBalancerSourceRanges": ranges,
             "internalTrafficPolicy": internal, "externalTrafficPolicy": external,
@@ -122,7 +122,9 @@ fn objects(nth: usize, spec: &Spec) -> Vec<Value> {
     let slice = |weight: u16| {
         let endpoint = |&(n, _, ready): &(u8, u16, bool)| {
             let node = if n % 2 == 0 { "here" } else { "there" };
-            json!({"addresses": [format!("10.244.{nth}.{}", n + 1)], "nodeName": node, "conditions": {"ready": ready}})
+            json!({"addresses": [format!("10.244.{nth}.{}", n + 1)], "nodeName": node, "conditions": {"ready": ready},
+                "hints": {"forNodes": [{"name": if nth == 0 { node } else { "here" }}]},
+            })
         };
         let endpoints: Vec<_> = spec.endpoints.iter().filter(|endpoint| endpoint.1 == weight).map(endpoint).collect();
         json!({
@@ -162,7 +164,7 @@ proptest! {
     }
 
     #[test]
-    fn damage_to_any_map_is_noticed_and_repaired(history in history(), harms in vec((0..10_u8, any::<Index>()), 1..4)) {
+    fn damage_to_any_map_is_noticed_and_repaired(history in history(), harms in vec((0..12_u8, any::<Index>()), 1..4)) {
         let view = view(&manifests(history.last().unwrap()));
         let mut maps = FakeMaps::default();
         let (planner, _) = sync_all(&mut maps, &view, roomy());
@@ -178,6 +180,8 @@ proptest! {
                 6 => damage(&mut maps.members, at, Some(|member| member.port.0 += 1)),
                 7 => damage(&mut maps.members, at, None),
                 8 => damage(&mut maps.ranges, at, None),
+                9 => damage(&mut maps.spares, at, None),
+                10 => damage(&mut maps.spares, at, Some(|spares| spares.pool.count += 1)),
                 _ => damage(&mut maps.ports, at, None),
             }
         }
