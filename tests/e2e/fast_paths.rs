@@ -30,7 +30,7 @@ fn busy_flows_follow_a_new_route_neighbour_and_mtu(lab: &Lab) {
     for family in FAMILIES {
         let dial = lab.outside.dial(web.node_port(&lab.n1, family));
         let (flow, pod, n2, n3) = (dial.udp(), lab.a2.ip(family), lab.n2.ip(family), lab.n3.ip(family));
-        let by_n3 = lab.n3.count("prerouting", &packet::addressed_to(pod));
+        let by_n3 = lab.n3.count("prerouting", &format!("{} meta l4proto udp", packet::addressed_to(pod)));
         let n3_mac = lab.n3.try_run("ip -j link show eth0").json()[0]["address"].as_str().unwrap().to_owned();
         // n3 sees one direction only.
         lab.n3.sysctl(&["ipv4/conf/all/rp_filter=0", "ipv4/conf/eth0/send_redirects=0"]);

@@ -322,9 +322,14 @@ fn connected_udp_can_be_translated_at_connect(lab: &Lab) {
 
 /// Whether a connection leaves its socket still addressed to the Service.
 fn takes_the_packet_path(client: &Host, frontend: SocketAddr) -> bool {
-    // A node's netfilter translates before postrouting. In a pod, an output chain would look like a sidecar's.
-    let hook = if client.node_name.as_ref() == Some(&client.name) { "output" } else { "postrouting" };
-    let untranslated = client.count(hook, &addressed_to(frontend.ip()));
+    // On a node, a rule that counted such packets would itself close the socket way.
+    if client.node_name.as_ref() == Some(&client.name) {
+        let port = client.dial(frontend).tcp().socket.local_addr().unwrap().port();
+        let family = Family::of(frontend.ip()).pick("ipv4", "ipv6");
+        return !client.run(&format!("conntrack -L -f {family} -p tcp -d {} --sport {port}", frontend.ip())).is_empty();
+    }
+    // An output chain would look like a sidecar's.
+    let untranslated = client.count("postrouting", &addressed_to(frontend.ip()));
     client.dial(frontend).tcp();
     untranslated.packets() > 0
 }

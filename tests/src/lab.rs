@@ -203,7 +203,11 @@ impl Lab {
         let (serial, moves) = marks.entry(proxy_name.map(Into::into)).or_insert_with(first);
         *moves += 1;
         let mark = Draft::new(self, *serial).name(&format!("{MARK}-{serial}")).proxy_name(proxy_name);
-        mark.backends(&[&self.a2]).protocols(&["TCP"]).port(1000 + (*moves % 60_000) as u16)
+        // Each move drops its backend from a port, which must not get that backend probed.
+        mark.annotate("failover", "false")
+            .backends(&[&self.a2])
+            .protocols(&["TCP"])
+            .port(1000 + (*moves % 60_000) as u16)
     }
 
     /// Has the router send these addresses to a node.

@@ -4,11 +4,16 @@ use super::{
     finding::{Finding, Findings},
     node::Node,
 };
-use crate::{datapath::services::netfilter, inspect::status::Problem, node::firewall::Summary};
+use crate::{
+    datapath::services::netfilter,
+    inspect::status::Problem,
+    node::firewall::{Summary, legacy},
+};
 
 pub fn table(node: &Node) -> Findings {
     let scope = &node.state.scope;
-    let sees_nat = Summary::of(node.ruleset()?).sees_nat.map(|chain| {
+    let in_legacy = || legacy::may_have_rules().then(|| "iptables-legacy".into());
+    let sees_nat = Summary::of(node.ruleset()?).sees_nat.or_else(in_legacy).map(|chain| {
         Finding::ok(format!("{chain} may test a Service's address, so --socket-lb auto leaves all NAT to netfilter"))
     });
     let table = if netfilter::is_installed(scope) {

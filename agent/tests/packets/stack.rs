@@ -148,6 +148,9 @@ fn least_connections_counts_the_flows_that_netfilter_carries() {
         for port in 40_000..40_012 {
             let syn = node.first_packet(port, SNAT, Tcp);
             let index = chosen(node, &syn);
+            // A backend that leaves its SYNs waiting would be in doubt.
+            let answer = Packet::new(syn.dst, syn.src, Transport::tcp(SYN | ACK, BACKEND_SEQ - 1, CLIENT_SEQ));
+            node.run_forwarded(UPLINK, &answer.bytes(), Directive(0)).assert_untouched(&[]);
             let ack = Packet { transport: Transport::tcp(ACK, CLIENT_SEQ, BACKEND_SEQ), ..syn };
             node.run(Hook::In(UPLINK), &ack.bytes()).assert_untouched(&[]);
             flows[index].push(ack);

@@ -4,7 +4,6 @@ use std::{
     collections::BTreeSet,
     io::Read,
     net::{Shutdown, SocketAddr},
-    os::fd::AsRawFd,
     thread,
     time::Duration,
 };
@@ -29,9 +28,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 fn set_option(socket: &Socket, option: i32, value: i32) {
-    // SAFETY: the value comes with its size.
-    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_TCP, option, (&raw const value).cast(), 4) };
-    assert_eq!(result, 0);
+    packet::set_option(socket, libc::SOL_TCP, option, &value.to_ne_bytes());
 }
 
 /// Eight outside clients, each with a session.
@@ -67,7 +64,7 @@ fn a_healthy_cluster_sends_no_probe(lab: &Lab) {
         }
         thread::sleep(Duration::from_millis(600));
     }
-    // A rollout. `settle` would itself drop a backend with no warning.
+    // A rollout.
     let (dial, staying) = (lab.client.dial(snat.cluster_ip(V4)), [lab.a1.endpoint(), lab.a3.endpoint()]);
     snat.submit(|web| web.endpoints(staying.into_iter().chain([lab.a2.endpoint().terminating(), lab.b2.endpoint()])));
     dial.becomes("b2");
@@ -207,10 +204,10 @@ fn slow_backends_and_lossy_clients_lose_no_connection(lab: &Lab) {
 
 /// As when a pod's labels change, so that it leaves its Service and its NetworkPolicy at once.
 fn a_removed_backend_that_refuses_probes_keeps_its_connections(lab: &Lab) {
-    let (web, before) = (web(lab, &[&lab.a2]).create(), ejections(lab));
+    let (web, before) = (web(lab, &[&lab.b2]).create(), ejections(lab));
     let streams = [lab.client.dial(web.cluster_ip(V4)).tcp(), lab.outside.dial(web.load_balancer(V4)).tcp()];
     let _policy = lab
-        .a2
+        .b2
         .firewall("filter hook input priority 0", &[&format!("tcp dport {{ 9, {BACKEND_PORT} }} tcp flags syn drop")]);
     web.set_backends(&[&lab.a3]);
     wait_until("the address to be taken for dead", || ejections(lab) > before);

@@ -130,6 +130,10 @@ fn sockets_are_translated_only_while_no_rule_could_tell(lab: &Lab) {
     wait_eq("NAT, beside a rule that asks for it", true, has_nat);
     drop(asking);
     wait_eq("NAT, once that rule has gone", false, has_nat);
+    let legacy = lab.n1.temporarily("iptables-legacy -A INPUT -p sctp", "iptables-legacy -D INPUT -p sctp");
+    wait_eq("NAT, beside a rule in iptables-legacy", true, has_nat);
+    drop(legacy);
+    wait_eq("NAT, once that has gone too", false, has_nat);
     lab.proxy(&lab.n1).kill();
     wait_eq("NAT, once the agent has been down for a while", true, has_nat);
     lab.proxy(&lab.n1).restart();

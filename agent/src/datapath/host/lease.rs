@@ -14,7 +14,7 @@ use shunt_common::{
 
 use crate::{
     datapath::kernel::{bpf::Map, maps},
-    node::firewall::Summary,
+    node::firewall::{Summary, legacy},
 };
 
 pub const RENEWAL: Duration = Duration::from_secs(2);
@@ -28,7 +28,8 @@ impl SocketLease {
     }
 
     pub fn renew_or_end(&self, firewall: &Summary) -> io::Result<()> {
-        let is_safe = firewall.error.is_none() && firewall.sees_nat.is_none();
+        // iptables-legacy does not tell of a change, so no rule of its is trusted to stay as it is.
+        let is_safe = firewall.error.is_none() && firewall.sees_nat.is_none() && !legacy::may_have_rules();
         self.0.put(&control::SOCKET_WAY_UNTIL, &if is_safe { maps::now().wrapping_add(TERM) } else { 0 })
     }
 }

@@ -80,14 +80,41 @@ pub struct Entry<'a> {
     pub data: &'a [u8],
 }
 
+fn tables() -> impl Iterator<Item = (&'static Layout, String)> {
+    [&IPV4, &IPV6].into_iter().flat_map(|layout| {
+        let names = fs::read_to_string(layout.names).unwrap_or_default();
+        Vec::from_iter(names.lines().map(|name| (layout, name.to_owned())))
+    })
+}
+
 pub fn chains() -> io::Result<Vec<Chain>> {
-    let mut chains = Vec::new();
-    for layout in [&IPV4, &IPV6] {
-        for name in fs::read_to_string(layout.names).unwrap_or_default().lines() {
-            chains.extend(Blob::fetch(layout, name)?.chains()?);
-        }
+    let each = tables().map(|(layout, name)| Blob::fetch(layout, &name)?.chains());
+    Ok(each.collect::<io::Result<Vec<_>>>()?.concat())
+}
+
+/// It reads no rule, so it can be asked often.
+pub fn may_have_rules() -> bool {
+    tables().any(|(layout, name)| {
+        let info = Socket::new(layout.domain, Type::DGRAM, None).and_then(|socket| Info::fetch(&socket, layout, &name));
+        // An empty table has a policy for each hook, and an entry that ends it.
+        !info.is_ok_and(|info| info.entry_count == info.valid_hooks.count_ones() + 1)
+    })
+}
+
+fn ask(socket: &Socket, layout: &Layout, option: i32, buffer: &mut [u8]) -> io::Result<()> {
+    let mut length = buffer.len() as libc::socklen_t;
+    // SAFETY: the kernel reads and writes at most `length` bytes, which is the buffer's size.
+    let result =
+        unsafe { libc::getsockopt(socket.as_raw_fd(), layout.level, option, buffer.as_mut_ptr().cast(), &mut length) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+impl Info {
+    fn fetch(socket: &Socket, layout: &Layout, table: &str) -> io::Result<Self> {
+        let mut info = Self::zeroed();
+        info.name.iter_mut().zip(table.bytes()).for_each(|(to, from)| *to = from);
+        ask(socket, layout, GET_INFO, bytemuck::bytes_of_mut(&mut info)).map(|()| info)
     }
-    Ok(chains)
 }
 
 fn short(bytes: &[u8], at: usize) -> Option<usize> {
@@ -103,22 +130,12 @@ fn extension(bytes: &[u8]) -> Option<(String, &[u8], &[u8])> {
 impl Blob {
     pub fn fetch(layout: &'static Layout, table: &str) -> io::Result<Self> {
         let socket = Socket::new(layout.domain, Type::DGRAM, None)?;
-        let ask = |option, buffer: &mut [u8]| {
-            let mut length = buffer.len() as libc::socklen_t;
-            // SAFETY: the kernel reads and writes at most `length` bytes, which is the buffer's size.
-            let result = unsafe {
-                libc::getsockopt(socket.as_raw_fd(), layout.level, option, buffer.as_mut_ptr().cast(), &mut length)
-            };
-            if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-        };
-        let mut info = Info::zeroed();
-        info.name.iter_mut().zip(table.bytes()).for_each(|(to, from)| *to = from);
         let mut attempts = 0;
         loop {
-            ask(GET_INFO, bytemuck::bytes_of_mut(&mut info))?;
+            let info = Info::fetch(&socket, layout, table)?;
             let mut bytes = [&info.name[..], &info.size.to_ne_bytes()].concat();
             bytes.resize(ENTRIES_AT + info.size as usize, 0);
-            match ask(GET_ENTRIES, &mut bytes) {
+            match ask(&socket, layout, GET_ENTRIES, &mut bytes) {
                 // The table was replaced in between.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && attempts < 10 => attempts += 1,
                 result => return result.map(|()| Self { layout, socket, info, bytes: bytes.split_off(ENTRIES_AT) }),
@@ -193,7 +210,7 @@ impl Entry<'_> {
         let (comments, others): (Vec<_>, Vec<_>) = matches.partition(|(name, ..)| name == "comment");
         let comment = comments.first().map(|(_, text, _)| c_text(text)).unwrap_or_default();
         let tests_nothing = others.is_empty() && self.header.iter().all(|&byte| byte == 0);
-        let tests = if tests_nothing { Tests::Nothing } else { Tests::Nat };
+        let tests = if tests_nothing { Tests::Nothing } else { Tests::Destination };
         Rule { handle: self.offset.into(), comment, verdict, tests }
     }
 }

@@ -27,7 +27,7 @@ pub struct Summary {
     /// The first chain that has kube-proxy's rules masquerade its packets.
     pub needs_kube_proxy: Option<String>,
     pub has_calico_table: bool,
-    /// The first chain that could treat a connection to a Service otherwise than one straight to its backend.
+    /// The first nftables chain that could treat a connection to a Service otherwise than one straight to its backend.
     pub sees_nat: Option<String>,
     /// iptables' filter FORWARD chains, of either family and backend.
     pub forward_chains: Vec<Chain>,
@@ -50,8 +50,7 @@ impl Summary {
         let sees_nat = |chain: &&Chain| {
             let is_early = early.iter().any(|base| base.table == chain.table);
             let least = if is_early { Tests::Destination } else { Tests::Nat };
-            // iptables-legacy does not tell of a change, so no rule of its is trusted to stay as it is.
-            chain.rules.iter().any(|rule| rule.tests >= least || chain.table.backend == Backend::Legacy)
+            chain.rules.iter().any(|rule| rule.tests >= least)
         };
         Self {
             error: None,
