@@ -6,15 +6,15 @@ use kube::{
 };
 
 #[derive(Clone, Copy, Debug)]
-pub struct Kind(&'static str, &'static str);
+pub struct Resource(&'static str, &'static str);
 
-pub const EVENTS: Kind = Kind("", "Event");
-pub const LEASES: Kind = Kind("coordination.k8s.io", "Lease");
-pub const NODES: Kind = Kind("", "Node");
-pub const PODS: Kind = Kind("", "Pod");
-pub const SERVICES: Kind = Kind("", "Service");
+pub const EVENTS: Resource = Resource("", "Event");
+pub const LEASES: Resource = Resource("coordination.k8s.io", "Lease");
+pub const NODES: Resource = Resource("", "Node");
+pub const PODS: Resource = Resource("", "Pod");
+pub const SERVICES: Resource = Resource("", "Service");
 
-impl Kind {
+impl Resource {
     pub fn name(self) -> &'static str {
         self.1
     }

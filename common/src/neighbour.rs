@@ -46,7 +46,7 @@ pub const fn is_same(a: &Mac, b: &Mac) -> bool {
 
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum MessageKind {
     /// Who has `subject`?
     Question,
     /// The sender has it.
@@ -65,7 +65,7 @@ pub struct Message {
     pub from: Mac,
     /// [`BROADCAST`] stands for the right multicast group too.
     pub to: Mac,
-    pub kind: Kind,
+    pub kind: MessageKind,
 }
 
 impl Message {
@@ -73,7 +73,7 @@ impl Message {
     #[inline(always)]
     pub const fn answer(&mut self, mac: &Mac) {
         let is_for_all = self.asker.is_unspecified() && !self.subject.is_v4();
-        (self.to, self.from, self.kind) = (if is_for_all { BROADCAST } else { self.from }, *mac, Kind::Answer);
+        (self.to, self.from, self.kind) = (if is_for_all { BROADCAST } else { self.from }, *mac, MessageKind::Answer);
     }
 }
 
@@ -105,11 +105,11 @@ impl ArpFrame {
         }
         let (sender, target) = (addr(self.sender), addr(self.target));
         (into.kind, into.subject, into.asker) = if sender.last_word() == target.last_word() {
-            (Kind::Announcement, sender, sender)
+            (MessageKind::Announcement, sender, sender)
         } else if self.operation == Self::REQUEST {
-            (Kind::Question, target, sender)
+            (MessageKind::Question, target, sender)
         } else {
-            (Kind::Answer, sender, target)
+            (MessageKind::Answer, sender, target)
         };
         (into.from, into.to) = (self.sender_mac, self.to);
         self.ether_type == ETHER_TYPE_ARP
@@ -126,9 +126,9 @@ impl ArpFrame {
         (self.to, self.from, self.sender_mac) = (message.to, message.from, message.from);
         (self.ether_type, self.format) = (ETHER_TYPE_ARP, Self::IPV4_ON_ETHERNET);
         (self.operation, self.sender, self.target_mac, self.target) = match message.kind {
-            Kind::Question => (Self::REQUEST, asker, [0; 3], subject),
-            Kind::Answer => (Self::REPLY, subject, message.to, asker),
-            Kind::Announcement => (Self::REQUEST, subject, [0; 3], subject),
+            MessageKind::Question => (Self::REQUEST, asker, [0; 3], subject),
+            MessageKind::Answer => (Self::REPLY, subject, message.to, asker),
+            MessageKind::Announcement => (Self::REQUEST, subject, [0; 3], subject),
         };
     }
 }
@@ -172,9 +172,9 @@ impl NdFrame {
     #[inline(always)]
     pub const fn read(&self, into: &mut Message) -> bool {
         (into.kind, into.asker) = match self.kind_and_code {
-            Self::SOLICITATION => (Kind::Question, self.src),
-            Self::ADVERTISEMENT if self.flags & Self::SOLICITED != 0 => (Kind::Answer, self.dst),
-            Self::ADVERTISEMENT => (Kind::Announcement, self.target),
+            Self::SOLICITATION => (MessageKind::Question, self.src),
+            Self::ADVERTISEMENT if self.flags & Self::SOLICITED != 0 => (MessageKind::Answer, self.dst),
+            Self::ADVERTISEMENT => (MessageKind::Announcement, self.target),
             _ => return false,
         };
         (into.subject, into.from, into.to) = (self.target, self.from, self.to);
@@ -186,7 +186,8 @@ impl NdFrame {
 
     #[inline(always)]
     pub const fn write(&mut self, message: &Message) {
-        let (is_question, is_for_all) = (matches!(message.kind, Kind::Question), is_same(&message.to, &BROADCAST));
+        let (is_question, is_for_all) =
+            (matches!(message.kind, MessageKind::Question), is_same(&message.to, &BROADCAST));
         if is_question {
             (self.kind_and_code, self.flags, self.option) = (Self::SOLICITATION, 0, Self::SOURCE_MAC);
             (self.src, self.dst) = (message.asker, solicited_node(&message.subject));

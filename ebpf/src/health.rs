@@ -9,7 +9,7 @@ use shunt_common::{
 
 use crate::{
     kernel,
-    maps::{self, ANSWERING, AVOIDED, HEALTH, SUSPICIONS, Table},
+    maps::{self, ANSWERING, AVOIDED, BpfMap, HEALTH, SUSPICIONS},
 };
 
 /// A record is too large for the stack.

@@ -108,7 +108,7 @@ maps! {
 /// Keyed access that hands out plain references.
 ///
 /// Other CPUs may use the same value meanwhile. The values are plain integers, and their users allow for that.
-pub trait Table: Sized {
+pub trait BpfMap: Sized {
     type Key;
     type Value: 'static;
 
@@ -148,34 +148,34 @@ pub trait Table: Sized {
     }
 }
 
-impl<K, V: 'static, const N: usize> Table for Sparse<K, V, N> {
+impl<K, V: 'static, const N: usize> BpfMap for Sparse<K, V, N> {
     type Key = K;
     type Value = V;
 }
 
-impl<K, V: 'static, const N: usize> Table for Lru<K, V, N> {
+impl<K, V: 'static, const N: usize> BpfMap for Lru<K, V, N> {
     type Key = K;
     type Value = V;
 }
 
-impl<V: 'static, const N: usize> Table for Array<V, N> {
+impl<V: 'static, const N: usize> BpfMap for Array<V, N> {
     type Key = u32;
     type Value = V;
 }
 
-impl<V: 'static> Table for PerCpuArray<V, 1> {
+impl<V: 'static> BpfMap for PerCpuArray<V, 1> {
     type Key = u32;
     type Value = V;
 }
 
-impl<V: 'static, const N: usize> Table for LpmTrie<[u32; 7], V, N> {
+impl<V: 'static, const N: usize> BpfMap for LpmTrie<[u32; 7], V, N> {
     type Key = RangeKey;
     type Value = V;
 }
 
 /// Looks `key` up in the map in the first slot.
 #[inline(always)]
-pub fn find<M: Table, const N: usize>(slots: &Slots<M, N>, key: &M::Key) -> Option<&'static mut M::Value> {
+pub fn find<M: BpfMap, const N: usize>(slots: &Slots<M, N>, key: &M::Key) -> Option<&'static mut M::Value> {
     slots.get(0)?.find(key)
 }
 
@@ -184,19 +184,19 @@ const PREVIOUS: u32 = 1;
 
 /// Finds the entry in the present map, or in the one that it is replacing.
 #[inline(always)]
-pub fn find_in_either<M: Table>(slots: &Slots<M, 2>, key: &M::Key) -> Option<&'static mut M::Value> {
+pub fn find_in_either<M: BpfMap>(slots: &Slots<M, 2>, key: &M::Key) -> Option<&'static mut M::Value> {
     find(slots, key).or_else(|| slots.get(PREVIOUS)?.find(key))
 }
 
 /// Returns whether the key was in neither map, and there was room.
 #[inline(always)]
-pub fn put_new_in_first<M: Table>(slots: &Slots<M, 2>, key: &M::Key, value: &M::Value) -> bool {
+pub fn put_new_in_first<M: BpfMap>(slots: &Slots<M, 2>, key: &M::Key, value: &M::Value) -> bool {
     slots.get(PREVIOUS).is_none_or(|map| map.find(key).is_none())
         && slots.get(0).is_some_and(|map| map.put_new(key, value))
 }
 
 #[inline(always)]
-pub fn delete_from_both<M: Table>(slots: &Slots<M, 2>, key: &M::Key) -> bool {
+pub fn delete_from_both<M: BpfMap>(slots: &Slots<M, 2>, key: &M::Key) -> bool {
     let delete = |slot| slots.get(slot).is_some_and(|map| map.delete(key));
     delete(PREVIOUS) | delete(0)
 }

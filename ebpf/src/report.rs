@@ -8,7 +8,7 @@ use shunt_common::{
 
 use crate::{
     kernel,
-    maps::{self, CONFIG, CONTROL, COUNTERS, Events, MONITORS, PORTS, Table},
+    maps::{self, BpfMap, CONFIG, CONTROL, COUNTERS, Events, MONITORS, PORTS},
 };
 
 #[inline(always)]

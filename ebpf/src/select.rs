@@ -20,7 +20,7 @@ use shunt_common::{
 use crate::{
     kernel::{self, AGAIN, STOP},
     maps::{
-        self, AFFINITY, AVOIDED, BACKENDS, EJECTED, FRONTENDS, HEALTH, MEMBERS, Maps, PAGES, SPARES, Table,
+        self, AFFINITY, AVOIDED, BACKENDS, BpfMap, EJECTED, FRONTENDS, HEALTH, MEMBERS, Maps, PAGES, SPARES,
         tag_after_copy,
     },
 };

@@ -74,7 +74,7 @@ impl SharedState {
 }
 
 /// Serves the ports until it is dropped. The reconciler tells it what happens.
-pub struct Health {
+pub struct HealthPorts {
     /// Where the listeners run, whichever thread opens them.
     runtime: Handle,
     state: SharedState,
@@ -92,7 +92,7 @@ pub struct Health {
 
 const EVERY_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
-impl Health {
+impl HealthPorts {
     /// Needs a tokio runtime. A taken port is an error only with `hard_fail`.
     pub fn start(options: Options) -> Result<Self> {
         raise_file_limit();
@@ -158,7 +158,7 @@ impl Health {
         state.node_eligible |= state.last_sync.is_none();
     }
 
-    /// A change has arrived, and waits until the next [`Health::synced`].
+    /// A change has arrived, and waits until the next [`HealthPorts::synced`].
     pub fn queued(&self, delta: &Delta) {
         let mut state = self.state.lock();
         state.waiting_since.get_or_insert_with(Instant::now);
@@ -216,7 +216,7 @@ impl Health {
         self.state.lock().metrics.stale_udp_flows_removed(family, flows, took);
     }
 
-    /// Adds metrics to `/metrics` on both ports. The collector must not call back into `Health`.
+    /// Adds metrics to `/metrics` on both ports. The collector must not call back into `HealthPorts`.
     pub fn register(&self, collector: impl Collector) {
         self.state.lock().registry.register_collector(Box::new(collector));
     }

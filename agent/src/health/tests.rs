@@ -76,14 +76,14 @@ impl Agent {
         Self { ip, status, healthz, metrics, options }
     }
 
-    fn start(&self) -> Health {
-        let mut health = Health::start(self.options.clone()).unwrap();
+    fn start(&self) -> HealthPorts {
+        let mut health = HealthPorts::start(self.options.clone()).unwrap();
         health.set_node_port_addresses(vec![self.ip]);
         health
     }
 }
 
-fn sync(health: &Health, eligible: bool) {
+fn sync(health: &HealthPorts, eligible: bool) {
     health.synced(&Node { eligible, ..Node::default() }, Duration::from_millis(3), false);
 }
 
@@ -108,7 +108,7 @@ endpoints: [{{addresses: [10.244.0.2], nodeName: {node}}}]"
     view.outline(&ServiceName::new("shop", name)).unwrap()
 }
 
-fn show(health: &mut Health, service: Outline) {
+fn show(health: &mut HealthPorts, service: Outline) {
     health.service_changed(&service.name.clone(), Some(&service.into()));
 }
 
@@ -186,7 +186,7 @@ async fn a_taken_port_is_taken_over_once_free_and_can_be_handed_back() {
     let mut agent = Agent::new(5);
     let kube_proxy = TcpListener::bind(agent.healthz).unwrap();
     agent.options.ports.hard_fail = true;
-    let refusal = Health::start(agent.options.clone()).err().unwrap();
+    let refusal = HealthPorts::start(agent.options.clone()).err().unwrap();
     assert!(format!("{refusal:#}").contains("Address already in use"), "{refusal:#}");
 
     agent.options.ports.hard_fail = false;

@@ -31,8 +31,8 @@ pub type AllHooks = BTreeMap<u32, Hooks>;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hooks {
     pub qdisc: Option<Qdisc>,
-    pub ingress: Hook,
-    pub egress: Hook,
+    pub ingress: TcHook,
+    pub egress: TcHook,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ pub enum Qdisc {
 
 /// Both lists are in the order in which they run, and TCX runs first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Hook {
+pub struct TcHook {
     pub tcx: Vec<Program>,
     pub filters: Vec<Filter>,
 }
@@ -134,7 +134,7 @@ impl Filter {
 }
 
 impl Hooks {
-    pub fn side(&self, side: Side) -> &Hook {
+    pub fn side(&self, side: Side) -> &TcHook {
         if side == Side::INGRESS { &self.ingress } else { &self.egress }
     }
 
@@ -145,7 +145,7 @@ impl Hooks {
     }
 }
 
-impl Hook {
+impl TcHook {
     /// The names of others' programs and filters that see IP packets, each with whether it runs before shunt's.
     pub fn foreign(&self) -> Vec<(String, bool)> {
         let on_tcx = self.tcx.iter().position(Program::is_shunts);
@@ -197,7 +197,7 @@ pub fn read(netlink: &Netlink, links: &Links) -> io::Result<AllHooks> {
         let qdisc = qdiscs.get(&index).copied();
         let hook = |side| {
             let has_filters = qdisc == Some(Qdisc::Clsact) || qdisc.is_some() && side == Side::INGRESS;
-            io::Result::Ok(Hook {
+            io::Result::Ok(TcHook {
                 tcx: if has_tcx { tcx_programs(&link.name, side) } else { Vec::new() },
                 filters: if has_filters { filters(netlink, index, side)? } else { Vec::new() },
             })

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use shunt_common::{
     Addr,
-    neighbour::{Announced, BROADCAST, Kind, Mac, Message},
+    neighbour::{Announced, BROADCAST, Mac, Message, MessageKind},
 };
 use tokio::sync::mpsc;
 
@@ -58,7 +58,7 @@ impl Contest {
         Announced { ifindex: self.uplink.ifindex, mac: self.uplink.interface.mac.into(), _pad: 0 }
     }
 
-    fn message(&self, kind: Kind, subject: IpAddr, to: Mac) -> Message {
+    fn message(&self, kind: MessageKind, subject: IpAddr, to: Mac) -> Message {
         let Interface { address, mac } = self.uplink.interface;
         Message { subject: subject.into(), asker: address.addr().into(), from: mac.into(), to, kind }
     }
@@ -152,7 +152,10 @@ impl Announcer {
         }
         self.witnessed_at.insert(ifindex, now);
         let Some(contest) = self.contests.get_mut(&ip) else { return Ok(()) };
-        if message.kind == Kind::Question || contest.uplink.ifindex != ifindex || message.from == contest.entry().mac {
+        if message.kind == MessageKind::Question
+            || contest.uplink.ifindex != ifindex
+            || message.from == contest.entry().mac
+        {
             return Ok(());
         }
         let (sender, was_mine) = (
@@ -162,7 +165,7 @@ impl Announcer {
         let was_foreign = contest.election.answerer().is_some_and(|last| !last.is_member);
         contest.foreign_since =
             (!sender.is_member).then(|| contest.foreign_since.filter(|_| was_foreign).unwrap_or(now));
-        contest.election.hear(sender, message.kind == Kind::Announcement, now);
+        contest.election.hear(sender, message.kind == MessageKind::Announcement, now);
         if was_mine && !contest.election.is_mine {
             tracing::info!("{} has taken over {ip}", Hardware::from(message.from));
             self.map.delete(&message.subject)?;
@@ -184,11 +187,11 @@ impl Announcer {
             let step = contest.election.step(now, witnessed_at);
             let Some(wire) = self.wires.get(&ifindex) else { continue };
             match step {
-                Step::Ask(to) => wire.send(&contest.message(Kind::Question, ip, to)),
+                Step::Ask(to) => wire.send(&contest.message(MessageKind::Question, ip, to)),
                 Step::AskWithWitness { is_urgent } => {
-                    wire.send(&contest.message(Kind::Question, ip, BROADCAST));
+                    wire.send(&contest.message(MessageKind::Question, ip, BROADCAST));
                     for witness in &contest.witnesses {
-                        wire.send(&contest.message(Kind::Question, witness.address.addr(), witness.mac.into()));
+                        wire.send(&contest.message(MessageKind::Question, witness.address.addr(), witness.mac.into()));
                     }
                     self.needs_api_witness |= is_urgent;
                 }
@@ -198,11 +201,11 @@ impl Announcer {
                         (contest.election.is_mine, outcome) = (false, Err(error.into()));
                         continue;
                     }
-                    wire.send(&contest.message(Kind::Announcement, ip, BROADCAST));
+                    wire.send(&contest.message(MessageKind::Announcement, ip, BROADCAST));
                     tracing::info!("announcing {ip} on {}", contest.uplink.name);
                     has_claimed = true;
                 }
-                Step::Announce => wire.send(&contest.message(Kind::Announcement, ip, BROADCAST)),
+                Step::Announce => wire.send(&contest.message(MessageKind::Announcement, ip, BROADCAST)),
             }
         }
         if has_claimed { announced::join_groups(&self.map).and(outcome) } else { outcome }

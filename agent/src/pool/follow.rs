@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::objects::Lean;
-use crate::kubernetes::{self, Kind, plain};
+use crate::kubernetes::{self, Resource, plain};
 
 const PAGE: u32 = 500;
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -34,7 +34,7 @@ pub struct Store<T> {
 #[derive(Clone)]
 pub struct Query {
     pub access: ApiAccess,
-    pub kind: Kind,
+    pub kind: Resource,
     pub namespace: Option<String>,
     pub labels: Option<String>,
     pub fields: Option<String>,
@@ -51,7 +51,7 @@ fn key(object: &DynamicObject) -> (Option<String>, String) {
 }
 
 impl Query {
-    pub fn all(access: &ApiAccess, kind: Kind) -> Self {
+    pub fn all(access: &ApiAccess, kind: Resource) -> Self {
         Self { access: access.clone(), kind, namespace: None, labels: None, fields: None }
     }
 

@@ -10,7 +10,7 @@ use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use nix::sys::socket::{setsockopt, sockopt};
 use shunt_common::{
     Addr,
-    neighbour::{ArpFrame, BROADCAST, Kind, Message, NdFrame},
+    neighbour::{ArpFrame, BROADCAST, Message, MessageKind, NdFrame},
     node::AGENT_SOCKET_PRIORITY,
 };
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
@@ -99,7 +99,7 @@ fn read_arp(bytes: &[u8]) -> Option<Message> {
     let mut frame = ArpFrame::zeroed();
     bytes_of_mut(&mut frame).copy_from_slice(bytes.get(..size_of::<ArpFrame>())?);
     let mut message =
-        Message { subject: Addr::ZERO, asker: Addr::ZERO, from: BROADCAST, to: BROADCAST, kind: Kind::Question };
+        Message { subject: Addr::ZERO, asker: Addr::ZERO, from: BROADCAST, to: BROADCAST, kind: MessageKind::Question };
     frame.read(&mut message).then_some(message)
 }
 
@@ -112,7 +112,7 @@ fn read_advertisement(bytes: &[u8]) -> Option<Message> {
         options = options.get(8 * usize::from(*options.get(1)?).max(1)..)?;
     }
     let subject = std::net::IpAddr::from(Ipv6Addr::from(*header.last_chunk::<16>()?)).into();
-    let kind = if header[4] & SOLICITED == 0 { Kind::Announcement } else { Kind::Answer };
+    let kind = if header[4] & SOLICITED == 0 { MessageKind::Announcement } else { MessageKind::Answer };
     Some(Message {
         subject,
         asker: Addr::ZERO,

@@ -19,7 +19,7 @@ use crate::{
         Datapath, Happening, Observer, Resolved, failover,
         host::{follower::Assessment, routing},
     },
-    health::Health,
+    health::HealthPorts,
     pool,
 };
 
@@ -35,7 +35,7 @@ pub struct Reconciler {
     pub watcher: Watcher,
     pub pool: Option<pool::Handle>,
     datapath: Datapath,
-    health: Health,
+    health: HealthPorts,
     api: api::Server,
     peers: PeerWatch,
     check_interval: Duration,
@@ -50,7 +50,7 @@ pub struct Reconciler {
 
 struct Listeners<'a> {
     watcher: &'a Watcher,
-    health: &'a mut Health,
+    health: &'a mut HealthPorts,
 }
 
 impl Observer for Listeners<'_> {
@@ -65,7 +65,7 @@ impl Observer for Listeners<'_> {
 
 impl Reconciler {
     pub fn new(
-        (watcher, health, api): (Watcher, Health, api::Server),
+        (watcher, health, api): (Watcher, HealthPorts, api::Server),
         datapath: Datapath,
         peers: PeerWatch,
         check_interval: Duration,

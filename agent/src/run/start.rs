@@ -24,7 +24,7 @@ use crate::{
         },
         load,
     },
-    health::{DatapathMetrics, Health},
+    health::{DatapathMetrics, HealthPorts},
     pool,
 };
 
@@ -74,7 +74,7 @@ async fn start(
     let mut watcher = Watcher::start(source, view).await?;
     let wants_dsr = options.forwarding != Forwarding::Snat;
     watcher.watch_peers(wants_dsr);
-    let health = on_own_thread("health", || Health::start(health))?;
+    let health = on_own_thread("health", || HealthPorts::start(health))?;
     let socket = api::socket_path(&options.places, options.proxy_name.as_deref());
     let api = on_own_thread("api", || api::Server::start(&socket, watcher.view()))?;
 

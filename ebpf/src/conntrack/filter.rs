@@ -6,7 +6,7 @@ use shunt_common::{
     flow::{Rule, Side, Tuple},
 };
 
-use crate::maps::{SERVER_FILTER, SETTINGS, Table};
+use crate::maps::{BpfMap, SERVER_FILTER, SETTINGS};
 
 #[inline(always)]
 fn is_set(slot: u32) -> bool {

@@ -11,7 +11,7 @@ use shunt_common::{
 
 use super::table;
 use crate::{
-    maps::{self, Lru, Slots, Sparse, Table},
+    maps::{self, BpfMap, Lru, Slots, Sparse},
     select::Choice,
 };
 

@@ -17,7 +17,7 @@ use shunt_common::{
 use super::{expiry::Sweep, table};
 use crate::{
     kernel::{self, AGAIN, STOP},
-    maps::{self, CONFIG, SETTINGS, SNAT_CURSORS, Table, UNTRANSLATED},
+    maps::{self, BpfMap, CONFIG, SETTINGS, SNAT_CURSORS, UNTRANSLATED},
     report,
 };
 

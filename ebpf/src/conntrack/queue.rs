@@ -9,7 +9,7 @@ use shunt_common::{
 
 use crate::{
     kernel,
-    maps::{self, TICKETS, Table, USAGE},
+    maps::{self, BpfMap, TICKETS, USAGE},
 };
 
 const PUSH_ATTEMPTS: u32 = 3;

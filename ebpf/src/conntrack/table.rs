@@ -14,7 +14,7 @@ use shunt_common::{
 use super::{filter, queue::QueueId};
 use crate::{
     health, kernel,
-    maps::{self, CONNTRACK, SETTINGS, TIMEOUTS, Table, USAGE},
+    maps::{self, BpfMap, CONNTRACK, SETTINGS, TIMEOUTS, USAGE},
 };
 
 #[inline(always)]

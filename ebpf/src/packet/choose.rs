@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     conntrack::open,
-    maps::{self, DEVICES, FRONTENDS, Maps, RECENT, Table, UNANSWERED},
+    maps::{self, BpfMap, DEVICES, FRONTENDS, Maps, RECENT, UNANSWERED},
     select::Choice,
 };
 
@@ -187,7 +187,7 @@ fn note_repeated_syn(packet: &Packet, recent: &mut Recent, event: &mut Event) ->
     let may_move = recent.watch.flags & (MOVABLE | WatchFlags::HAS_DATA) == MOVABLE;
     if may_move {
         // With a full ring, the next SYN tries again.
-        let _ = UNANSWERED.output(&packet.tuple, 0);
+        let _ = UNANSWERED.output(packet.tuple, 0);
     }
     may_move
 }

@@ -17,7 +17,7 @@ use super::{
     skb::Skb,
     stop::{Staged, Stop},
 };
-use crate::maps::{self, CONFIG, CONTROL, GREETINGS, Table, WAKEUPS};
+use crate::maps::{self, BpfMap, CONFIG, CONTROL, GREETINGS, WAKEUPS};
 
 /// If a datagram for the DSR port is an encapsulated one from another node, makes `packet` describe what is inside.
 ///

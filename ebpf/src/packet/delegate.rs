@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     health,
-    maps::{self, DEVICES, Maps, RECENT, Table},
+    maps::{self, BpfMap, DEVICES, Maps, RECENT},
 };
 
 /// How long netfilter's word holds for a UDP flow with DSR.

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     kernel::{self, AGAIN},
-    maps::{self, DATAGRAM_COUNT, DATAGRAM_PORTS, SETTINGS, Table},
+    maps::{self, BpfMap, DATAGRAM_COUNT, DATAGRAM_PORTS, SETTINGS},
 };
 
 /// The largest datagram is 45 fragments on Ethernet.

@@ -33,7 +33,7 @@ use crate::{
         open::{self, Claim, Draft, FirstPort},
         table,
     },
-    maps::{self, RECENT, Table},
+    maps::{self, BpfMap, RECENT},
 };
 
 /// Whether any function here could have something to do. It needs no hash table.

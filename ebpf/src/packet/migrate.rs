@@ -18,7 +18,7 @@ use shunt_common::{
 use super::{decapsulate, frame::Frame, headers::Packet, parse, skb::Skb, verdict::Verdict};
 use crate::{
     conntrack::import::Import,
-    maps::{CONFIG, CONTROL, Table},
+    maps::{BpfMap, CONFIG, CONTROL},
 };
 
 #[btf_map(name = "programs")]

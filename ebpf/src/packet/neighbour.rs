@@ -2,7 +2,7 @@
 
 use bytemuck::{bytes_of, bytes_of_mut};
 use shunt_common::{
-    neighbour::{self, Announced, ArpFrame, Kind, Message, NdFrame},
+    neighbour::{self, Announced, ArpFrame, Message, MessageKind, NdFrame},
     node::AGENT_SOCKET_PRIORITY,
     wire::ETHER_TYPE_ARP,
 };
@@ -12,7 +12,7 @@ use super::{
     skb::Skb,
     verdict::Verdict,
 };
-use crate::maps::{self, ANNOUNCED, DEVICES, Table};
+use crate::maps::{self, ANNOUNCED, BpfMap, DEVICES};
 
 #[repr(C)]
 pub struct Exchange {
@@ -30,13 +30,13 @@ pub fn respond(skb: Skb, is_ingress: bool, exchange: &mut Exchange) -> Verdict {
     let Some(own) = ANNOUNCED.find(&message.subject).filter(|own| is_at(skb, own)) else { return Verdict::NEXT };
     let is_from_here = neighbour::is_same(&message.from, &own.mac);
     // The agent hears this too, but it may be dead, and two nodes must never answer.
-    if message.kind == Kind::Announcement && is_ingress && !is_from_here {
+    if message.kind == MessageKind::Announcement && is_ingress && !is_from_here {
         ANNOUNCED.delete(&message.subject);
         return Verdict::NEXT;
     }
     // The node's own kernel needs an answer too before it sends to the address. The agent is asking the others.
     let is_for_us = if is_ingress { !is_from_here } else { is_from_here && skb.priority() != AGENT_SOCKET_PRIORITY };
-    if message.kind != Kind::Question || !is_for_us {
+    if message.kind != MessageKind::Question || !is_for_us {
         return Verdict::NEXT;
     }
     message.answer(&own.mac);

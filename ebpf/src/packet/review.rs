@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     conntrack::table,
-    maps::{self, EJECTED, Table},
+    maps::{self, BpfMap, EJECTED},
     select::Choice,
 };
 

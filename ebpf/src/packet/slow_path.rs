@@ -31,7 +31,7 @@ use super::{
 use crate::{
     conntrack::{open::FirstPort, table},
     kernel,
-    maps::{CONFIG, RECENT, Table},
+    maps::{BpfMap, CONFIG, RECENT},
 };
 
 macro_rules! global {

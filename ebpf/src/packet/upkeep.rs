@@ -9,7 +9,7 @@ use shunt_common::conntrack::{TCP_QUOTA, UDP_QUOTA};
 
 use crate::{
     conntrack::expiry::Sweep,
-    maps::{self, Table},
+    maps::{self, BpfMap},
 };
 
 /// The CPU handles no packet meanwhile.

@@ -14,7 +14,7 @@ use super::{
     review::Outcome,
     track::{Finding, Flow, WayBack},
 };
-use crate::{conntrack::open::Draft, kernel, maps::Table};
+use crate::{conntrack::open::Draft, kernel, maps::BpfMap};
 
 #[repr(C)]
 pub struct Values {

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     conntrack::{filter, table},
-    maps::{self, CONFIG, Table},
+    maps::{self, BpfMap, CONFIG},
     report,
 };
 

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     health,
-    maps::{self, Maps, Table, UDP_SOCKETS},
+    maps::{self, BpfMap, Maps, UDP_SOCKETS},
     select::Choice,
 };
 

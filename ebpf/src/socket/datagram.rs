@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     kernel,
-    maps::{Table, UDP_OVERFLOW},
+    maps::{BpfMap, UDP_OVERFLOW},
 };
 
 #[inline(always)]

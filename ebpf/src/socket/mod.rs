@@ -17,7 +17,7 @@ use aya_ebpf::{
 use call::{Call, PROCEED};
 use shunt_common::wire::Proto;
 
-use crate::maps::{Table, UDP_SOCKETS};
+use crate::maps::{BpfMap, UDP_SOCKETS};
 
 macro_rules! hooks {
     ($($name:ident: $hook:ident => $handler:path, $v6:literal;)*) => {

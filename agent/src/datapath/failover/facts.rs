@@ -18,7 +18,7 @@ use shunt_common::{
     wire::Proto,
 };
 
-use super::trials::{Facts, Traffic, Witness};
+use super::trials::{Circumstances, Traffic, Witness};
 use crate::datapath::kernel::maps::{self, Maps};
 
 /// Of one suspect.
@@ -30,7 +30,7 @@ const MOST_NEIGHBOURS: usize = 256;
 type Member = (MemberKey, Backend);
 
 /// `dropped` has the members that the maps may no longer hold.
-pub fn read(maps: &Maps, targets: &[Target], dropped: &[MemberKey]) -> io::Result<Vec<Facts>> {
+pub fn read(maps: &Maps, targets: &[Target], dropped: &[MemberKey]) -> io::Result<Vec<Circumstances>> {
     let mut protocols = HashMap::new();
     maps.services.frontends.scan(|key, frontend| {
         protocols.extend(frontend.has(FrontendFlags::FAILOVER).then_some((frontend.id, key.proto)));
@@ -82,7 +82,7 @@ pub fn read(maps: &Maps, targets: &[Target], dropped: &[MemberKey]) -> io::Resul
         let witness =
             |(_, one): &(_, &Backend)| Witness { address: one.address(), is_as_far: is_here || !is_local(one) };
         let neighbours = on_node.get(&node).into_iter().flatten().filter(|(addr, _)| **addr != target.addr);
-        Facts {
+        Circumstances {
             members: members.iter().map(|(key, _)| *key).collect(),
             is_in_use: members.iter().any(|(_, member)| member.flags.intersects(BackendFlags::IN_ANY_SET)),
             ports: HashSet::<_>::from_iter(candidates.iter().map(|(port, _)| *port)).into_iter().collect(),

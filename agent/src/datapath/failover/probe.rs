@@ -11,7 +11,7 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 
-use super::trials::{Answer, PROBE_TIMEOUT, Probe};
+use super::trials::{PROBE_TIMEOUT, Probe, ProbeResult};
 
 pub struct Pending {
     pub probe: Probe,
@@ -28,15 +28,15 @@ impl Pending {
         self.socket.as_ref().ok().map(AsFd::as_fd)
     }
 
-    pub fn answer(&self, now: Instant) -> Option<Answer> {
+    pub fn answer(&self, now: Instant) -> Option<ProbeResult> {
         let socket = match &self.socket {
             Ok(socket) => socket,
             Err(error) => return Some(meaning(error)),
         };
         match socket.take_error() {
             Ok(Some(error)) | Err(error) => Some(meaning(&error)),
-            Ok(None) if socket.peer_addr().is_ok() => Some(Answer::Accepted),
-            Ok(None) => (now >= self.probe.sent_at + PROBE_TIMEOUT).then_some(Answer::Silence),
+            Ok(None) if socket.peer_addr().is_ok() => Some(ProbeResult::Accepted),
+            Ok(None) => (now >= self.probe.sent_at + PROBE_TIMEOUT).then_some(ProbeResult::Silence),
         }
     }
 }
@@ -51,12 +51,14 @@ fn connect(to: SocketAddr) -> io::Result<Socket> {
     }
 }
 
-fn meaning(error: &io::Error) -> Answer {
+fn meaning(error: &io::Error) -> ProbeResult {
     match error.raw_os_error() {
-        Some(libc::ECONNREFUSED) => Answer::Refused,
-        Some(libc::ECONNRESET) => Answer::Accepted,
+        Some(libc::ECONNREFUSED) => ProbeResult::Refused,
+        Some(libc::ECONNRESET) => ProbeResult::Accepted,
         // A router's word, in place of the backend's. The last two are a blackhole route, and IPv6's "prohibited".
-        Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN | libc::EINVAL | libc::EACCES) => Answer::Silence,
-        _ => Answer::Unknown,
+        Some(libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN | libc::EINVAL | libc::EACCES) => {
+            ProbeResult::Silence
+        }
+        _ => ProbeResult::Unknown,
     }
 }

@@ -28,8 +28,8 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::{
     Notice, facts,
     probe::Pending,
-    trials::{DROPPED_FOR, Ejected, Trials, Verdict},
-    unanswered::Waiting,
+    trials::{DROPPED_FOR, Ejected, Judgement, Trials},
+    unanswered::UnansweredFlows,
 };
 use crate::datapath::{
     kernel::maps::{self, Maps},
@@ -50,11 +50,11 @@ pub struct Prober {
     unanswered: RingBuf<MapData>,
     trials: Trials,
     pending: Vec<Pending>,
-    waiting: Waiting,
+    waiting: UnansweredFlows,
     resets: Resets,
     dropped: BTreeMap<MemberKey, Instant>,
     /// What the `ejected` map holds. An earlier agent's entries have no verdict.
-    written: BTreeMap<Target, Option<Verdict>>,
+    written: BTreeMap<Target, Option<Judgement>>,
     /// The ports that have a newly ejected backend, if anything has changed since the last report.
     unreported: Option<HashSet<PortId>>,
     next_report: Instant,
@@ -72,7 +72,7 @@ impl Prober {
             maps,
             trials,
             pending: Vec::new(),
-            waiting: Waiting::open()?,
+            waiting: UnansweredFlows::open()?,
             resets: Resets::new(scope),
             dropped: BTreeMap::new(),
             written: inherited.into_iter().map(|(target, _)| (target, None)).collect(),
@@ -196,7 +196,7 @@ impl Prober {
             }
             dropped.keys().try_for_each(|&port| self.resets.note_removal(AddrPort::new(target.addr, port)))?;
         }
-        let is_over = |target: &Target, verdict: &mut Option<Verdict>| {
+        let is_over = |target: &Target, verdict: &mut Option<Judgement>| {
             !(ejected.contains(target) || verdict.is_none() && self.trials.is_on_trial(target))
         };
         for (target, _) in self.written.extract_if(.., is_over) {

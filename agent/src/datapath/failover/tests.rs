@@ -44,10 +44,10 @@ struct Pod {
 struct Cluster {
     pods: Vec<Pod>,
     /// What a NetworkPolicy does to other nodes' probes, by Service.
-    policies: HashMap<u64, Answer>,
+    policies: HashMap<u64, ProbeResult>,
     trials: Trials,
     now: Instant,
-    pending: Vec<(Probe, Answer)>,
+    pending: Vec<(Probe, ProbeResult)>,
     sent: Vec<Probe>,
     /// Clients get answers from these, whatever probes find.
     answering: BTreeSet<usize>,
@@ -84,26 +84,26 @@ impl Cluster {
         self.trials.suspect(address(nth), PORT, self.now);
     }
 
-    fn answer(&self, to: AddrPort) -> Answer {
+    fn answer(&self, to: AddrPort) -> ProbeResult {
         let pod = self.pods[to.addr.last_word() as usize];
         match (pod.state, self.policies.get(&pod.service).filter(|_| pod.node != HERE)) {
-            (State::Dead, _) => Answer::Silence,
+            (State::Dead, _) => ProbeResult::Silence,
             (_, Some(&answer)) => answer,
-            _ if to.port != PORT => Answer::Refused,
-            (State::Healthy, _) => Answer::Accepted,
-            (State::Refusing, _) => Answer::Refused,
-            (State::Overloaded, _) => Answer::Silence,
+            _ if to.port != PORT => ProbeResult::Refused,
+            (State::Healthy, _) => ProbeResult::Accepted,
+            (State::Refusing, _) => ProbeResult::Refused,
+            (State::Overloaded, _) => ProbeResult::Silence,
         }
     }
 
-    fn facts(&self, nth: usize) -> Facts {
+    fn facts(&self, nth: usize) -> Circumstances {
         let (pod, others) = (self.pods[nth], self.pods.iter().enumerate().filter(|(other, _)| *other != nth));
         let siblings = others.clone().filter(|(_, other)| other.service == pod.service);
         let witness = |(at, other): (usize, &Pod)| Witness {
             address: address(at),
             is_as_far: pod.node == HERE || other.node != HERE,
         };
-        Facts {
+        Circumstances {
             members: vec![member(nth, &pod)],
             is_in_use: true,
             ports: vec![PORT],
@@ -117,8 +117,8 @@ impl Cluster {
         for _ in 0..time.div_duration_f64(TICK).round() as u32 {
             self.now += TICK;
             let now = self.now;
-            let is_over = |(probe, answer): &mut (Probe, Answer)| {
-                *answer != Answer::Silence || now >= probe.sent_at + PROBE_TIMEOUT
+            let is_over = |(probe, answer): &mut (Probe, ProbeResult)| {
+                *answer != ProbeResult::Silence || now >= probe.sent_at + PROBE_TIMEOUT
             };
             for (probe, answer) in Vec::from_iter(self.pending.extract_if(.., is_over)) {
                 let is_answering = self.answering.contains(&(probe.to.addr.last_word() as usize));
@@ -259,7 +259,7 @@ proptest! {
     #[test]
     fn no_set_of_clients_changes_what_another_gets_from_healthy_backends(
         pods in vec(pod(), 1..24),
-        policies in vec((0..4_u64, prop_oneof![Just(Answer::Silence), Just(Answer::Refused)]), 0..3),
+        policies in vec((0..4_u64, prop_oneof![Just(ProbeResult::Silence), Just(ProbeResult::Refused)]), 0..3),
         failures in vec(vec((1..6_u32, any::<prop::sample::Index>(), any::<bool>()), 0..12), 20..60),
     ) {
         const VICTIM: u32 = 0;

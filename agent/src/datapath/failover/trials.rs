@@ -44,7 +44,7 @@ const CLOSED_PORT: Port = Port::new(9);
 
 /// What the Service maps say of a suspect.
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub struct Circumstances {
     /// All that an ejection would concern.
     pub members: Vec<MemberKey>,
     /// Some of them get new flows.
@@ -81,7 +81,7 @@ pub struct Probe {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum ProbeResult {
     Accepted,
     Refused,
     Silence,
@@ -90,7 +90,7 @@ pub enum Answer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Verdict {
+pub struct Judgement {
     /// When the last probe that failed was sent.
     pub confirmed_at: Instant,
     pub is_lasting: bool,
@@ -100,7 +100,7 @@ pub struct Verdict {
 #[derive(Debug)]
 enum Stage {
     Trial { missed: usize, was_refused: bool, neighbour_on: Option<NodeId> },
-    Ejected { verdict: Verdict, proved_at: Instant },
+    Ejected { verdict: Judgement, proved_at: Instant },
     Resting { is_suspected: bool },
 }
 
@@ -114,7 +114,7 @@ struct Case {
     /// When the trial's first probe was sent.
     began: Instant,
     sent: usize,
-    facts: Option<Facts>,
+    facts: Option<Circumstances>,
     learnt_at: Instant,
     unasked: Vec<Witness>,
     /// When a witness last answered: any, and one that is as far away.
@@ -254,7 +254,7 @@ impl Trials {
         self.cases.iter().filter(|(_, case)| case.lacks_facts(now)).map(|(target, _)| *target).collect()
     }
 
-    pub fn learn(&mut self, target: Target, facts: Facts, now: Instant) {
+    pub fn learn(&mut self, target: Target, facts: Circumstances, now: Instant) {
         let Some(case) = self.cases.get_mut(&target) else { return };
         case.dropped.retain(|_, at| now < *at + DROPPED_FOR);
         if facts.witnesses.is_empty() || !facts.is_in_use && case.dropped.is_empty() {
@@ -281,9 +281,15 @@ impl Trials {
         Some(case.send(*target, now))
     }
 
-    pub fn hear(&mut self, probe: &Probe, answer: Answer, now: Instant, traffic: impl FnOnce(&[MemberKey]) -> Traffic) {
-        let is_alive = answer == Answer::Accepted || answer == Answer::Refused && is_whole(&probe.case);
-        if matches!(answer, Answer::Accepted | Answer::Refused) {
+    pub fn hear(
+        &mut self,
+        probe: &Probe,
+        answer: ProbeResult,
+        now: Instant,
+        traffic: impl FnOnce(&[MemberKey]) -> Traffic,
+    ) {
+        let is_alive = answer == ProbeResult::Accepted || answer == ProbeResult::Refused && is_whole(&probe.case);
+        if matches!(answer, ProbeResult::Accepted | ProbeResult::Refused) {
             self.note_precedent(probe.to, answer, now);
         }
         let Some(case) = self.cases.get_mut(&probe.case) else { return };
@@ -296,25 +302,25 @@ impl Trials {
                     |_, case| !matches!(case.stage, Stage::Trial { neighbour_on, .. } if neighbour_on == Some(node)),
                 );
             }
-            (None, _) if is_alive || answer == Answer::Unknown => case.rest(now + RESTS[0]),
+            (None, _) if is_alive || answer == ProbeResult::Unknown => case.rest(now + RESTS[0]),
             (None, _) if case.sent > 0 && probe.sent_at >= case.began => self.count_miss(probe, answer, now, traffic),
             (None, _) => {}
         }
     }
 
     /// A refusal may be a firewall's, so it shows only that probes get as far as an address.
-    fn note_precedent(&mut self, backend: AddrPort, answer: Answer, now: Instant) {
+    fn note_precedent(&mut self, backend: AddrPort, answer: ProbeResult, now: Instant) {
         if self.precedents.len() >= MOST_PRECEDENTS {
             self.precedents.clear();
         }
         self.precedents.insert(failover::whole(backend.addr), now);
-        self.precedents.extend((answer == Answer::Accepted).then_some((backend, now)));
+        self.precedents.extend((answer == ProbeResult::Accepted).then_some((backend, now)));
     }
 
     fn count_miss(
         &mut self,
         probe: &Probe,
-        answer: Answer,
+        answer: ProbeResult,
         now: Instant,
         traffic: impl FnOnce(&[MemberKey]) -> Traffic,
     ) {
@@ -322,7 +328,7 @@ impl Trials {
         let needed = case.probes_in_trial();
         if let Stage::Trial { missed, was_refused, .. } = &mut case.stage {
             *missed += 1;
-            *was_refused |= answer == Answer::Refused;
+            *was_refused |= answer == ProbeResult::Refused;
             if *missed < needed {
                 return;
             }
@@ -343,7 +349,7 @@ impl Trials {
             return case.rest(now + RESTS[1]);
         };
         let is_lasting = probe.sent_at >= case.began + LASTING;
-        let verdict = Verdict { confirmed_at: probe.sent_at, is_lasting, port: case.port };
+        let verdict = Judgement { confirmed_at: probe.sent_at, is_lasting, port: case.port };
         let was = std::mem::replace(&mut case.stage, Stage::Ejected { verdict, proved_at });
         if let Stage::Trial { neighbour_on, .. } = was
             && is_whole(&probe.case)
@@ -385,7 +391,7 @@ impl Trials {
 
 pub struct Ejected<'a> {
     pub target: Target,
-    pub verdict: Verdict,
+    pub verdict: Judgement,
     pub members: &'a [MemberKey],
     pub dropped: &'a BTreeMap<Port, Instant>,
 }

@@ -18,13 +18,13 @@ const LONGEST_WAIT: Duration = Duration::from_secs(4);
 /// How many are looked up at a time, so that a flood of SYNs costs a bounded share of a CPU.
 const MOST_AT_ONCE: usize = 64;
 
-pub struct Waiting {
+pub struct UnansweredFlows {
     kernel: KernelFlows,
     /// Each with when it repeated its SYN, and its backend once that has been looked up.
     flows: VecDeque<(Unanswered, Instant, Option<AddrPort>)>,
 }
 
-impl Waiting {
+impl UnansweredFlows {
     pub fn open() -> io::Result<Self> {
         Ok(Self { kernel: KernelFlows::open()?, flows: VecDeque::new() })
     }

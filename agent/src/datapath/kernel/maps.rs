@@ -27,36 +27,36 @@ use shunt_common::{
     wire::Proto,
 };
 
-use super::bpf::{Map, Plain, Table};
+use super::bpf::{Map, Plain, ResizableMap};
 
 /// The maps that the planner writes.
 pub struct ServiceMaps {
-    pub frontends: Table<FrontendKey, Frontend>,
-    pub backends: Table<SlotKey, Backend>,
-    pub pages: Table<SlotKey, Page>,
-    pub members: Table<MemberKey, Backend>,
-    pub ports: Table<PortId, PortInfo>,
-    pub spares: Table<PortId, Spares>,
+    pub frontends: ResizableMap<FrontendKey, Frontend>,
+    pub backends: ResizableMap<SlotKey, Backend>,
+    pub pages: ResizableMap<SlotKey, Page>,
+    pub members: ResizableMap<MemberKey, Backend>,
+    pub ports: ResizableMap<PortId, PortInfo>,
+    pub spares: ResizableMap<PortId, Spares>,
     pub ranges: Map<RangeKey, u32>,
 }
 
 /// The maps that follow the node's devices.
 pub struct DeviceMaps {
-    pub devices: Table<u32, Device>,
-    pub addresses: Table<Addr, AddressFlags>,
+    pub devices: ResizableMap<u32, Device>,
+    pub addresses: ResizableMap<Addr, AddressFlags>,
 }
 
 /// The maps that the programs write.
 pub struct FlowMaps {
-    pub conntrack: Table<Tuple, Entry>,
-    pub tickets: Table<TicketKey, TicketPage>,
+    pub conntrack: ResizableMap<Tuple, Entry>,
+    pub tickets: ResizableMap<TicketKey, TicketPage>,
     /// By quota.
     pub usage: Map<u32, Usage>,
     pub settings: Map<u32, Settings>,
     pub timeouts: Map<u32, Timeouts>,
     pub server_filter: Map<u32, u32>,
     pub untranslated: Map<Tuple, Ticks>,
-    pub affinity: Table<AffinityKey, Affinity>,
+    pub affinity: ResizableMap<AffinityKey, Affinity>,
 }
 
 /// One agent's maps. A table may be replaced by a bigger one at any time, so only its writer may keep it open.
@@ -67,8 +67,8 @@ pub struct Maps {
     pub health: Map<MemberKey, Health>,
     pub ejected: Map<Target, Ejection>,
     pub avoided: Map<u64, Ticks>,
-    pub nodes: Table<NodeId, AddrPair>,
-    pub backend_ids: Table<AddrPort, BackendId>,
+    pub nodes: ResizableMap<NodeId, AddrPair>,
+    pub backend_ids: ResizableMap<AddrPort, BackendId>,
     pub config: Map<u32, Config>,
     /// Indexed by the constants in [`shunt_common::node::control`].
     pub control: Map<u32, u32>,
@@ -91,14 +91,14 @@ impl ServiceMaps {
 impl FlowMaps {
     pub fn open(folder: &Path) -> Result<Self> {
         Ok(Self {
-            conntrack: Table::open(folder, "conntrack")?,
-            tickets: Table::open(folder, "tickets")?,
+            conntrack: ResizableMap::open(folder, "conntrack")?,
+            tickets: ResizableMap::open(folder, "tickets")?,
             usage: Map::open(&folder.join("flow_usage"))?,
             settings: Map::open(&folder.join("flow_settings"))?,
             timeouts: Map::open(&folder.join("timeouts"))?,
             server_filter: Map::open(&folder.join("server_filter"))?,
             untranslated: Map::open(&folder.join("untranslated"))?,
-            affinity: Table::open(folder, "affinity")?,
+            affinity: ResizableMap::open(folder, "affinity")?,
         })
     }
 
@@ -118,7 +118,10 @@ impl FlowMaps {
 
 impl DeviceMaps {
     pub fn open(folder: &Path) -> Result<Self> {
-        Ok(Self { devices: Table::open(folder, "devices")?, addresses: Table::open(folder, "addresses")? })
+        Ok(Self {
+            devices: ResizableMap::open(folder, "devices")?,
+            addresses: ResizableMap::open(folder, "addresses")?,
+        })
     }
 }
 
@@ -126,12 +129,12 @@ impl Maps {
     pub fn open(folder: &Path) -> Result<Self> {
         Ok(Self {
             services: ServiceMaps {
-                frontends: Table::open(folder, "frontends")?,
-                backends: Table::open(folder, "backends")?,
-                pages: Table::open(folder, "pages")?,
-                members: Table::open(folder, "members")?,
-                ports: Table::open(folder, "ports")?,
-                spares: Table::open(folder, "spares")?,
+                frontends: ResizableMap::open(folder, "frontends")?,
+                backends: ResizableMap::open(folder, "backends")?,
+                pages: ResizableMap::open(folder, "pages")?,
+                members: ResizableMap::open(folder, "members")?,
+                ports: ResizableMap::open(folder, "ports")?,
+                spares: ResizableMap::open(folder, "spares")?,
                 ranges: Map::open(&folder.join("ranges"))?,
             },
             devices: DeviceMaps::open(folder)?,
@@ -139,8 +142,8 @@ impl Maps {
             health: Map::open(&folder.join("health"))?,
             ejected: Map::open(&folder.join("ejected"))?,
             avoided: Map::open(&folder.join("avoided"))?,
-            nodes: Table::open(folder, "nodes")?,
-            backend_ids: Table::open(folder, "backend_ids")?,
+            nodes: ResizableMap::open(folder, "nodes")?,
+            backend_ids: ResizableMap::open(folder, "backend_ids")?,
             config: Map::open(&folder.join("config"))?,
             control: Map::open(&folder.join("control"))?,
             routing: Map::open(&folder.join("routing"))?,

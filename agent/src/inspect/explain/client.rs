@@ -18,14 +18,14 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub enum Origin {
     Address(IpAddr),
-    Any(Kind),
+    Any(ClientKind),
 }
 
 pub fn origin(text: &str) -> Result<Origin> {
     Ok(match text {
-        "pod" => Origin::Any(Kind::Pod),
-        "node" => Origin::Any(Kind::Node),
-        "outside" => Origin::Any(Kind::Outside),
+        "pod" => Origin::Any(ClientKind::Pod),
+        "node" => Origin::Any(ClientKind::Node),
+        "outside" => Origin::Any(ClientKind::Outside),
         _ => Origin::Address(
             parse::ip(text).ok().context("expected an IP address, pod, node or outside")?.to_canonical(),
         ),
@@ -35,16 +35,16 @@ pub fn origin(text: &str) -> Result<Origin> {
 impl Origin {
     pub fn usual(to: Destination, frontend: Option<FrontendKind>) -> Self {
         Self::Any(match frontend {
-            _ if to.address.ip().is_loopback() => Kind::Node,
-            None | Some(FrontendKind::CLUSTER_IP) => Kind::Pod,
-            Some(_) => Kind::Outside,
+            _ if to.address.ip().is_loopback() => ClientKind::Node,
+            None | Some(FrontendKind::CLUSTER_IP) => ClientKind::Pod,
+            Some(_) => ClientKind::Outside,
         })
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kind {
+pub enum ClientKind {
     /// On this node.
     Pod,
     Node,
@@ -55,7 +55,7 @@ pub enum Kind {
 
 #[derive(Serialize)]
 pub struct Client {
-    pub kind: Kind,
+    pub kind: ClientKind,
     pub address: Option<IpAddr>,
     /// The device by which the node reaches it, which may be a bridge.
     #[serde(skip)]
@@ -72,12 +72,12 @@ impl Client {
             Origin::Address(ip) => ip,
             Origin::Any(kind) => {
                 let detects = if is_v4 { ConfigFlags::DETECTS_V4_PODS } else { ConfigFlags::DETECTS_V6_PODS };
-                let is_detected = kind == Kind::Pod && config.flags.contains(detects);
+                let is_detected = kind == ClientKind::Pod && config.flags.contains(detects);
                 return Ok(Self { kind, address: None, ifindex: None, is_detected });
             }
         };
         if ip.is_loopback() || maps.devices.addresses.get(&ip.into())?.is_some() {
-            return Ok(Self { kind: Kind::Node, address: Some(ip), ifindex: None, is_detected: false });
+            return Ok(Self { kind: ClientKind::Node, address: Some(ip), ifindex: None, is_detected: false });
         }
         let ifindex = network.device_towards(ip);
         // A bridge's flags are on its ports.
@@ -86,11 +86,11 @@ impl Client {
         let flags: DeviceFlags = devices.map(|(_, device)| device.flags).collect();
         let is_detected = flags.contains(DeviceFlags::DETECTED) || is_listed(maps, RangeKey::PODS, ip)?;
         let kind = if flags.contains(DeviceFlags::POD_SIDE) {
-            Kind::Pod
+            ClientKind::Pod
         } else if is_detected || is_listed(maps, RangeKey::NODES, ip)? || is_listed(maps, RangeKey::CLUSTER_PODS, ip)? {
-            Kind::Cluster
+            ClientKind::Cluster
         } else {
-            Kind::Outside
+            ClientKind::Outside
         };
         Ok(Self { kind, address: Some(ip), ifindex, is_detected })
     }

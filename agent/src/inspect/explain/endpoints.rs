@@ -13,7 +13,7 @@ use shunt_services::{Selection, ServicePort, TrafficPolicy};
 
 use super::{
     case::Case,
-    hook::{Hook, Place, Source},
+    hook::{Interception, Place, Source},
 };
 use crate::{
     datapath::{kernel::maps, services::plan},
@@ -77,7 +77,7 @@ impl Endpoint {
 }
 
 /// The eligible ones come first.
-pub fn list(case: &Case, hook: &Hook, port: Option<&ServicePort>, is_served: bool) -> Result<Vec<Endpoint>> {
+pub fn list(case: &Case, hook: &Interception, port: Option<&ServicePort>, is_served: bool) -> Result<Vec<Endpoint>> {
     let is_local = hook.has_local_policy(case);
     let mut endpoints = match port {
         Some(port) => from_view(port, if is_local { TrafficPolicy::Local } else { TrafficPolicy::Cluster }),

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 use serde::Serialize;
 
-use super::{agreement::Agreement, client::Client, endpoints::Endpoint, hook::Hook};
+use super::{agreement::Agreement, client::Client, endpoints::Endpoint, hook::Interception};
 use crate::datapath::kernel::announced::Announcement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -27,7 +27,7 @@ pub struct Explanation {
     pub protocol: &'static str,
     pub frontend: Option<Found>,
     pub client: Client,
-    pub hook: Option<Hook>,
+    pub hook: Option<Interception>,
     pub verdict: Verdict,
     /// Why the verdict is not `served`.
     pub reason: Option<String>,

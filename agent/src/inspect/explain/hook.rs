@@ -19,7 +19,7 @@ use shunt_common::{
     wire::Proto,
 };
 
-use super::{case::Case, client::Kind};
+use super::{case::Case, client::ClientKind};
 use crate::datapath::kernel::{attach::cgroup, bpf::Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -33,7 +33,7 @@ pub enum Place {
 }
 
 #[derive(Serialize)]
-pub struct Hook {
+pub struct Interception {
     pub place: Place,
     pub device: Option<String>,
     /// Why no socket hook takes a local client, or which of its sockets it leaves out.
@@ -63,15 +63,15 @@ pub enum Source {
 }
 
 /// The hook, or why there is none.
-pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> {
+pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Interception, String>> {
     let client = case.client;
     if case.tables.is_draining() {
         return Ok(Err("the node is draining, so new flows go to kube-proxy (`shunt drain --undo` ends that)".into()));
     }
-    if case.to.address.ip().is_loopback() && client.kind != Kind::Node {
+    if case.to.address.ip().is_loopback() && client.kind != ClientKind::Node {
         return Ok(Err("only the node itself reaches a NodePort on its loopback address".into()));
     }
-    let has_socket = matches!(client.kind, Kind::Pod | Kind::Node) && !hides_sockets;
+    let has_socket = matches!(client.kind, ClientKind::Pod | ClientKind::Node) && !hides_sockets;
     let remark = if has_socket { why_not_at_the_socket(case) } else { None };
     let is_at_socket = has_socket && remark.is_none();
     let is_seldom_met = case.to.proto == Proto::TCP
@@ -81,7 +81,7 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
         is_at_socket && (case.to.proto == Proto::UDP || !socket::needs_netfilter(case.tables, case, &case.frontend));
     let hook = |place, device, remark, packet| {
         let has_fixed_backend = place == Place::Netfilter && (is_seldom_met || case.frontend.is_sticky());
-        Ok(Ok(Hook { place, device, remark, has_fixed_backend, translates_socket, packet }))
+        Ok(Ok(Interception { place, device, remark, has_fixed_backend, translates_socket, packet }))
     };
     if is_at_socket && case.to.proto == Proto::UDP {
         return hook(Place::Socket, None, Some("netfilter translates for a socket that does not connect"), None);
@@ -94,7 +94,7 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Hook, String>> 
     } else {
         "the flow is masqueraded, which a socket hook cannot do"
     };
-    if client.kind == Kind::Node {
+    if client.kind == ClientKind::Node {
         return match case.network.device_towards(case.to.address.ip()) {
             Some(_) if is_at_socket => hook(Place::Socket, None, Some(why_not_translated), None),
             Some(_) => hook(Place::Netfilter, None, remark, None),
@@ -126,7 +126,7 @@ impl Socket for Case<'_> {
     }
 
     fn is_on_host(&self) -> bool {
-        self.client.kind == Kind::Node
+        self.client.kind == ClientKind::Node
     }
 
     fn is_bound(&self) -> bool {
@@ -191,7 +191,7 @@ impl Packet {
         let mut there = devices.filter(|(index, device)| [Some(*index), Some(device.routed_as)].contains(&ifindex));
         let mut device = there.next().map(|(_, device)| device).unwrap_or_default();
         device.flags.extend(there.map(|(_, port)| port.flags));
-        device.flags.set(DeviceFlags::POD_SIDE, case.client.kind == Kind::Pod);
+        device.flags.set(DeviceFlags::POD_SIDE, case.client.kind == ClientKind::Pod);
         Ok(Self { tuple, device })
     }
 
@@ -201,7 +201,7 @@ impl Packet {
     }
 }
 
-impl Hook {
+impl Interception {
     pub fn translates_socket(&self) -> bool {
         self.translates_socket
     }
@@ -225,7 +225,7 @@ impl Hook {
     /// `None` if the node has no route to the backend.
     pub fn way_to(&self, case: &Case, backend: &Backend) -> Result<Option<(Path, Source)>> {
         // The connect hook does not know the pod's address, so it counts a hairpin as any flow that takes the stack.
-        let is_itself = case.client.kind == Kind::Pod && case.client.address == Some(backend.addr.into());
+        let is_itself = case.client.kind == ClientKind::Pod && case.client.address == Some(backend.addr.into());
         if self.translates_socket() {
             let is_hairpin = is_itself && case.to.proto == Proto::TCP;
             return Ok(Some(if is_hairpin { (Path::STACK, Source::Node) } else { (Path::SOCKET, Source::Client) }));

@@ -18,11 +18,11 @@ use std::{collections::BTreeMap, process::ExitCode, thread, time::Duration};
 use anyhow::{Context, Result, ensure};
 use case::Case;
 use clap::Args;
-use client::{Client, Kind, Origin};
+use client::{Client, ClientKind, Origin};
 use destination::Destination;
 use endpoints::Endpoint;
 use explanation::{Explanation, Found, Verdict};
-use hook::{Hook, Place};
+use hook::{Interception, Place};
 use shunt_common::{
     policy::{Tables, frontend},
     report::Reason,
@@ -118,7 +118,7 @@ fn resolve(
     from: Option<Origin>,
 ) -> Result<Result<Vec<Destination>, String>> {
     let (network, config) = (Network::read(&agent.state)?, agent.maps.read_config()?);
-    let client = Client::locate(agent, &network, &config, from.unwrap_or(Origin::Any(Kind::Pod)), true)?;
+    let client = Client::locate(agent, &network, &config, from.unwrap_or(Origin::Any(ClientKind::Pod)), true)?;
     target::resolve(&agent.maps, name, port, &client)
 }
 
@@ -200,7 +200,7 @@ fn all_fail(endpoints: &[Endpoint]) -> bool {
 }
 
 /// In the order in which the programs decide.
-fn judge(case: &Case, hook: &Hook) -> Result<(Verdict, Option<String>)> {
+fn judge(case: &Case, hook: &Interception) -> Result<(Verdict, Option<String>)> {
     // A socket hook can fail a call, but has no packet to lose.
     let lost = if hook.place == Place::Socket { Verdict::Refused } else { Verdict::Dropped };
     if let Some(ip) = case.client.address

@@ -1,10 +1,10 @@
 //! An explanation in words.
 
 use super::{
-    client::{Client, Kind},
+    client::{Client, ClientKind},
     endpoints::{Endpoint, Exclusion},
     explanation::{Explanation, Found, Verdict},
-    hook::{Hook, Place, Source},
+    hook::{Interception, Place, Source},
 };
 use crate::inspect::{
     backend,
@@ -78,22 +78,22 @@ fn title(Explanation { address, protocol, frontend, .. }: &Explanation) -> Strin
 
 fn describe_client(client: &Client) -> String {
     let kind = match client.kind {
-        Kind::Pod => "a pod on this node",
-        Kind::Node => "this node, or a hostNetwork pod on it",
-        Kind::Cluster => "on another node, whose own proxy normally translates first",
-        Kind::Outside => "a machine outside the cluster",
+        ClientKind::Pod => "a pod on this node",
+        ClientKind::Node => "this node, or a hostNetwork pod on it",
+        ClientKind::Cluster => "on another node, whose own proxy normally translates first",
+        ClientKind::Outside => "a machine outside the cluster",
     };
     client.address.map_or(kind.into(), |address| format!("{address}, {kind}"))
 }
 
-fn describe_hook(hook: &Hook, explanation: &Explanation) -> String {
+fn describe_hook(hook: &Interception, explanation: &Explanation) -> String {
     match (hook.place, hook.device.as_deref(), explanation.client.kind) {
         (Place::Socket, ..) if hook.translates_socket() => {
             "socket: connect() is given a backend's address, so no packet is translated".into()
         }
         (Place::Socket, ..) => "socket: connect() chooses the backend, and netfilter translates".into(),
         (Place::Ingress, Some(device), _) => format!("packet: as it arrives by {device}"),
-        (Place::Ingress, None, Kind::Pod) => "packet: as it arrives by the pod's veth".into(),
+        (Place::Ingress, None, ClientKind::Pod) => "packet: as it arrives by the pod's veth".into(),
         (Place::Ingress, None, _) => "packet: as it arrives by the uplink".into(),
         (Place::Netfilter, device, _) => format!(
             "netfilter: shunt's table chooses for {}, unseen by metrics and `shunt monitor`",

@@ -12,7 +12,7 @@ use shunt_common::{
 };
 
 use super::{
-    client::{Client, Kind},
+    client::{Client, ClientKind},
     destination::{Destination, destination},
 };
 use crate::{
@@ -84,7 +84,7 @@ fn describe(name: &str, frontends: &[(FrontendKey, FrontendKind)]) -> String {
 
 /// The frontend that this client would use: the ClusterIP, unless it is outside the cluster.
 fn choose(maps: &Maps, frontends: &[(FrontendKey, FrontendKind)], client: &Client) -> Result<Destination> {
-    let (wants_v6, is_outside) = (client.address.is_some_and(|ip| ip.is_ipv6()), client.kind == Kind::Outside);
+    let (wants_v6, is_outside) = (client.address.is_some_and(|ip| ip.is_ipv6()), client.kind == ClientKind::Outside);
     let rank = |(key, kind): &&(FrontendKey, FrontendKind)| {
         (key.addr.is_v4() == wants_v6, is_outside && *kind == FrontendKind::CLUSTER_IP, *kind, *key)
     };

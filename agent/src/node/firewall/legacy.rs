@@ -6,7 +6,7 @@ use std::{collections::HashMap, fs, io, os::fd::AsRawFd};
 use bytemuck::{Pod, Zeroable};
 use socket2::{Domain, Socket, Type};
 
-use super::{Backend, Chain, Rule, Table, Tests, Verdict};
+use super::{Backend, Chain, Rule, TableName, Tests, Verdict};
 use crate::netlink::c_text;
 
 const GET_INFO: i32 = 64;
@@ -166,7 +166,7 @@ impl Blob {
     }
 
     pub fn chains(&self) -> io::Result<Vec<Chain>> {
-        let table = Table { backend: Backend::Legacy, family: self.layout.family, name: c_text(&self.info.name) };
+        let table = TableName { backend: Backend::Legacy, family: self.layout.family, name: c_text(&self.info.name) };
         let (drops_by_default, is_before_dnat) = (false, false);
         let chain = |name| Chain { table: table.clone(), name, drops_by_default, is_before_dnat, rules: Vec::new() };
         let hook_at = |offsets: [u32; 5], entry: &Entry| {

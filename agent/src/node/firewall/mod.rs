@@ -5,7 +5,7 @@ pub mod nftables;
 mod ruleset;
 
 use anyhow::{Context, Result};
-pub use ruleset::{Backend, Chain, Rule, Ruleset, Table, Tests, Verdict};
+pub use ruleset::{Backend, Chain, Rule, Ruleset, TableName, Tests, Verdict};
 
 /// How the names of shunt's own nftables tables start.
 pub const OWN_TABLE_PREFIX: &str = "shunt-";

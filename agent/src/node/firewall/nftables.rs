@@ -4,7 +4,7 @@ use std::io;
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::{Backend, Chain, OWN_TABLE_PREFIX, Rule, Table, Tests, Verdict};
+use super::{Backend, Chain, OWN_TABLE_PREFIX, Rule, TableName, Tests, Verdict};
 use crate::{
     netlink::{self, Netlink, Raw, attribute, attributes, c_text},
     nfnetlink::{HEADER_LEN, message, text},
@@ -68,7 +68,7 @@ fn chain(answer: &Raw) -> Option<Chain> {
     });
     Some(Chain {
         is_before_dnat,
-        table: Table { backend: Backend::Nftables, family, name: c_text(attribute(parts, CHAIN_TABLE)?) },
+        table: TableName { backend: Backend::Nftables, family, name: c_text(attribute(parts, CHAIN_TABLE)?) },
         name: c_text(attribute(parts, CHAIN_NAME)?),
         drops_by_default: attribute(parts, CHAIN_POLICY) == Some(&libc::NF_DROP.to_be_bytes()),
         rules: Vec::new(),

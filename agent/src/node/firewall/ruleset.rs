@@ -15,7 +15,7 @@ pub enum Backend {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Table {
+pub struct TableName {
     pub backend: Backend,
     /// As `nft` names it.
     pub family: &'static str,
@@ -24,7 +24,7 @@ pub struct Table {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chain {
-    pub table: Table,
+    pub table: TableName,
     pub name: String,
     pub drops_by_default: bool,
     /// It is hooked where packets still have a Service's address. Only nftables tells.

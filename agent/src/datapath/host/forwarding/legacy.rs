@@ -7,7 +7,7 @@ use bytemuck::{bytes_of, cast_slice};
 
 use super::{Edit, Match};
 use crate::node::firewall::{
-    Chain, Table,
+    Chain, TableName,
     legacy::{ACCEPT, Blob, EXTENSION_HEADER, IPV4, IPV6, Layout},
 };
 
@@ -16,7 +16,7 @@ const REPLACE: i32 = 64;
 const ADD_COUNTERS: i32 = 65;
 const FORWARD: usize = libc::NF_INET_FORWARD as usize;
 
-pub fn apply(table: &Table, plan: &impl Fn(&Chain) -> Option<Edit>) -> io::Result<()> {
+pub fn apply(table: &TableName, plan: &impl Fn(&Chain) -> Option<Edit>) -> io::Result<()> {
     let _lock = lock().map_err(|error| io::Error::new(error.kind(), format!("cannot lock {LOCK}: {error}")))?;
     let blob = Blob::fetch(if table.family == IPV4.family { &IPV4 } else { &IPV6 }, &table.name)?;
     let edit = blob.chains()?.iter().find(|chain| chain.is_iptables_forward()).and_then(plan);

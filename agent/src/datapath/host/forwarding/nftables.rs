@@ -10,20 +10,20 @@ use crate::{
     datapath::services::netfilter::expression::{accept, counter, extension},
     netlink::{Netlink, attribute},
     nfnetlink::{self, HEADER_LEN, nested, value},
-    node::firewall::{Chain, Table, nftables as nft},
+    node::firewall::{Chain, TableName, nftables as nft},
 };
 
 const GENERATION: u16 = 1;
 const RULE_POSITION: u16 = 6;
 
-pub fn apply(table: &Table, plan: &impl Fn(&Chain) -> Option<Edit>) -> io::Result<()> {
+pub fn apply(table: &TableName, plan: &impl Fn(&Chain) -> Option<Edit>) -> io::Result<()> {
     let is_overtaken = |error: &io::Error| error.raw_os_error() == Some(libc::ERESTART);
     let mut results = (0..20).map(|_| attempt(table, plan));
     results.find(|result| !result.as_ref().is_err_and(is_overtaken)).unwrap_or(Err(io::ErrorKind::Interrupted.into()))
 }
 
 /// The kernel refuses the batch if any rule has changed since the reading: a handle may be another rule's by then.
-fn attempt(table: &Table, plan: &impl Fn(&Chain) -> Option<Edit>) -> io::Result<()> {
+fn attempt(table: &TableName, plan: &impl Fn(&Chain) -> Option<Edit>) -> io::Result<()> {
     let netlink = Netlink::open(NETLINK_NETFILTER)?;
     let answer = netlink.get(nfnetlink::message(libc::NFT_MSG_GETGEN, libc::NFPROTO_UNSPEC, &[]))?;
     let generation = answer.as_ref().and_then(|answer| attribute(answer.payload.get(HEADER_LEN..)?, GENERATION));

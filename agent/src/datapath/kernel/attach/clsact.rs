@@ -28,8 +28,8 @@ use crate::{
     node::{
         tc,
         tc::{
-            Filter, Header, Hook, IP_PROTOCOLS, Qdisc, TCA_ACT_BPF_NAME, TCA_ACT_KIND, TCA_ACT_OPTIONS, TCA_BPF_NAME,
-            TCA_U32_ACT, TCA_U32_SEL,
+            Filter, Header, IP_PROTOCOLS, Qdisc, TCA_ACT_BPF_NAME, TCA_ACT_KIND, TCA_ACT_OPTIONS, TCA_BPF_NAME,
+            TCA_U32_ACT, TCA_U32_SEL, TcHook,
         },
     },
 };
@@ -98,7 +98,7 @@ impl Clsact {
         if ours.is_empty() {
             self.ensure_qdisc(ifindex)?;
         }
-        let hook = Hook { tcx: Vec::new(), filters: tc::filters(&self.netlink, ifindex, side)? };
+        let hook = TcHook { tcx: Vec::new(), filters: tc::filters(&self.netlink, ifindex, side)? };
         let is_ahead =
             |(place, filter)| !tc::is_foreign(filter) || hook.is_behind(place, |one| self.is_ours(side, one));
         let (slots, can_be_first) = slots::choose(&hook.filters);

@@ -26,7 +26,7 @@ const SETTABLE_FLAGS: u32 = 3;
 const ACTIONS: [&str; 5] = ["gact", "mirred", "skbedit", "connmark", "ctinfo"];
 
 /// Which options of one kind of filter need care.
-struct Kind {
+struct FilterOptions {
     actions: u16,
     flags: u16,
     read_only: &'static [u16],
@@ -34,12 +34,12 @@ struct Kind {
     refused: &'static [u16],
 }
 
-fn kind(name: &str) -> Option<Kind> {
+fn kind(name: &str) -> Option<FilterOptions> {
     Some(match name {
-        "u32" => Kind { actions: TCA_U32_ACT, flags: 11, read_only: &[2, 9, 12], refused: &[3, 6] },
-        "bpf" => Kind { actions: 1, flags: 9, read_only: &[10, TCA_BPF_ID], refused: &[2] },
-        "matchall" => Kind { actions: 2, flags: 3, read_only: &[4, 5], refused: &[] },
-        "flower" => Kind { actions: 3, flags: 22, read_only: &[86], refused: &[] },
+        "u32" => FilterOptions { actions: TCA_U32_ACT, flags: 11, read_only: &[2, 9, 12], refused: &[3, 6] },
+        "bpf" => FilterOptions { actions: 1, flags: 9, read_only: &[10, TCA_BPF_ID], refused: &[2] },
+        "matchall" => FilterOptions { actions: 2, flags: 3, read_only: &[4, 5], refused: &[] },
+        "flower" => FilterOptions { actions: 3, flags: 22, read_only: &[86], refused: &[] },
         _ => return None,
     })
 }

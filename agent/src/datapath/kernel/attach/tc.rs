@@ -21,7 +21,7 @@ use crate::{
         bpf::{Program, Programs, sys},
         state::{State, names_in},
     },
-    node::{tc, tc::Hook},
+    node::{tc, tc::TcHook},
 };
 
 pub struct Tc {
@@ -90,7 +90,7 @@ impl Tc {
         &self,
         (ifindex, device): (u32, &str),
         side: Side,
-        hook: &Hook,
+        hook: &TcHook,
         programs: &Programs,
         program: Program,
     ) -> Result<Outcome> {

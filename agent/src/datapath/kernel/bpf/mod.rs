@@ -10,4 +10,4 @@ mod table;
 pub use map::{Map, Plain};
 pub use object::{Constants, OLD_ESTABLISHED, OLD_NEW, SWITCH};
 pub use programs::{Program, Programs, Role};
-pub use table::{Table, outer_pin};
+pub use table::{ResizableMap, outer_pin};

@@ -27,13 +27,13 @@ const PRESENT: u32 = 0;
 const PREVIOUS: u32 = 1;
 
 #[derive(Debug)]
-pub struct Table<K, V> {
+pub struct ResizableMap<K, V> {
     map: Map<K, V>,
     pin: PathBuf,
     outer: Map<u32, u32>,
 }
 
-impl<K, V> Deref for Table<K, V> {
+impl<K, V> Deref for ResizableMap<K, V> {
     type Target = Map<K, V>;
 
     fn deref(&self) -> &Map<K, V> {
@@ -73,7 +73,7 @@ pub fn repair_slot(folder: &Path, spec: &MapSpec, create: impl FnOnce(u32) -> Re
     repin(&map, &pin)
 }
 
-impl<K: Pod, V: Pod> Table<K, V> {
+impl<K: Pod, V: Pod> ResizableMap<K, V> {
     pub fn open(folder: &Path, name: &str) -> Result<Self> {
         let pin = folder.join(name);
         Ok(Self { map: Map::open(&pin)?, pin, outer: Map::open(&outer_pin(folder, name))? })

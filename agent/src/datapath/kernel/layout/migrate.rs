@@ -41,10 +41,10 @@ const SPARE_FLOWS: u32 = 32_768;
 pub struct Migration {
     old_maps: PathBuf,
     tc: Tc,
-    hooks: Vec<Hook>,
+    hooks: Vec<SwitchedHook>,
 }
 
-struct Hook {
+struct SwitchedHook {
     ifindex: u32,
     side: Side,
     /// An index into [`Program::PACKET_PROGRAMS`].
@@ -65,7 +65,7 @@ impl Migration {
             let name = names.get(&id)?.as_deref()?;
             let kind_among = |programs: [Program; 4]| programs.iter().position(|program| program.name() == name);
             let plain = kind_among(Program::PACKET_PROGRAMS);
-            Some(Hook {
+            Some(SwitchedHook {
                 ifindex,
                 side,
                 kind: plain.or(kind_among(Program::MIGRATING))?,
@@ -120,7 +120,7 @@ impl Migration {
     }
 
     fn attach(&self, programs: &Programs, by_kind: [Program; 4]) -> Result<()> {
-        for &Hook { ifindex, side, kind, .. } in &self.hooks {
+        for &SwitchedHook { ifindex, side, kind, .. } in &self.hooks {
             let swapped = self.tc.swap(ifindex, side, programs.get(by_kind[kind])?);
             // A pod may end at any moment.
             if self.tc.mechanism(ifindex, side).is_some() {

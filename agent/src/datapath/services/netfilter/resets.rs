@@ -20,10 +20,10 @@ use super::{
 
 pub struct Resets {
     name: String,
-    table: Option<Table>,
+    table: Option<OwnedTable>,
 }
 
-struct Table {
+struct OwnedTable {
     connection: Connection,
     /// It may have more than the kernel's set, whose elements expire.
     gone: BTreeSet<AddrPort>,
@@ -65,17 +65,17 @@ impl Resets {
         self.table.take_if(|table| Some(table.used_at.elapsed()) > Role::Dead.lifetime());
     }
 
-    fn table(&mut self) -> io::Result<&mut Table> {
+    fn table(&mut self) -> io::Result<&mut OwnedTable> {
         let table = match self.table.take() {
             Some(table) => table,
             None => {
                 let connection = Connection::open(self.name.clone())?;
                 let sets = [Role::Dead, Role::Gone, Role::Segments].into_iter();
                 connection.define_own(sets.flat_map(|role| FAMILIES.map(|of| role.of(of))), &chains())?;
-                Table { connection, gone: BTreeSet::new(), used_at: Instant::now() }
+                OwnedTable { connection, gone: BTreeSet::new(), used_at: Instant::now() }
             }
         };
-        Ok(self.table.insert(Table { used_at: Instant::now(), ..table }))
+        Ok(self.table.insert(OwnedTable { used_at: Instant::now(), ..table }))
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
     planner::Planner,
     programmed::Programmed,
     sets::Set,
-    tables::{Table, page_digest},
+    tables::{LookupTable, page_digest},
     writes::ServiceStore,
 };
 use crate::datapath::sizes::Sizes;
@@ -136,7 +136,7 @@ impl Planner {
                 push(&mut ports.entry(owner).or_default().sets, Set { id, policy, slots: slots.collect() });
             }
             (Some(Pool { table_len: len @ 1.., .. }), users) => {
-                self.ports.tables.insert(id, Table::new(slots, len, found.table_digest));
+                self.ports.tables.insert(id, LookupTable::new(slots, len, found.table_digest));
                 for (user, _) in users {
                     self.ports.tables.acquire(id);
                     push(&mut ports.entry(*user).or_default().tables, id);

@@ -17,7 +17,7 @@ use super::{
 /// What the kernel spends on a page.
 const PAGE_KIB: usize = 1;
 
-pub(super) struct Table {
+pub(super) struct LookupTable {
     /// Not tagged.
     pub slots: Box<[Backend]>,
     pub len: u32,
@@ -33,7 +33,7 @@ pub(super) struct Recipe(u64);
 
 #[derive(Default)]
 pub(super) struct Tables {
-    by_id: HashMap<u32, Table>,
+    by_id: HashMap<u32, LookupTable>,
     by_recipe: HashMap<Recipe, u32>,
     /// Finds the tables that were adopted, whose recipes are not known.
     by_content: HashMap<u64, u32>,
@@ -53,7 +53,7 @@ pub(super) fn page_digest(index: u32, slots: &[u16; PAGE_LEN]) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((index, slots))
 }
 
-impl Table {
+impl LookupTable {
     pub fn new(slots: impl Iterator<Item = Backend>, len: u32, digest: u64) -> Self {
         Self { slots: slots.map(|slot| Backend { tag: 0, ..slot }).collect(), len, digest, recipe: None, users: 0 }
     }
@@ -72,7 +72,7 @@ impl Tables {
         self.kibibytes
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u32, &Table)> {
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &LookupTable)> {
         self.by_id.iter().map(|(id, table)| (*id, table))
     }
 
@@ -92,12 +92,12 @@ impl Tables {
         self.by_recipe.get(&recipe).copied()
     }
 
-    fn content(&self, table: &Table) -> u64 {
+    fn content(&self, table: &LookupTable) -> u64 {
         self.hasher.hash_one((&table.slots, table.len, table.digest))
     }
 
     /// For a table that is in the maps.
-    pub fn insert(&mut self, id: u32, table: Table) {
+    pub fn insert(&mut self, id: u32, table: LookupTable) {
         self.kibibytes += kibibytes(table.len as usize);
         self.by_content.entry(self.content(&table)).or_insert(id);
         self.by_id.insert(id, table);
@@ -110,7 +110,8 @@ impl Tables {
         let pages: Vec<[u16; PAGE_LEN]> = places.chunks(PAGE_LEN).map(page).collect();
         plan.effort += places.len() / 16;
         let digest = (0..).zip(&pages).fold(0, |sum: u64, (index, page)| sum.wrapping_add(page_digest(index, page)));
-        let table = Table::new(members.iter().map(|member| slot(&member.backend, 0)), places.len() as u32, digest);
+        let table =
+            LookupTable::new(members.iter().map(|member| slot(&member.backend, 0)), places.len() as u32, digest);
         let id = self.by_content.get(&self.content(&table)).copied().unwrap_or_else(|| {
             let id = ids.take();
             table.entries(id).for_each(|(key, slot)| plan.backends.put(key, slot));
