@@ -8,6 +8,7 @@ use crate::support::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
+        scenario!(a_sweep_tells_conntrack_zones_apart).shunt_only().once(),
         scenario!(the_kernels_conntrack_shows_the_translation).once(),
         scenario!(a_helper_follows_a_tftp_transfer),
         scenario!(a_policy_sees_a_pod_as_its_node_at_outside_frontends),
@@ -85,4 +86,24 @@ fn a_policy_judges_a_pod_that_calls_itself(lab: &Lab) {
         assert_eq!(dial.outcome(), Outcome::Dropped);
         assert_eq!(dial.connected_udp().outcome(UdpFlow::SMALLEST), Outcome::Dropped);
     }
+}
+
+fn a_sweep_tells_conntrack_zones_apart(lab: &Lab) {
+    let [tracked_twice, in_a_zone] = [(); 2].map(|()| lab.service(&[&lab.a2]).create());
+    let (to, zoned) = (tracked_twice.cluster_ip(V4), in_a_zone.cluster_ip(V4));
+    let client = lab.client.dial(to).udp().ask().client;
+    let tuple = format!("-p udp -s {} -d {} --sport {} --dport {}", client.ip(), to.ip(), client.port(), to.port());
+    // As Open vSwitch tracks it, before the node translates it.
+    lab.n1.run(&format!("conntrack -I {tuple} --zone 9 --timeout 100"));
+    let zone = |field, ip| format!("ip {field} {ip} ct zone set 7");
+    let rules = [zone("daddr", zoned.ip()), zone("saddr", lab.a2.ip(V4)), zone("saddr", lab.a3.ip(V4))];
+    let _zones = lab.n1.firewall(
+        "filter hook prerouting priority raw",
+        &rules.map(|rule| format!("meta l4proto udp {rule}")).each_ref().map(String::as_str),
+    );
+    let flow = lab.client.dial(zoned).udp();
+    assert_eq!(flow.ask().backend, "a2");
+    in_a_zone.set_backends(&[&lab.a3]);
+    flow.moves_to("a3");
+    assert_eq!(lab.n1.run(&format!("conntrack -L {tuple}")).lines().count(), 2, "the sweep has ended a sound flow");
 }

@@ -47,7 +47,7 @@ impl UnansweredFlows {
             let next = self.flows.iter().position(|(.., backend)| backend.as_ref().is_none_or(&is_ejected));
             let Some((flow, since, _)) = next.and_then(|at| self.flows.remove(at)) else { break };
             match self.kernel.awaited_backend(&flow)? {
-                Some(backend) if is_ejected(&backend) => self.kernel.delete(&flow)?,
+                Some(backend) if is_ejected(&backend) => self.kernel.delete(&flow, 0)?,
                 Some(backend) => self.flows.push_back((flow, since, Some(backend))),
                 None => {}
             }

@@ -50,6 +50,7 @@ pub struct KernelFlow {
     pub is_answered: bool,
     /// IPVS changes a flow's destination without this status.
     is_dnat: bool,
+    zone: u16,
 }
 
 impl KernelFlow {
@@ -104,6 +105,8 @@ impl KernelFlows {
                     let backend = flow.reply.source();
                     !maps.is_serving(frontend.id, backend)? || ejections.excludes(&frontend, Proto::UDP, &backend)
                 }
+                // A switch such as Open vSwitch tracks the same flow in a zone of its own, before the node translates it.
+                Some(_) if flow.zone != 0 => false,
                 // It began before its Service did; unless an earlier release translates it after netfilter.
                 Some((_, frontend)) => {
                     let key = Tuple::new(flow.original.source(), to, Proto::UDP, Side::EGRESS);
@@ -123,19 +126,16 @@ impl KernelFlows {
         let by_protocol = encode_attributes([(CTA_FILTER_ORIG_FLAGS, &FILTER_BY_PROTOCOL.to_ne_bytes()[..])]);
         let filter = [nested(CTA_TUPLE_ORIG, &udp), nested(CTA_FILTER, &by_protocol)].concat();
         for family in [libc::AF_INET, libc::AF_INET6] {
-            let keep =
-                |flow| stale.extend(is_stale(&flow).map(|is_stale| is_stale.then_some(flow.original)).transpose());
+            let keep = |flow| stale.extend(is_stale(&flow).map(|is_stale| is_stale.then_some(flow)).transpose());
             self.scan(family, &filter, keep).context(CANNOT_READ)?;
         }
-        stale
-            .into_iter()
-            .map(|original| Ok(original.and_then(|one| self.delete(&one).map(|()| one.destination()))?))
-            .collect()
+        let end = |flow: KernelFlow| self.delete(&flow.original, flow.zone).map(|()| flow.original.destination());
+        stale.into_iter().map(|flow| Ok(flow.and_then(end)?)).collect()
     }
 
     /// The flow's backend, if the flow has had no answer.
     pub fn awaited_backend(&self, original: &Tuple) -> io::Result<Option<AddrPort>> {
-        match self.0.get(request(original, ConntrackMessage::Get)) {
+        match self.0.get(request(original, 0, ConntrackMessage::Get)) {
             Ok(found) => Ok(found.and_then(read).filter(|flow| !flow.is_answered).map(|flow| flow.reply.source())),
             Err(error) => tolerate_absence(error).map(|()| None),
         }
@@ -147,8 +147,8 @@ impl KernelFlows {
         self.0.visit(request, |found| read(found).into_iter().for_each(&mut visit))
     }
 
-    pub fn delete(&self, original: &Tuple) -> io::Result<()> {
-        self.0.change(request(original, ConntrackMessage::Delete), 0).or_else(tolerate_absence)
+    pub fn delete(&self, original: &Tuple, zone: u16) -> io::Result<()> {
+        self.0.change(request(original, zone, ConntrackMessage::Delete), 0).or_else(tolerate_absence)
     }
 }
 
@@ -159,7 +159,7 @@ fn tolerate_absence(error: io::Error) -> io::Result<()> {
 fn read(message: NetfilterMessage) -> Option<KernelFlow> {
     let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &message.inner else { return None };
     let (mut original, mut reply, mut seconds_left) = (None, None, 0);
-    let (mut tcp_state, mut status) = (None, Status::empty());
+    let (mut tcp_state, mut status, mut zone) = (None, Status::empty(), [0; 2]);
     for attribute in attributes {
         match attribute {
             ConntrackAttribute::CtaTupleOrig(parts) => original = tuple(parts),
@@ -167,17 +167,17 @@ fn read(message: NetfilterMessage) -> Option<KernelFlow> {
             ConntrackAttribute::CtaTimeout(seconds) => seconds_left = *seconds,
             ConntrackAttribute::CtaStatus(bits) => status = *bits,
             ConntrackAttribute::CtaProtoInfo(parts) => tcp_state = parts.iter().find_map(state_of),
-            // The firewall has only judged that flow's SYN. shunt's own conntrack has the flow.
-            ConntrackAttribute::Other(other) if other.kind() == CTA_ZONE && *other == dsr_zone() => return None,
+            ConntrackAttribute::Other(other) if other.kind() == CTA_ZONE && other.value_len() == zone.len() => {
+                other.emit_value(&mut zone);
+            }
             _ => {}
         }
     }
     let (is_answered, is_dnat) = (status.contains(Status::SeenReply), status.contains(Status::DstNat));
-    Some(KernelFlow { original: original?, reply: reply?, seconds_left, tcp_state, is_answered, is_dnat })
-}
-
-fn dsr_zone() -> DefaultNla {
-    DefaultNla::new(CTA_ZONE, DSR_ZONE.to_be_bytes().into())
+    let zone = u16::from_be_bytes(zone);
+    let flow = KernelFlow { original: original?, reply: reply?, seconds_left, tcp_state, is_answered, is_dnat, zone };
+    // In that zone, the firewall has only judged a SYN. shunt's own conntrack has the flow.
+    (zone != DSR_ZONE).then_some(flow)
 }
 
 fn state_of(part: &ProtoInfo) -> Option<u8> {
@@ -208,7 +208,7 @@ fn tuple(parts: &[conntrack::Tuple]) -> Option<Tuple> {
 }
 
 /// About one flow.
-fn request(original: &Tuple, kind: fn(Vec<ConntrackAttribute>) -> ConntrackMessage) -> NetfilterMessage {
+fn request(original: &Tuple, zone: u16, kind: fn(Vec<ConntrackAttribute>) -> ConntrackMessage) -> NetfilterMessage {
     let addresses = vec![IPTuple::SourceAddress(original.src.into()), IPTuple::DestinationAddress(original.dst.into())];
     let ports = vec![
         ProtoTuple::Protocol(original.proto.0.into()),
@@ -217,5 +217,7 @@ fn request(original: &Tuple, kind: fn(Vec<ConntrackAttribute>) -> ConntrackMessa
     ];
     let key = ConntrackAttribute::CtaTupleOrig(vec![conntrack::Tuple::Ip(addresses), conntrack::Tuple::Proto(ports)]);
     let family = if original.dst.is_v4() { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
-    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), kind(vec![key]))
+    // A kernel without zones refuses the attribute.
+    let zone = (zone != 0).then(|| ConntrackAttribute::Other(DefaultNla::new(CTA_ZONE, zone.to_be_bytes().into())));
+    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), kind([key].into_iter().chain(zone).collect()))
 }
