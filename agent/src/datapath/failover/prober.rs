@@ -192,9 +192,9 @@ impl Prober {
                 self.unreported.get_or_insert_default().extend(members.iter().map(|member| member.id));
             }
             if before.flatten().is_none() && target.port == Port(0) {
-                self.resets.note_death(&target.addr)?;
+                self.resets.note_death(&target.addr);
             }
-            dropped.keys().try_for_each(|&port| self.resets.note_removal(AddrPort::new(target.addr, port)))?;
+            dropped.keys().for_each(|&port| self.resets.note_removal(AddrPort::new(target.addr, port)));
         }
         let is_over = |target: &Target, verdict: &mut Option<Judgement>| {
             !(ejected.contains(target) || verdict.is_none() && self.trials.is_on_trial(target))

@@ -7,7 +7,11 @@
 //! The rules cost every packet a little. So they are in a table of their own, which exists only for an hour after an
 //! address has died, and which the kernel removes when the agent ends.
 
-use std::{collections::BTreeSet, io, time::Instant};
+use std::{
+    collections::BTreeSet,
+    io,
+    time::{Duration, Instant},
+};
 
 use shunt_common::{Addr, AddrPort};
 
@@ -18,9 +22,13 @@ use super::{
     wire::{Connection, Edits},
 };
 
+/// After a write has failed.
+const REST: Duration = Duration::from_secs(60);
+
 pub struct Resets {
     name: String,
     table: Option<OwnedTable>,
+    failed_at: Option<Instant>,
 }
 
 struct OwnedTable {
@@ -32,33 +40,44 @@ struct OwnedTable {
 
 impl Resets {
     pub fn new(scope: &str) -> Self {
-        Self { name: format!("{}/resets", super::table_name(scope)), table: None }
+        Self { name: format!("{}/resets", super::table_name(scope)), table: None, failed_at: None }
     }
 
     /// Starts to watch the segments for this address. What had left its Service at an earlier death may be back.
-    pub fn note_death(&mut self, addr: &Addr) -> io::Result<()> {
-        let table = self.table()?;
-        let earlier: Vec<_> = table.gone.extract_if(.., |backend| backend.addr == *addr).map(Element::gone).collect();
-        let (mut added, mut removed) = (Edits::default(), Edits::default());
-        // Removing an element that has expired would fail.
-        for element in &earlier {
-            added.add(element);
-            removed.remove(element);
-        }
-        table.connection.send(added)?;
-        removed.add(&Element::dead(addr));
-        table.connection.send(removed)
+    pub fn note_death(&mut self, addr: &Addr) {
+        self.change(|table| {
+            let (mut added, mut removed) = (Edits::default(), Edits::default());
+            // Removing an element that has expired would fail.
+            for element in table.gone.extract_if(.., |backend| backend.addr == *addr).map(Element::gone) {
+                added.add(&element);
+                removed.remove(&element);
+            }
+            table.connection.send(added)?;
+            removed.add(&Element::dead(addr));
+            table.connection.send(removed)
+        });
     }
 
     /// For a backend at a dead address.
-    pub fn note_removal(&mut self, backend: AddrPort) -> io::Result<()> {
-        if self.table.as_ref().is_some_and(|table| table.gone.contains(&backend)) {
-            return Ok(());
+    pub fn note_removal(&mut self, backend: AddrPort) {
+        if self.table.as_ref().is_none_or(|table| !table.gone.contains(&backend)) {
+            self.change(|table| {
+                let mut edits = Edits::default();
+                table.gone.insert(backend);
+                edits.add(&Element::gone(backend));
+                table.connection.send(edits)
+            });
         }
-        let (table, mut edits) = (self.table()?, Edits::default());
-        table.gone.insert(backend);
-        edits.add(&Element::gone(backend));
-        table.connection.send(edits)
+    }
+
+    /// A failure removes the table, so that connections only hang as they would under kube-proxy.
+    fn change(&mut self, edit: impl FnOnce(&mut OwnedTable) -> io::Result<()>) {
+        if self.failed_at.is_none_or(|at| at.elapsed() > REST)
+            && let Err(error) = self.table().and_then(edit)
+        {
+            tracing::warn!("cannot have connections to a dead backend reset: {error}");
+            (self.table, self.failed_at) = (None, Some(Instant::now()));
+        }
     }
 
     pub fn remove_if_unused(&mut self) {
