@@ -2,7 +2,7 @@
 //!
 //! What may differ is decided in [`intended`], and listed in docs/compatibility.md.
 
-use std::{collections::BTreeSet, io::ErrorKind, net::SocketAddr, thread, time::Duration};
+use std::{collections::BTreeSet, io::ErrorKind, thread, time::Duration};
 
 use fastrand::Rng;
 use shunt_lab::*;
@@ -19,18 +19,8 @@ pub fn scenarios() -> Vec<Scenario> {
 /// With at most three backends, so many tries miss one about once in thirty million times.
 const TRIES: usize = 45;
 
-/// Whom the backend took the client for.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Source {
-    /// The client's own address; for a node, any of its addresses.
-    Client,
-    Node(String),
-    Frontend,
-    Other(SocketAddr),
-}
-
 /// Each backend that answered, with the source that it saw, or how the connection failed.
-type Sightings = BTreeSet<(Outcome, Option<Source>)>;
+type Sightings = BTreeSet<(Outcome, Option<Origin>)>;
 
 struct Case<'a> {
     service: &'a Service<'a>,
@@ -100,17 +90,7 @@ fn cases<'a>(lab: &'a Lab, service: &'a Service<'a>) -> Vec<Case<'a>> {
 }
 
 fn observe(lab: &Lab, dial: Dial, protocol: &str) -> Sightings {
-    let sighting = |reply: Reply| {
-        let ip = reply.client.ip();
-        let source = match lab.nodes().into_iter().find(|node| node.owns(ip)) {
-            _ if ip == dial.host.ip(Family::of(ip)) => Source::Client,
-            Some(node) if node.name == dial.host.name => Source::Client,
-            Some(node) => Source::Node(node.name.clone()),
-            None if ip == dial.to.ip() => Source::Frontend,
-            None => Source::Other(reply.client),
-        };
-        (Outcome::Answered(reply.backend), Some(source))
-    };
+    let sighting = |reply: Reply| (Outcome::Answered(reply.backend.clone()), Some(lab.origin(dial, &reply)));
     let attempt = |dial: Dial| match protocol {
         "TCP" => dial.try_tcp().map(|stream| stream.reply),
         _ => dial.udp().try_ask(),
@@ -140,7 +120,7 @@ fn observe_all(lab: &Lab, spec: &ProxySpec, cases: &[Case]) -> Vec<Sightings> {
 }
 
 /// Whether shunt means to differ from kube-proxy in this way.
-fn intended(mode: &str, case: &Case, theirs: &(Outcome, Option<Source>), ours: &(Outcome, Option<Source>)) -> bool {
+fn intended(mode: &str, case: &Case, theirs: &(Outcome, Option<Origin>), ours: &(Outcome, Option<Origin>)) -> bool {
     match (theirs, ours) {
         // A connect hook cannot drop, so it refuses.
         ((Outcome::Dropped, _), (Outcome::Refused, _)) => case.by_socket,

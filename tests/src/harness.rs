@@ -31,6 +31,7 @@ pub struct Scenario {
     wirings: Vec<Wiring>,
     shunt_only: bool,
     also_direct: bool,
+    spoils_the_lab: bool,
     place: Place,
 }
 
@@ -58,7 +59,8 @@ impl Scenario {
         let name = path.split_once("::").map_or(path, |(_crate, name)| name);
         let wirings = vec![Wiring::ROUTED, Wiring::OVERLAY];
         let proxy = Some(ProxySpec::shunt());
-        Self { name, story, proxy, wirings, shunt_only: false, also_direct: false, place: Place::ThisMachine }
+        let (shunt_only, also_direct, spoils_the_lab) = (false, false, false);
+        Self { name, story, proxy, wirings, shunt_only, also_direct, spoils_the_lab, place: Place::ThisMachine }
     }
 
     /// Flags for the agents, separated by spaces.
@@ -74,6 +76,11 @@ impl Scenario {
     /// Starts with no proxy: the story starts its own.
     pub fn bare(self) -> Self {
         Self { proxy: None, ..self }.shunt_only()
+    }
+
+    /// Leaves the nodes changed, so the next story gets new ones.
+    pub fn spoils_the_lab(self) -> Self {
+        Self { spoils_the_lab: true, ..self }
     }
 
     /// Goes beyond what kube-proxy does.
@@ -212,7 +219,7 @@ fn play(scenario: &Scenario, wiring: Wiring, source: Source) -> Result<(), Faile
         lab.reset();
     }));
     if played.is_ok() {
-        *stage = Stage::Ready(lab);
+        *stage = if scenario.spoils_the_lab { Stage::Soiled(lab) } else { Stage::Ready(lab) };
         return Ok(());
     }
     let failure = report(&logs);

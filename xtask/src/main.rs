@@ -10,6 +10,7 @@ mod cluster_test;
 mod dist;
 mod guest;
 mod image;
+mod interop;
 mod lab;
 mod lint;
 mod notices;
@@ -48,6 +49,8 @@ enum Task {
     VmTest(vm_test::Options),
     /// Install the chart on nodes with real kubelets, under QEMU, and test it there
     ClusterTest(cluster_test::Options),
+    /// Compare shunt with kube-proxy beside real CNIs and firewalls
+    Interop(interop::Options),
     /// Run the fault test for as long as asked
     Soak(lab::Soak),
     /// Measure shunt beside kube-proxy, and write tables and a plot to target/bench
@@ -74,6 +77,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::VmTest(options) => vm_test::run(options),
         Task::ClusterTest(options) => cluster_test::run(options),
+        Task::Interop(options) => interop::run(options),
         Task::Soak(options) => lab::soak(options),
         Task::Bench(options) => bench::run(&options),
         Task::Image(options) => image::run(options),

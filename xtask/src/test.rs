@@ -9,7 +9,7 @@ use crate::{
     arch::Arch,
     build, cluster_test,
     guest::Kernel,
-    image, lint, released,
+    image, interop, lint, released,
     setup::{self, Need},
     shell::{self, Run},
     vm_test,
@@ -23,6 +23,8 @@ pub enum Stage {
     Unit,
     /// The release binary and its image, against a real API server
     E2e,
+    /// Real CNIs and firewalls. It runs only when named, or with --all
+    Interop,
     /// Other kernels, under QEMU
     Vm,
     /// The chart under a real kubelet, in QEMU
@@ -35,7 +37,7 @@ pub enum Stage {
 pub struct Options {
     /// Run only these stages
     stages: Vec<Stage>,
-    /// Run the long matrix too: every guest scenario on both kernels, arm64, and the whole cluster suite
+    /// Run the long matrix too: every guest scenario on both kernels, arm64, real neighbours, and the whole cluster suite
     #[arg(long)]
     all: bool,
     /// Arguments for the harness of the unit and e2e stages, such as a part of the names to run
@@ -52,6 +54,8 @@ pub fn run(Options { stages, all, harness_args }: &Options) -> Result<()> {
             Stage::Lint => lint::run()?,
             Stage::Unit => unit(harness_args)?,
             Stage::E2e => end_to_end(harness_args)?,
+            Stage::Interop if stages.is_empty() && !all => {}
+            Stage::Interop => interop::run(Default::default())?,
             Stage::Vm if *all => every_guest()?,
             Stage::Vm => vm_test::run(Default::default())?,
             Stage::Cluster if *all => cluster_test::run(Default::default())?,
