@@ -43,6 +43,8 @@ fn assert_at_home(users: &[(Dial, String)]) {
 }
 
 fn a_healthy_cluster_sends_no_probe(lab: &Lab) {
+    // An earlier story may have left suspects.
+    lab.proxy(&lab.n1).restart();
     let pods: [&dyn Backend; 3] = [&lab.a1, &lab.a2, &lab.a3];
     let (snat, dsr) = (web(lab, &pods).create(), web(lab, &pods[1..]).annotate("forwarding", "dsr").create());
     let one_way = web(lab, &pods).protocols(&["UDP"]).target_port(9999).create();

@@ -309,3 +309,13 @@ fn a_dropped_backend_waits_for_a_witness() {
     cluster.run(DROPPED_FOR);
     assert!(cluster.trials.is_idle());
 }
+
+#[test]
+fn a_dropped_backend_is_forgotten_with_its_service() {
+    let mut cluster = Cluster::new(vec![Pod { state: State::Dead, ..healthy(1, 2) }]);
+    cluster.trials.suspect_dropped(address(0), cluster.now);
+    cluster.run(TICK);
+    cluster.trials.learn(failover::whole(address(0).addr), Circumstances::default(), cluster.now);
+    cluster.run(seconds(6.0));
+    assert_eq!((cluster.sent.len(), cluster.trials.is_idle()), (1, true));
+}

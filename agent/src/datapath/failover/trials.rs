@@ -256,7 +256,8 @@ impl Trials {
 
     pub fn learn(&mut self, target: Target, facts: Circumstances, now: Instant) {
         let Some(case) = self.cases.get_mut(&target) else { return };
-        case.dropped.retain(|_, at| now < *at + DROPPED_FOR);
+        // With no member left, its Services are gone too.
+        case.dropped.retain(|_, at| now < *at + DROPPED_FOR && !facts.members.is_empty());
         if facts.witnesses.is_empty() || !facts.is_in_use && case.dropped.is_empty() {
             // A Service's only backend may be dropped long before its successor is ready to be a witness.
             let dropped = std::mem::take(&mut case.dropped);
