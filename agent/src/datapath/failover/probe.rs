@@ -11,7 +11,7 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 
-use super::trials::{PROBE_TIMEOUT, Probe, ProbeResult};
+use super::trials::{Probe, ProbeResult};
 
 pub struct Pending {
     pub probe: Probe,
@@ -36,7 +36,7 @@ impl Pending {
         match socket.take_error() {
             Ok(Some(error)) | Err(error) => Some(meaning(&error)),
             Ok(None) if socket.peer_addr().is_ok() => Some(ProbeResult::Accepted),
-            Ok(None) => (now >= self.probe.sent_at + PROBE_TIMEOUT).then_some(ProbeResult::Silence),
+            Ok(None) => (now >= self.probe.deadline).then_some(ProbeResult::Silence),
         }
     }
 }

@@ -117,9 +117,8 @@ impl Cluster {
         for _ in 0..time.div_duration_f64(TICK).round() as u32 {
             self.now += TICK;
             let now = self.now;
-            let is_over = |(probe, answer): &mut (Probe, ProbeResult)| {
-                *answer != ProbeResult::Silence || now >= probe.sent_at + PROBE_TIMEOUT
-            };
+            let is_over =
+                |(probe, answer): &mut (Probe, ProbeResult)| *answer != ProbeResult::Silence || now >= probe.deadline;
             for (probe, answer) in Vec::from_iter(self.pending.extract_if(.., is_over)) {
                 let is_answering = self.answering.contains(&(probe.to.addr.last_word() as usize));
                 let since_answer = if is_answering { Duration::ZERO } else { Duration::MAX };
@@ -169,7 +168,7 @@ fn a_suspect_that_answers_costs_one_probe() {
 
 #[test]
 fn a_broken_port_is_ejected_for_tcp_and_a_dead_address_for_all() {
-    for (state, wait, for_udp) in [(State::Refusing, 0.8, 0), (State::Overloaded, 1.8, 0), (State::Dead, 2.0, 1)] {
+    for (state, wait, for_udp) in [(State::Refusing, 0.8, 0), (State::Overloaded, 1.1, 0), (State::Dead, 1.4, 1)] {
         let mut cluster = Cluster::of(&[1, 2, 3]);
         cluster.fail(1, state, wait);
         assert_eq!((cluster.ejected(Proto::TCP), cluster.ejected(Proto::UDP).len()), (vec![1], for_udp), "{state:?}");
@@ -318,4 +317,16 @@ fn a_dropped_backend_is_forgotten_with_its_service() {
     cluster.trials.learn(failover::whole(address(0).addr), Circumstances::default(), cluster.now);
     cluster.run(seconds(6.0));
     assert_eq!((cluster.sent.len(), cluster.trials.is_idle()), (1, true));
+}
+
+#[test]
+fn a_dropped_backend_that_answered_a_client_a_moment_ago_is_tried_again() {
+    let mut cluster = Cluster::of(&[1, 2, 3]);
+    cluster.pods[1].state = State::Dead;
+    cluster.answering.insert(1);
+    cluster.trials.suspect_dropped(address(1), cluster.now);
+    cluster.run(seconds(1.5));
+    cluster.answering.clear();
+    cluster.run(seconds(2.5));
+    assert_eq!(cluster.trials.ejected().flat_map(|one| one.dropped).count(), 1);
 }

@@ -20,7 +20,9 @@ pub const PROBES_PER_SECOND: u32 = 100;
 /// How many of those may go at once, after a quiet time.
 pub const BURST: u32 = 10;
 /// Less than the second after which the kernel would repeat the SYN.
-pub const PROBE_TIMEOUT: Duration = Duration::from_millis(950);
+const LONGEST_WAIT: Duration = Duration::from_millis(950);
+/// For a trial's later probes. They make up for lost packets, and the first gives a slow backend its time.
+const SHORTEST_WAIT: Duration = Duration::from_millis(400);
 /// Between one suspect's probes, at the least.
 pub const SPACING: Duration = Duration::from_millis(200);
 const MISSES_TO_EJECT: usize = 4;
@@ -76,6 +78,7 @@ pub struct Traffic {
 pub struct Probe {
     pub to: AddrPort,
     pub sent_at: Instant,
+    pub deadline: Instant,
     case: Target,
     witness: Option<Witness>,
 }
@@ -111,13 +114,14 @@ struct Case {
     port: Port,
     /// Of the next probe, or of the rest's end.
     due: Instant,
-    /// When the trial's first probe was sent.
+    /// When the trial's first probe was sent, and the latest.
     began: Instant,
+    last_sent_at: Instant,
     sent: usize,
     facts: Option<Circumstances>,
     learnt_at: Instant,
     unasked: Vec<Witness>,
-    /// When a witness last answered: any, and one that is as far away.
+    /// When the first of the present witnesses answered: any, and one that is as far away.
     witnessed_at: [Option<Instant>; 2],
     /// The ports that have left their Services with no warning, and when.
     dropped: BTreeMap<Port, Instant>,
@@ -138,7 +142,19 @@ impl Case {
     fn new(port: Port, due: Instant, neighbour_on: Option<NodeId>) -> Self {
         let stage = Stage::Trial { missed: 0, was_refused: false, neighbour_on };
         let (sent, facts, unasked, witnessed_at, dropped) = Default::default();
-        Self { stage, port, due, began: due, sent, facts, learnt_at: due, unasked, witnessed_at, dropped }
+        Self {
+            stage,
+            port,
+            due,
+            began: due,
+            last_sent_at: due,
+            sent,
+            facts,
+            learnt_at: due,
+            unasked,
+            witnessed_at,
+            dropped,
+        }
     }
 
     fn ports(&self) -> &[Port] {
@@ -170,7 +186,13 @@ impl Case {
 
     fn send(&mut self, case: Target, now: Instant) -> Probe {
         if let Some(witness) = self.unasked.pop() {
-            return Probe { to: witness.address, sent_at: now, case, witness: Some(witness) };
+            return Probe {
+                to: witness.address,
+                sent_at: now,
+                deadline: now + LONGEST_WAIT,
+                case,
+                witness: Some(witness),
+            };
         }
         let port = match self.sent {
             1 if is_whole(&case) => CLOSED_PORT,
@@ -178,13 +200,20 @@ impl Case {
         };
         self.began = if self.sent == 0 { now } else { self.began };
         let recheck = ((now - self.began) / 8).clamp(RECHECKS[0], RECHECKS[1]);
-        self.due = now + if matches!(self.stage, Stage::Ejected { .. }) { recheck } else { SPACING };
-        self.sent += 1;
-        Probe { to: AddrPort::new(case.addr, port), sent_at: now, case, witness: None }
+        let deadline;
+        (self.due, deadline) = match self.stage {
+            Stage::Ejected { .. } => (now + recheck, now + LONGEST_WAIT),
+            _ => (now + SPACING, (self.began + LONGEST_WAIT).max(now + SHORTEST_WAIT)),
+        };
+        (self.sent, self.last_sent_at) = (self.sent + 1, now);
+        Probe { to: AddrPort::new(case.addr, port), sent_at: now, deadline, case, witness: None }
     }
 
+    /// A dropped backend gets no traffic that could suspect it again, so it is tried until it answers a probe.
     fn rest(&mut self, until: Instant) {
-        *self = Self { stage: Stage::Resting { is_suspected: false }, ..Self::new(self.port, until, None) };
+        let dropped = std::mem::take(&mut self.dropped);
+        let stage = Stage::Resting { is_suspected: !dropped.is_empty() };
+        *self = Self { stage, dropped, ..Self::new(self.port, until, None) };
     }
 }
 
@@ -259,12 +288,9 @@ impl Trials {
         // With no member left, its Services are gone too.
         case.dropped.retain(|_, at| now < *at + DROPPED_FOR && !facts.members.is_empty());
         if facts.witnesses.is_empty() || !facts.is_in_use && case.dropped.is_empty() {
-            // A Service's only backend may be dropped long before its successor is ready to be a witness.
-            let dropped = std::mem::take(&mut case.dropped);
-            case.rest(now + RESTS[1]);
-            (case.stage, case.dropped) = (Stage::Resting { is_suspected: !dropped.is_empty() }, dropped);
-            return;
+            return case.rest(now + RESTS[1]);
         }
+        case.witnessed_at = [None; 2];
         (case.unasked, case.facts, case.learnt_at) = (facts.witnesses.clone(), Some(facts), now);
         if !is_whole(&target) && matches!(case.stage, Stage::Trial { was_refused: false, .. }) {
             self.suspect(failover::whole(target.addr), target.port, now);
@@ -296,14 +322,21 @@ impl Trials {
         let Some(case) = self.cases.get_mut(&probe.case) else { return };
         match (probe.witness, &case.stage) {
             (_, Stage::Resting { .. }) => {}
-            (Some(witness), _) if is_alive => case.witnessed_at[..=witness.is_as_far.into()].fill(Some(now)),
+            (Some(witness), _) if is_alive => {
+                case.witnessed_at[..=witness.is_as_far.into()]
+                    .iter_mut()
+                    .for_each(|first| _ = first.get_or_insert(now));
+            }
             (Some(_), _) => {}
             (None, &Stage::Trial { neighbour_on: Some(node), .. }) if is_alive => {
                 self.cases.retain(
                     |_, case| !matches!(case.stage, Stage::Trial { neighbour_on, .. } if neighbour_on == Some(node)),
                 );
             }
-            (None, _) if is_alive || answer == ProbeResult::Unknown => case.rest(now + RESTS[0]),
+            (None, _) if is_alive || answer == ProbeResult::Unknown => {
+                case.dropped.clear();
+                case.rest(now + RESTS[0]);
+            }
             (None, _) if case.sent > 0 && probe.sent_at >= case.began => self.count_miss(probe, answer, now, traffic),
             (None, _) => {}
         }
@@ -326,13 +359,15 @@ impl Trials {
         traffic: impl FnOnce(&[MemberKey]) -> Traffic,
     ) {
         let Some(case) = self.cases.get_mut(&probe.case) else { return };
-        let needed = case.probes_in_trial();
+        let (needed, mut failed_at) = (case.probes_in_trial(), probe.sent_at);
         if let Stage::Trial { missed, was_refused, .. } = &mut case.stage {
             *missed += 1;
             *was_refused |= answer == ProbeResult::Refused;
             if *missed < needed {
                 return;
             }
+            // They may have failed in any order.
+            failed_at = case.last_sent_at;
         }
         let traffic = traffic(case.facts.as_ref().map_or(&[], |facts| &facts.members));
         if traffic.since_answer <= now - case.began {
@@ -341,7 +376,7 @@ impl Trials {
         let has_worked =
             traffic.since_reach < PRECEDENT || self.precedents.get(&probe.case).is_some_and(|&at| now - at < PRECEDENT);
         // A witness that answered only later may have shared the suspect's outage.
-        let proof = case.witnessed_at[usize::from(!has_worked)].filter(|&at| at <= probe.sent_at);
+        let proof = case.witnessed_at[usize::from(!has_worked)].filter(|&at| at <= failed_at);
         let proved_at = match case.stage {
             Stage::Ejected { proved_at, .. } => proof.max(Some(proved_at)),
             _ => proof,
@@ -349,8 +384,8 @@ impl Trials {
         let Some(proved_at) = proved_at.filter(|&at| now < at + REVIEW + LEASE) else {
             return case.rest(now + RESTS[1]);
         };
-        let is_lasting = probe.sent_at >= case.began + LASTING;
-        let verdict = Judgement { confirmed_at: probe.sent_at, is_lasting, port: case.port };
+        let is_lasting = failed_at >= case.began + LASTING;
+        let verdict = Judgement { confirmed_at: failed_at, is_lasting, port: case.port };
         let was = std::mem::replace(&mut case.stage, Stage::Ejected { verdict, proved_at });
         if let Stage::Trial { neighbour_on, .. } = was
             && is_whole(&probe.case)

@@ -64,7 +64,8 @@ impl Resets {
             self.change(|table| {
                 let mut edits = Edits::default();
                 table.gone.insert(backend);
-                edits.add(&Element::gone(backend));
+                // The address may have come back and died again, between two probes.
+                [Element::gone(backend), Element::dead(&backend.addr)].iter().for_each(|one| edits.add(one));
                 table.connection.send(edits)
             });
         }
