@@ -1,6 +1,7 @@
 //! The shunt agent. This library exists for the binary and its tests; the supported one is `shunt-services`.
 
 pub mod api;
+pub mod bpf_syscall;
 pub mod cli;
 pub mod config;
 pub mod datapath;

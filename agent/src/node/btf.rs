@@ -79,6 +79,10 @@ impl<'a> Record<'a> {
         self.strings.get(at as usize..)?.split(|byte| *byte == 0).next()
     }
 
+    pub fn name(&self) -> Option<&'a [u8]> {
+        self.text(self.name)
+    }
+
     /// Of a prototype.
     pub fn first_parameter(&self) -> Option<&'a [u8]> {
         self.text(words::<1>(self.members)?[0])
@@ -109,7 +113,7 @@ fn read(btf: &[u8]) -> Option<Structs<'_>> {
     for record in records(btf)? {
         let Record { kind, size, members, .. } = record;
         if kind == BTF_KIND_STRUCT
-            && let Some(wanted) = STRUCTS.into_iter().find(|wanted| record.text(record.name) == Some(wanted.as_bytes()))
+            && let Some(wanted) = STRUCTS.into_iter().find(|wanted| record.name() == Some(wanted.as_bytes()))
         {
             let member = |bytes| words(bytes).and_then(|[at, _, bits]| Some((record.text(at)?, bits & 0xff_ffff)));
             let offsets = members.chunks(12).filter_map(member).collect();

@@ -6,6 +6,7 @@ pub mod ipsec;
 pub mod kernel;
 pub mod links;
 pub mod packet_socket;
+pub mod program_name;
 pub mod rules;
 pub mod tc;
 pub mod xdp;

@@ -6,7 +6,7 @@ use aya::programs::{SchedClassifier, TcAttachType};
 use bytemuck::{Pod, Zeroable, bytes_of};
 use shunt_common::flow::Side;
 
-use super::links::Links;
+use super::{links::Links, program_name};
 use crate::netlink::{self, Netlink, Raw, attribute, c_text, u32_attribute};
 
 pub const ETH_P_ALL: u16 = libc::ETH_P_ALL as u16;
@@ -211,7 +211,7 @@ pub fn read(netlink: &Netlink, links: &Links) -> io::Result<AllHooks> {
 pub fn tcx_programs(device: &str, side: Side) -> Vec<Program> {
     let hook = if side == Side::INGRESS { TcAttachType::Ingress } else { TcAttachType::Egress };
     let programs = SchedClassifier::query_tcx(device, hook).map(|(_, programs)| programs).unwrap_or_default();
-    programs.iter().map(|program| Program { name: c_text(program.name()), id: program.id() }).collect()
+    programs.iter().map(|program| Program { name: program_name::of(program), id: program.id() }).collect()
 }
 
 pub fn qdiscs(netlink: &Netlink) -> io::Result<BTreeMap<u32, Qdisc>> {

@@ -47,6 +47,7 @@ fn shunt_gets_ahead_of_a_later_program(lab: &Lab) {
     wait_until("the repair", || repairs() > before);
     accepting.assert_sees(10, || lab.outside.reaches(web.node_port(&lab.n1, V4), &["a1"]));
     assert_eq!(status(agent)["warnings"], json!([]));
+    assert_eq!(repairs(), before + 1, "shunt took its own programs for another's");
 }
 
 fn a_program_on_a_pods_device_sees_requests_and_replies(lab: &Lab) {

@@ -4,10 +4,11 @@ mod action;
 mod map;
 mod object;
 mod programs;
-pub mod sys;
 mod table;
 
 pub use map::{Map, Plain};
 pub use object::{Constants, OLD_ESTABLISHED, OLD_NEW, SWITCH};
 pub use programs::{Program, Programs, Role};
 pub use table::{ResizableMap, outer_pin};
+
+pub use crate::bpf_syscall as sys;

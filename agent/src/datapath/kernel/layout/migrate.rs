@@ -28,11 +28,14 @@ use shunt_common::{
     wire::ETHERNET_LEN,
 };
 
-use crate::datapath::kernel::{
-    attach::tc::Tc,
-    bpf::{Map, OLD_ESTABLISHED, OLD_NEW, Program, Programs, SWITCH, sys},
-    maps::Maps,
-    state::State,
+use crate::{
+    datapath::kernel::{
+        attach::tc::Tc,
+        bpf::{Map, OLD_ESTABLISHED, OLD_NEW, Program, Programs, SWITCH, sys},
+        maps::Maps,
+        state::State,
+    },
+    node::program_name,
 };
 
 /// Room for the flows that the old programs open during the upgrade.
@@ -60,9 +63,9 @@ impl Migration {
         let attached = tc.attached()?;
         let ids: BTreeSet<u32> = attached.iter().map(|&(.., id)| id).collect();
         let ours = loaded_programs().flatten().filter(|program| ids.contains(&program.id()));
-        let names: HashMap<_, _> = ours.map(|one| (one.id(), one.name_as_str().map(str::to_owned))).collect();
+        let names: HashMap<_, _> = ours.map(|one| (one.id(), program_name::of(&one))).collect();
         let hook = |(ifindex, side, id)| {
-            let name = names.get(&id)?.as_deref()?;
+            let name = names.get(&id)?;
             let kind_among = |programs: [Program; 4]| programs.iter().position(|program| program.name() == name);
             let plain = kind_among(Program::PACKET_PROGRAMS);
             Some(SwitchedHook {

@@ -1,5 +1,5 @@
 //! The system calls that aya 0.14 does not make: batches, a map like another, the handling of a pinned link, TC
-//! actions, test runs with flags, and one socket option.
+//! actions, a program's types, test runs with flags, and one socket option.
 
 use std::{
     ffi::{CStr, CString},
@@ -13,7 +13,9 @@ use std::{
 
 use aya_obj::{
     Function,
-    generated::{bpf_attr, bpf_cmd, bpf_link_info, bpf_map_info, bpf_prog_info, bpf_prog_type},
+    generated::{
+        bpf_attr, bpf_btf_info, bpf_cmd, bpf_func_info, bpf_link_info, bpf_map_info, bpf_prog_info, bpf_prog_type,
+    },
 };
 use bytemuck::Pod;
 
@@ -124,12 +126,41 @@ pub struct LinkInfo {
 /// # Safety
 /// `T` must be one of the kernel's info structs, which hold only integers.
 unsafe fn info<T>(fd: BorrowedFd) -> io::Result<T> {
-    // SAFETY: zeros are a valid `T`, and the kernel writes at most the stated size.
+    // SAFETY: zeros are a valid `T`, and hold no pointer.
+    unsafe { fill_info(fd, |_| {}) }
+}
+
+/// # Safety
+/// As for [`info`], and each pointer that `prepare` sets must be valid for the length beside it.
+unsafe fn fill_info<T>(fd: BorrowedFd, prepare: impl FnOnce(&mut T)) -> io::Result<T> {
+    // SAFETY: zeros are a valid `T`, and the kernel writes at most the stated sizes.
     unsafe {
         let (mut info, mut attr) = (mem::zeroed::<T>(), blank());
+        prepare(&mut info);
         (attr.info.bpf_fd, attr.info.info_len, attr.info.info) = (raw(fd), size_of::<T>() as u32, &raw mut info as u64);
         bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attr).map(|_| info)
     }
+}
+
+/// The BTF that a program was loaded with, and the id of its main function there.
+pub fn program_types(program: BorrowedFd) -> io::Result<(Vec<u8>, u32)> {
+    let mut main = bpf_func_info { insn_off: 0, type_id: 0 };
+    // SAFETY: it is an info struct, and the buffer holds one record.
+    let program = unsafe {
+        fill_info(program, |info: &mut bpf_prog_info| {
+            (info.func_info, info.nr_func_info) = (&raw mut main as u64, 1);
+            info.func_info_rec_size = size_of::<bpf_func_info>() as u32;
+        })
+    }?;
+    let btf = open_btf(program.btf_id)?;
+    // SAFETY: it is an info struct.
+    let size = unsafe { info::<bpf_btf_info>(btf.as_fd()) }?.btf_size;
+    let mut types = vec![0; size as usize];
+    // SAFETY: it is an info struct, and the buffer comes with its length.
+    unsafe {
+        fill_info(btf.as_fd(), |info: &mut bpf_btf_info| (info.btf, info.btf_size) = (types.as_mut_ptr() as u64, size))
+    }?;
+    Ok((types, main.type_id))
 }
 
 pub fn program_id(program: BorrowedFd) -> io::Result<u32> {
