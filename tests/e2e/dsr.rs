@@ -1,6 +1,6 @@
 //! Direct server return: replies skip the entry node, and the backend sees the client.
 
-use std::{io::ErrorKind, thread};
+use std::{io::ErrorKind, thread, time::Instant};
 
 use shunt_lab::*;
 
@@ -26,6 +26,7 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     let others = [
         scenario!(the_annotation_changes_the_mode_under_open_flows),
+        scenario!(a_new_nodes_first_client_gets_dsr).bare().once(),
         scenario!(the_flag_changes_one_node_at_a_time).once(),
         scenario!(hybrid_is_dsr_for_tcp_only).flags("--forwarding hybrid").once(),
     ];
@@ -48,6 +49,20 @@ pub fn wait_for_dsr(dial: Dial) {
     wait_eq(&format!("the source of {dial}"), Some(own), || {
         dial.impatient().try_tcp().ok().map(|s| s.reply.client.ip())
     });
+}
+
+/// As after a reboot. The other nodes have long known of the Service, and send no greeting.
+fn a_new_nodes_first_client_gets_dsr(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).node_port().annotate("forwarding", "dsr").submit();
+    let agents = lab.start_everywhere(&ProxySpec::shunt());
+    let dial = lab.outside.dial(web.node_port(&lab.n1, V4));
+    assert_source_kept(dial);
+    agents[0].remove();
+    agents[0].spawn();
+    let deadline = Instant::now() + 5 * PATIENCE;
+    // With no pause between tries, so that even a short spell of SNAT shows.
+    let mut tries = std::iter::from_fn(|| (Instant::now() < deadline).then(|| dial.try_tcp()));
+    assert_eq!(tries.find_map(Result::ok).expect("no answer").reply.client.ip(), lab.outside.ip(V4));
 }
 
 fn replies_skip_the_entry_node(lab: &Lab) {

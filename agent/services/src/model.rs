@@ -282,4 +282,16 @@ impl Delta {
     pub fn is_empty(&self) -> bool {
         self.services.is_empty() && self.peers.is_empty() && !self.node && !self.mesh
     }
+
+    /// Adds a later delta, so that both can be handled as one.
+    pub fn merge(&mut self, later: Self) {
+        let Self { services, node, peers, mesh, service_events, slice_events, trigger_times } = later;
+        self.services.extend(services);
+        self.node |= node;
+        self.peers.extend(peers);
+        self.mesh |= mesh;
+        self.service_events += service_events;
+        self.slice_events += slice_events;
+        self.trigger_times.extend(trigger_times);
+    }
 }

@@ -6,10 +6,16 @@ use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
 use shunt_common::{node::control, time};
 use shunt_services::{Delta, Watcher};
-use tokio::io::unix::AsyncFd;
+use tokio::{io::unix::AsyncFd, time::timeout};
 
-use crate::datapath::{Datapath, kernel::maps, services::peers};
+use crate::datapath::{
+    Datapath, Forwarding, Options,
+    kernel::maps,
+    services::{peers, plan::Balancing},
+};
 
+/// The longest that the first sync waits for the list of Nodes.
+const LIST_WAIT: Duration = Duration::from_secs(2);
 const GREETING_INTERVAL: Duration = Duration::from_secs(300);
 /// Three missed greetings.
 const SILENCE: time::Ticks = time::seconds(1000);
@@ -17,18 +23,43 @@ const SILENCE: time::Ticks = time::seconds(1000);
 pub struct PeerWatch {
     wakeups: AsyncFd<RingBuf<MapData>>,
     dsr_port: u16,
+    defaults: Balancing,
     is_default: bool,
     is_watching: bool,
     greeted_at: Option<Instant>,
 }
 
 impl PeerWatch {
-    /// With `is_default`, the watcher has been told to watch already.
-    pub fn new(datapath: &Datapath, dsr_port: u16, is_default: bool) -> Result<Self> {
+    /// Where DSR is the default, the watcher has been told to watch already.
+    pub fn new(datapath: &Datapath, options: &Options) -> Result<Self> {
         let ring = datapath.maps().ring("wakeups")?;
         // SAFETY: the ring owns its descriptor, which stays open and the same for as long as the ring lives.
         let wakeups = unsafe { AsyncFd::register(ring) }.map_err(std::io::Error::from)?;
-        Ok(Self { wakeups, dsr_port, is_default, is_watching: is_default, greeted_at: None })
+        let is_default = options.forwarding != Forwarding::Snat;
+        let (dsr_port, defaults) = (options.dsr_port, Balancing::of(options));
+        Ok(Self { wakeups, dsr_port, defaults, is_default, is_watching: is_default, greeted_at: None })
+    }
+
+    /// If the first delta has a DSR Service, waits for the Nodes and adds what comes meanwhile. Without them, the agent
+    /// would say that it is ready and give that Service's clients SNAT.
+    pub async fn complete_first(&self, watcher: &mut Watcher, mut delta: Delta) -> Result<Delta> {
+        let view = watcher.view();
+        let gets_dsr = |name| view.read().outline(name).is_some_and(|service| self.defaults.gives_dsr_to(&service));
+        if view.read().peers_listed() || !delta.services.iter().any(gets_dsr) {
+            return Ok(delta);
+        }
+        watcher.watch_peers(true);
+        let listed = async {
+            while !view.read().peers_listed() {
+                delta.merge(watcher.next().await?);
+            }
+            anyhow::Ok(())
+        };
+        match timeout(LIST_WAIT, listed).await {
+            Ok(listed) => listed?,
+            Err(_) => tracing::warn!("DSR Services get SNAT until the API server has listed the Nodes"),
+        }
+        Ok(delta)
     }
 
     /// Returns when a DSR packet has come. Cancel-safe.
@@ -48,8 +79,8 @@ impl PeerWatch {
                 "DSR is {}",
                 if is_wanted { "in use: watching the other Nodes" } else { "no longer in use" }
             );
-            watcher.watch_peers(is_wanted);
         }
+        watcher.watch_peers(is_wanted);
         datapath.set_watching_peers(is_wanted)?;
 
         let shared = watcher.view();

@@ -110,6 +110,7 @@ impl Reconciler {
             }
         };
         pool.iter().try_for_each(|pool| pool.check_node(self.watcher.view().read().node()))?;
+        let first = self.peers.complete_first(&mut self.watcher, first).await?;
         self.sync(&first)
     }
 

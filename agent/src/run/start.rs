@@ -72,8 +72,7 @@ async fn start(
     let Settings { source, view, datapath: options, health, host, pool } = settings;
     crate::doctor::remember_source(state, &source, &view);
     let mut watcher = Watcher::start(source, view).await?;
-    let wants_dsr = options.forwarding != Forwarding::Snat;
-    watcher.watch_peers(wants_dsr);
+    watcher.watch_peers(options.forwarding != Forwarding::Snat);
     let health = on_own_thread("health", || HealthPorts::start(health))?;
     let socket = api::socket_path(&options.places, options.proxy_name.as_deref());
     let api = on_own_thread("api", || api::Server::start(&socket, watcher.view()))?;
@@ -89,7 +88,7 @@ async fn start(
 
     health.register(DatapathMetrics::new(state.clone(), loaded.0.sizes, loaded.0.stats.clone()));
     let datapath = Datapath::new(options.clone(), state.clone(), loaded)?;
-    let peers = PeerWatch::new(&datapath, options.dsr_port, wants_dsr)?;
+    let peers = PeerWatch::new(&datapath, &options)?;
     let mut reconciler = Reconciler::new((watcher, health, api), datapath, peers, options.check_interval)?;
     reconciler.sync_first(first, is_adopting, pool.as_ref()).await?;
     match pool {

@@ -61,8 +61,8 @@ impl Writer {
         if !view.peers_listed() {
             return Ok(0);
         }
-        // Where DSR is the default, the other nodes have had their lists since they started.
-        if self.options.forwarding == Forwarding::Snat && self.maps.nodes.count()? == 0 {
+        // The other nodes have their lists already if DSR is the default, or was in use before this node started.
+        if self.is_serving() && self.options.forwarding == Forwarding::Snat && self.maps.nodes.count()? == 0 {
             self.maps.control.put(&control::DSR_STARTING_UNTIL, &maps::now().wrapping_add(DSR_START))?;
         }
         peers::write(&mut self.maps, view)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clap::ValueEnum;
 use shunt_common::service as map;
-use shunt_services::Protocol;
+use shunt_services::{FrontendKind, Outline, PortOutline, Protocol, TrafficPolicy};
 
 use crate::datapath::options::{Algorithm, Forwarding, Options};
 
@@ -58,6 +58,14 @@ impl Balancing {
             Algorithm::SourceHash => map::Algorithm::SOURCE_HASH,
             Algorithm::LeastConnections => map::Algorithm::LEAST_CONNECTIONS,
         }
+    }
+
+    /// Whether a Service gets DSR at any frontend, with these defaults.
+    pub fn gives_dsr_to(self, service: &Outline) -> bool {
+        let balancing = self.annotated(&service.annotations, drop);
+        let is_external = |port: &PortOutline| port.frontends.iter().any(|to| to.kind != FrontendKind::ClusterIp);
+        service.external_policy == TrafficPolicy::Cluster
+            && service.ports.iter().any(|port| balancing.is_dsr(port.protocol) && is_external(port))
     }
 
     pub(super) fn is_dsr(self, protocol: Protocol) -> bool {
