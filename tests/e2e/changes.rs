@@ -62,7 +62,7 @@ fn a_udp_flow_gives_up_a_source_address_that_is_gone(lab: &Lab) {
     come_from(old);
     lab.n1.sysctl(&["ipv4/conf/eth1/promote_secondaries=1"]);
     lab.n1.run(&format!(
-        "ip addr add {}/24 dev eth1; ip addr add {}/64 dev eth1; ip addr del {}/24 dev eth1; ip addr del {}/64 dev eth1",
+        "ip addr add {}/24 dev eth1; ip addr add {}/64 dev eth1 nodad; ip addr del {}/24 dev eth1; ip addr del {}/64 dev eth1",
         new.v4, new.v6, old.v4, old.v6
     ));
     come_from(new);

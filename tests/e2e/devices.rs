@@ -177,7 +177,7 @@ fn other_tc_programs_keep_running(lab: &Lab) {
 fn claim_cluster_ips(lab: &Lab, service: &Service, device: &str) -> Undo {
     let Addresses { v4, v6 } = service.draft().cluster_ips();
     let add = format!(
-        "ip link add {device} up type bridge; ip addr add {v4}/32 dev {device}; ip addr add {v6}/128 dev {device}"
+        "ip link add {device} up type bridge; ip addr add {v4}/32 dev {device}; ip addr add {v6}/128 dev {device} nodad"
     );
     lab.n1.temporarily(&add, &format!("ip link del {device}"))
 }

@@ -80,7 +80,7 @@ pub(crate) fn router() -> Host {
     ]);
     router.run(&format!(
         "ip link add fabric address 02:00:00:00:02:01 up type bridge mcast_snooping 0
-         ip addr add {v4}/24 dev fabric; ip addr add {SPARE_ROUTER_IP}/24 dev fabric; ip addr add {v6}/64 dev fabric
+         ip addr add {v4}/24 dev fabric; ip addr add {SPARE_ROUTER_IP}/24 dev fabric; ip addr add {v6}/64 dev fabric nodad
          ip route add blackhole {services4}; ip route add blackhole {services6}
          for setting in /proc/sys/net/bridge/bridge-nf-call-ip*; do [ ! -e $setting ] || echo 0 > $setting; done"
     ));
@@ -105,11 +105,14 @@ pub(crate) fn outside(router: &Host, offloads: Offloads) -> Host {
     let gateway = Addresses::new("198.51.100.1", "2001:db8:100::1");
     let host = Host::new("outside", gateway.plus(15), None);
     plug_in(router, &host, gateway, offloads);
-    router.run(&format!("ip addr add {}/24 dev to-outside; ip addr add {}/64 dev to-outside", gateway.v4, gateway.v6));
+    router.run(&format!(
+        "ip addr add {}/24 dev to-outside; ip addr add {}/64 dev to-outside nodad",
+        gateway.v4, gateway.v6
+    ));
     // A deprecated address is never chosen as a source unless a socket asks for it.
     let more = (1..16).map(|step| host.addresses.plus(step));
-    let more =
-        more.map(|ip| format!("addr add {}/24 dev eth0\naddr add {}/64 dev eth0 preferred_lft 0\n", ip.v4, ip.v6));
+    let more = more
+        .map(|ip| format!("addr add {}/24 dev eth0\naddr add {}/64 dev eth0 nodad preferred_lft 0\n", ip.v4, ip.v6));
     host.run(&format!("ip -batch - <<END\n{}END", more.collect::<String>()));
     host
 }
@@ -188,10 +191,10 @@ impl Node {
         self.sysctl(&["bridge/bridge-nf-call-iptables=1", "bridge/bridge-nf-call-ip6tables=1"]);
         self.run(&format!(
             "ip link add cni0 address 02:00:00:00:0c:0{number} mtu 1450 up type bridge mcast_snooping 0
-             ip addr add {}/24 dev cni0; ip addr add {}/64 dev cni0
+             ip addr add {}/24 dev cni0; ip addr add {}/64 dev cni0 nodad
              ip link add vxlan0 address 02:00:00:00:0f:0{number} mtu 1450 up \
                  type vxlan id 1 dstport 8472 local {} dev eth0 nolearning
-             ip addr add {}/32 dev vxlan0; ip addr add {}/128 dev vxlan0",
+             ip addr add {}/32 dev vxlan0; ip addr add {}/128 dev vxlan0 nodad",
             gateway.v4, gateway.v6, self.addresses.v4, own.v4, own.v6
         ));
         for peer in self.peers() {
@@ -231,7 +234,7 @@ impl Node {
             Network::Routed => format!(
                 "ip link add {veth} up type veth peer name eth0 netns {name}
                  ip addr add {gateway4}/32 dev {veth}; ip route add {v4} dev {veth}
-                 ip addr add {gateway6}/128 dev {veth}; ip route add {v6} dev {veth}"
+                 ip addr add {gateway6}/128 dev {veth} nodad; ip route add {v6} dev {veth}"
             ),
             Network::Overlay => format!(
                 "ip link add {veth} mtu 1450 master cni0 up type veth peer name eth0 mtu 1450 netns {name}

@@ -194,7 +194,7 @@ pub fn second_link(lab: &Lab, stack: &str, device: &str) -> (Addresses, Undo) {
     let link = lab.router.temporarily(
         &format!(
             "ip link add second up type veth peer name eth1 netns n1; ethtool -K second tx off
-             ip addr add {}/24 dev second; ip addr add {}/64 dev second",
+             ip addr add {}/24 dev second; ip addr add {}/64 dev second nodad",
             far.v4, far.v6
         ),
         "ip link del second",
@@ -202,7 +202,7 @@ pub fn second_link(lab: &Lab, stack: &str, device: &str) -> (Addresses, Undo) {
     lab.n1.run(&format!("ethtool -K eth1 tx off; ip link set eth1 up; {stack}"));
     lab.n1.sysctl(&[&format!("ipv4/conf/{device}/rp_filter=2")]);
     lab.n1.run(&format!(
-        "ip addr add {}/24 dev {device}; ip addr add {}/64 dev {device}
+        "ip addr add {}/24 dev {device}; ip addr add {}/64 dev {device} nodad
          ip route add default via {} metric 2000; ip route add default via {} metric 2000",
         near.v4, near.v6, far.v4, far.v6
     ));

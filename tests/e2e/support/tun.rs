@@ -35,7 +35,7 @@ fn tun(host: &Host, addresses: Addresses) -> File {
     let status = unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
     assert_eq!(status, 0, "TUNSETIFF: {}", std::io::Error::last_os_error());
     host.run(&format!(
-        "ip link set tun0 mtu 1420 up; ip addr add {}/24 dev tun0; ip addr add {}/64 dev tun0",
+        "ip link set tun0 mtu 1420 up; ip addr add {}/24 dev tun0; ip addr add {}/64 dev tun0 nodad",
         addresses.v4, addresses.v6
     ));
     device
