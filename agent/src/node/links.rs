@@ -18,6 +18,11 @@ pub fn has_ipvs_device() -> bool {
     nix::net::if_::if_nametoindex(IPVS_DEVICE).is_ok()
 }
 
+/// Cilium makes this device early in its start, also when it is chained after another CNI.
+pub fn has_cilium_device() -> bool {
+    nix::net::if_::if_nametoindex("cilium_host").is_ok()
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub name: String,

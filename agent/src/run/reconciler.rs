@@ -207,6 +207,7 @@ impl Reconciler {
 
     fn tick(&mut self) -> Result<()> {
         self.yield_ports_if_asked()?;
+        self.datapath.make_way_for_cilium()?;
         if self.datapath.needs_full_sync() {
             return self.sync(&Delta::default());
         }

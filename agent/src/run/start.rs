@@ -16,7 +16,7 @@ use crate::{
     api,
     config::Settings,
     datapath::{
-        Datapath, Forwarding, Found, Loaded, State, cleanup,
+        Datapath, Forwarding, Found, Loaded, SocketLb, State, cleanup,
         kernel::{
             announced,
             bpf::{Program, Role},
@@ -31,6 +31,10 @@ use crate::{
 pub fn run(mut settings: Settings) -> Result<()> {
     memory::keep_the_heap_small();
     let state = State::new(&settings.datapath.places, settings.datapath.proxy_name.as_deref());
+    if settings.datapath.leaves_cgroup_to_cilium() {
+        tracing::info!("this node has Cilium, so shunt attaches no socket hooks");
+        settings.datapath.socket_lb = SocketLb::Off;
+    }
     let cgroup_root = load::preflight(&settings.datapath, &state)?;
     settings.pool.iter().try_for_each(pool::Options::check_devices)?;
     let _lock = state.lock()?;

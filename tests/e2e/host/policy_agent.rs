@@ -13,6 +13,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(dsr_works_beside_programs_that_end_the_hook).once(),
         scenario!(dsr_through_the_stack_works_beside_them_too).flags("--routing stack").once(),
         scenario!(a_host_device_can_deliver_to_pods).once(),
+        scenario!(cilium_gets_the_root_cgroup_to_itself).once(),
     ]
 }
 
@@ -127,4 +128,25 @@ fn a_host_device_can_deliver_to_pods(lab: &Lab) {
     let [called, served] = [&lab.a2, &pod].map(|backend| lab.service(&[backend]).node_port().create());
     assert_carries(pod.dial(called.cluster_ip(V4)), &lab.a2);
     assert_carries(lab.outside.dial(served.node_port(&lab.n1, V4)), &pod);
+    // An agent that has seen that device goes without socket hooks.
+    lab.proxy(&lab.n1).remove();
+}
+
+/// Cilium does not start while the cgroup has hooks that it cannot detach.
+fn cilium_gets_the_root_cgroup_to_itself(lab: &Lab) {
+    let (agent, web) = (lab.proxy(&lab.n1), lab.service(&[&lab.a1, &lab.a2]).load_balancer(&lab.n1).create());
+    let paths = every_path(lab, &web);
+    let streams = Vec::from_iter(paths.iter().map(|path| path.tcp()));
+    let hooks = || status(agent)["socketHooks"].as_u64().expect("a count");
+    assert!(hooks() > 0);
+    let _device =
+        lab.n1.temporarily("ip link add cilium_host type veth peer name cilium_net", "ip link del cilium_host");
+    wait_eq("the sockets in `status`", "off", || status(agent)["socketLb"].clone());
+    for _ in ["found by a running agent", "found by a new one"] {
+        assert_eq!(hooks(), 0);
+        paths.iter().for_each(|path| path.reaches(&["a1", "a2"]));
+        streams.iter().for_each(|stream| stream.echo(100));
+        agent.restart();
+    }
+    agent.remove();
 }

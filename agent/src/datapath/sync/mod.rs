@@ -23,7 +23,7 @@ use super::{
     host::{devices::Addresses, follower::Assessment},
     kernel::{attach::cgroup, maps::Maps, state::State},
     load::Loaded,
-    options::Options,
+    options::{Options, SocketLb},
     services::{netfilter::Netfilter, plan::Planner, stats::Stats},
 };
 
@@ -153,6 +153,21 @@ impl Datapath {
         self.loaded.stats.count_entries(repaired);
         // Flows that began meanwhile were not translated.
         self.writer.disturb_udp(&[])
+    }
+
+    /// After a reboot, shunt starts before Cilium.
+    pub fn make_way_for_cilium(&mut self) -> Result<()> {
+        if self.loaded.cgroup_root.is_some() && self.writer.options.leaves_cgroup_to_cilium() {
+            tracing::info!("this node has Cilium, so shunt detaches its socket hooks");
+            cgroup::detach(&self.links)?;
+            self.loaded.cgroup_root = None;
+            self.writer.options.socket_lb = SocketLb::Off;
+            self.writer.netfilter.choose_for_all_sockets();
+            self.reporter.forget_cgroup_root();
+            self.backlog = None;
+            self.is_table_checked = false;
+        }
+        Ok(())
     }
 
     pub fn set_watching_peers(&mut self, is_watching: bool) -> Result<()> {

@@ -48,6 +48,11 @@ impl Reporter {
         }
     }
 
+    pub fn forget_cgroup_root(&mut self) {
+        self.report.cgroup_root = None;
+        self.write();
+    }
+
     fn write(&self) {
         if self.is_written
             && let Err(error) = self.state.write_report(&self.report)

@@ -11,12 +11,18 @@ use shunt_services::NodeView;
 
 use crate::{
     datapath::options::{ConnectedUdp, ExternalPath, Options, PodDetector, SocketLb},
-    node::links::has_ipvs_device,
+    node::links::{has_cilium_device, has_ipvs_device},
 };
 
 const FEWEST_SNAT_PORTS: u32 = 20_000;
 
 impl Options {
+    /// Cilium takes the root cgroup for its own. Each time it starts, it detaches every socket hook there, and it goes
+    /// no further while one is held by a link, as shunt's are. It also balances pods' calls to ClusterIPs itself.
+    pub fn leaves_cgroup_to_cilium(&self) -> bool {
+        matches!(self.socket_lb, SocketLb::Auto | SocketLb::Off) && has_cilium_device()
+    }
+
     pub fn translates_connected_udp(&self) -> bool {
         self.socket_lb != SocketLb::Off && self.connected_udp == ConnectedUdp::Socket
     }

@@ -120,6 +120,11 @@ impl Netfilter {
         was_changed || !is_complete && self.connection.table_handle() != self.handle
     }
 
+    /// The socket hooks are gone. Follow with [`Self::reconcile`].
+    pub fn choose_for_all_sockets(&mut self) {
+        self.chooser.has_socket_hooks = false;
+    }
+
     pub fn serves_dsr(&self) -> bool {
         self.dsr.is_some()
     }
