@@ -8,33 +8,47 @@ use crate::{
 };
 
 pub fn scenarios() -> Vec<Scenario> {
-    [scenario!(vxlan), scenario!(host_gw), scenario!(a_live_network_moves_to_shunt_and_back)]
-        .map(|scenario| scenario.on(Wiring::OVERLAY))
-        .into()
+    [
+        scenario!(vxlan),
+        scenario!(host_gw),
+        scenario!(a_first_install),
+        scenario!(a_live_network_moves_to_shunt_and_back),
+    ]
+    .map(|scenario| scenario.on(Wiring::OVERLAY))
+    .into()
 }
 
 /// Takes the lab's own network away, and returns once flannel has made another.
 fn start(lab: &Lab, backend: &str) -> [Daemon; 3] {
+    let daemons = spawn(lab, backend, &lab.api().urls[0]);
+    await_network(lab);
+    daemons
+}
+
+fn spawn(lab: &Lab, backend: &str, api_server: &str) -> [Daemon; 3] {
     let config =
         json!({"Network": POD_CIDRS[0], "IPv6Network": POD_CIDRS[1], "EnableIPv6": true, "Backend": {"Type": backend}});
-    let daemons = lab.nodes().map(|node| {
+    lab.nodes().map(|node| {
         node.run("ip link del vxlan0; nft delete table inet cni");
         // flannel expects some annotation, and must not find an earlier run's.
         let path = format!("/api/v1/nodes/{}", node.name);
         lab.api().call("PATCH", &path, Some(&json!({"metadata": {"annotations": null}})));
         lab.api().call("PATCH", &path, Some(&json!({"metadata": {"annotations": {"lab": "true"}}})));
         let root = Root::new(node);
-        root.add_kubeconfig(lab);
+        root.install("flannel");
+        root.add_kubeconfig_for(lab, api_server);
         root.write("/net-conf.json", config.to_string());
         let flags =
             "--kube-subnet-mgr --kubeconfig-file /kubeconfig --net-config-path /net-conf.json --ip-masq --iface eth0";
         root.start("flannel", &format!("NODE_NAME={} flannel {flags}", node.name))
-    });
+    })
+}
+
+fn await_network(lab: &Lab) {
     let pods = [&lab.a1, &lab.a2, &lab.a3];
     for (from, to) in pods.iter().flat_map(|from| pods.map(|to| (from, to))) {
         FAMILIES.into_iter().for_each(|family| from.dial(to.address(family)).becomes(&*to.name));
     }
-    daemons
 }
 
 fn vxlan(lab: &Lab) {
@@ -45,6 +59,21 @@ fn vxlan(lab: &Lab) {
 fn host_gw(lab: &Lab) {
     let _flannel = start(lab, "host-gw");
     compare(lab, "nftables", &FAMILIES, &[setting("host-gw", || {})]);
+}
+
+/// flannel finds the API server as its pod would, so shunt must serve with no pod network, and then follow the new one.
+fn a_first_install(lab: &Lab) {
+    let web = lab.service(&[&lab.a1, &lab.a2]).node_port().submit();
+    lab.nodes().iter().for_each(|node| drop(node.run("ip link set vxlan0 down")));
+    let _agents = lab.start_everywhere(&ProxySpec::shunt());
+    let _flannel = spawn(lab, "vxlan", "https://10.96.0.1:443");
+    await_network(lab);
+    for family in FAMILIES {
+        [&lab.client, &lab.vm, &*lab.n3]
+            .iter()
+            .for_each(|client| client.reaches(web.cluster_ip(family), &["a1", "a2"]));
+        lab.outside.reaches(web.node_port(&lab.n3, family), &["a1", "a2"]);
+    }
 }
 
 /// The steps of docs/migration.md, on n1.

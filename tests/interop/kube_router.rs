@@ -12,6 +12,7 @@ fn network_policies(lab: &Lab) {
     policies::register_pods(lab);
     let _daemons = lab.nodes().map(|node| {
         let root = Root::new(node);
+        root.install("kube-router");
         root.add_kubeconfig(lab);
         let flags = "--run-firewall --run-router=false --run-service-proxy=false --enable-cni=false \
                      --service-cluster-ip-range 10.96.0.0/12 --kubeconfig /kubeconfig";

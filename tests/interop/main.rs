@@ -1,6 +1,7 @@
 //! shunt beside real CNIs and firewalls. Each scenario makes the same calls under kube-proxy and under shunt, and any
 //! difference fails it.
 
+mod calico;
 mod compare;
 mod firewalls;
 mod flannel;
@@ -9,6 +10,6 @@ mod policies;
 mod root;
 
 fn main() -> std::process::ExitCode {
-    let all = [firewalls::scenarios(), flannel::scenarios(), kube_router::scenarios()];
+    let all = [calico::scenarios(), firewalls::scenarios(), flannel::scenarios(), kube_router::scenarios()];
     shunt_lab::run_scenarios(all.into_iter().flatten().map(|scenario| scenario.bare().spoils_the_lab()))
 }

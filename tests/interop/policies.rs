@@ -4,7 +4,7 @@ use shunt_lab::*;
 
 use crate::compare::{Setting, setting};
 
-const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
+pub const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
 /// Gives each of the lab's pods its object, with its name as its label.
@@ -17,7 +17,7 @@ pub fn register_pods(lab: &Lab) {
         Some(&json!({"metadata": {"name": "default"}})),
     );
     api.call("DELETE", &format!("{PODS}?gracePeriodSeconds=0"), None);
-    for pod in [&lab.client, &lab.vm, &lab.a1, &lab.a2, &lab.b2, &lab.a3] {
+    for pod in lab.pods() {
         let node = lab.nodes().into_iter().find(|node| node.node_name == pod.node_name).unwrap();
         let spec = json!({"nodeName": node.name, "containers": [{"name": "echo", "image": "echo"}]});
         api.call(

@@ -16,6 +16,11 @@ mount --bind -o ro /sys "$root/sys"
 mount --rbind /dev "$root/dev"
 PATH=/usr/local/bin:/usr/sbin:/usr/bin exec "$(command -v chroot)" "$root" "$@""#;
 
+/// The neighbours that are not Debian's, and their data.
+pub fn files() -> PathBuf {
+    env::var_os("LAB_FILES").expect("LAB_FILES, which `cargo xtask interop` sets").into()
+}
+
 pub struct Root {
     pub node: Host,
     folder: PathBuf,
@@ -37,6 +42,11 @@ impl Root {
         Self { node: Host::clone(node), folder: own.join("root") }
     }
 
+    /// Adds one of the [`files`], as a program.
+    pub fn install(&self, program: &str) {
+        fs::copy(files().join(program), self.folder.join("usr/local/bin").join(program)).unwrap();
+    }
+
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         let file = self.folder.join(path.trim_start_matches('/'));
         fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(file, content)).unwrap();
@@ -44,9 +54,16 @@ impl Root {
 
     /// Writes an administrator's kubeconfig, as `/kubeconfig`.
     pub fn add_kubeconfig(&self, lab: &Lab) {
+        self.add_kubeconfig_for(lab, &lab.api().urls[0]);
+    }
+
+    pub fn add_kubeconfig_for(&self, lab: &Lab, server: &str) {
         let (api, ca) = (lab.api(), lab.api().ca_file());
         self.write(ca.to_str().unwrap(), fs::read(&ca).unwrap());
-        self.write("/kubeconfig", fs::read(api.kubeconfig(ApiServer::ADMIN_TOKEN)).unwrap());
+        self.write(
+            "/kubeconfig",
+            fs::read_to_string(api.kubeconfig(ApiServer::ADMIN_TOKEN)).unwrap().replace(&api.urls[0], server),
+        );
     }
 
     fn command(&self, script: &str) -> Command {

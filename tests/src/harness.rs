@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How many labs run at once, unless `--test-threads` says otherwise.
-const LABS: usize = 2;
+const LABS: usize = 4;
 
 /// A story, and the lab that it needs. By default it runs on both networks, with shunt on every node.
 #[derive(Clone)]
@@ -162,10 +162,11 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
         }
     }
     // Neighbours that need the same lab share it.
-    runs.sort_by_cached_key(|(wiring, _, scenario)| {
-        (*wiring, scenario.proxy.is_none(), format!("{:?}", scenario.proxy))
-    });
-    let trials = runs.into_iter().map(|(wiring, suffix, scenario)| {
+    let lab_of = |wiring, scenario: &Scenario| (wiring, scenario.proxy.is_none(), format!("{:?}", scenario.proxy));
+    runs.sort_by_cached_key(|(wiring, _, scenario)| lab_of(*wiring, scenario));
+    let times = env::var("LAB_REPEAT").map_or(1, |times| times.parse().expect("LAB_REPEAT is a number"));
+    let trials = runs.into_iter().flat_map(|run| std::iter::repeat_n(run, times)).map(|(wiring, suffix, scenario)| {
+        let lab = lab_of(wiring, &scenario);
         let ignored = scenario.shunt_only && program != Program::Shunt;
         let name = format!("{}::{}{suffix}", scenario.name, wiring.name());
         let show = move |failure: &Failed| {
@@ -173,18 +174,18 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
                 eprintln!("\n{}\n", failure.message().unwrap_or_default());
             }
         };
-        Trial::test(name, move || play(&scenario, wiring, source).inspect_err(show)).with_ignored_flag(ignored)
+        (lab, Trial::test(name, move || play(&scenario, wiring, source).inspect_err(show)).with_ignored_flag(ignored))
     });
     let matches = |name: &str, filter: &String| if arguments.exact { name == filter } else { name.contains(filter) };
     let is_wanted = |trial: &Trial| filters.is_empty() || filters.iter().any(|filter| matches(trial.name(), filter));
-    let mut trials: Vec<_> = trials.filter(|trial| is_wanted(trial) && !arguments.is_filtered_out(trial)).collect();
+    let trials: Vec<_> = trials.filter(|(_, trial)| is_wanted(trial) && !arguments.is_filtered_out(trial)).collect();
 
+    let trials = match (Shard::of_this_process(), labs.min(trials.len())) {
+        (Some(shard), _) => shard.select(trials),
+        (None, labs @ 2..) if !arguments.list => return run_shards(labs),
+        (None, _) => trials.into_iter().map(|(_, trial)| trial).collect(),
+    };
     if !arguments.list && !trials.is_empty() {
-        match (Shard::of_this_process(), labs.min(trials.len())) {
-            (Some(shard), _) => trials = shard.select(trials),
-            (None, labs @ 2..) => return run_shards(labs),
-            (None, _) => {}
-        }
         isolate();
         panic::set_hook(Box::new(|panic| PANICS.lock().unwrap().push(panic.to_string())));
     }

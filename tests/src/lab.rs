@@ -102,7 +102,7 @@ impl Lab {
 
     /// A new link takes a moment to carry IPv6. After this, no test loses its first packet to that.
     fn introduce_neighbours(&self) {
-        let pods = [&self.client, &self.vm, &self.a1, &self.a2, &self.b2, &self.a3];
+        let pods = self.pods();
         for family in FAMILIES {
             for (client, server) in
                 pods.map(|pod| (pod, &self.a2)).into_iter().chain(self.nodes().map(|node| (&self.outside, &**node)))
@@ -110,6 +110,10 @@ impl Lab {
                 knock(client, server.address(family));
             }
         }
+    }
+
+    pub fn pods(&self) -> [&Host; 6] {
+        [&self.client, &self.vm, &self.a1, &self.a2, &self.b2, &self.a3]
     }
 
     pub fn nodes(&self) -> [&Node; 3] {
@@ -130,11 +134,20 @@ impl Lab {
     #[track_caller]
     pub fn use_proxies(&mut self, spec: Option<&ProxySpec>) {
         let is_fit = |proxy: &Proxy| proxy.is_running() && !proxy.was_removed() && Some(&proxy.spec()) == spec;
-        if self.proxies.is_empty() || !self.proxies.iter().all(is_fit) {
-            self.proxies.clear();
+        let old = std::mem::take(&mut self.proxies);
+        let kept = Vec::from_iter(old.into_iter().map(|proxy| is_fit(&proxy).then_some(proxy)));
+        if kept.is_empty() || kept.iter().any(Option::is_none) {
             self.forget_connections();
-            self.proxies = spec.map(|spec| self.start_everywhere(spec).into()).unwrap_or_default();
         }
+        let Some(spec) = spec else { return };
+        let start = |node| {
+            let proxy = self.prepare(node, spec);
+            proxy.spawn();
+            proxy
+        };
+        let mut kept = kept.into_iter();
+        self.proxies = self.nodes().map(|node| kept.next().flatten().unwrap_or_else(|| start(node))).into();
+        self.proxies.iter().for_each(Proxy::wait_ready);
     }
 
     /// A new proxy does not know which SNAT ports the last one used. A backend that still knew one would turn a SYN away.

@@ -29,8 +29,20 @@ impl Shard {
         Some(Self { index, count })
     }
 
-    pub fn select<T>(&self, all: Vec<T>) -> Vec<T> {
-        all.into_iter().skip(self.index).step_by(self.count).collect()
+    /// Neighbours with equal keys need the same lab, so a few at a time stay together.
+    pub fn select<K: PartialEq, T>(&self, all: Vec<(K, T)>) -> Vec<T> {
+        const TOGETHER: usize = 3;
+        let mut loads = vec![0; self.count];
+        let mut is_ours = Vec::new();
+        for few in all
+            .chunk_by(|one, next| one.0 == next.0)
+            .flat_map(|alike| alike.chunks(TOGETHER.min(all.len() / self.count)))
+        {
+            let lightest = (0..self.count).min_by_key(|&shard| loads[shard]).unwrap_or_default();
+            loads[lightest] += few.len();
+            is_ours.extend(few.iter().map(|_| lightest == self.index));
+        }
+        all.into_iter().zip(is_ours).filter(|(_, is_ours)| *is_ours).map(|((_, item), _)| item).collect()
     }
 }
 

@@ -36,15 +36,23 @@ pub fn agent(release: bool) -> Result<PathBuf> {
     Ok(shell::target_dir().join(if release { "release" } else { "debug" }).join("shunt"))
 }
 
-/// A release binary that needs no shared library, as archives and images ship it.
-pub fn static_agent(arch: Arch) -> Result<PathBuf> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Profile {
+    /// As archives and images ship it. Each build takes minutes.
+    Release,
+    Quick,
+}
+
+/// A binary that needs no shared library.
+pub fn static_agent(arch: Arch, profile: Profile) -> Result<PathBuf> {
     setup::ensure(&[Need::BpfToolchain])?;
-    let mut cargo = static_cargo(arch, &["--release", "--package", "shunt", "--bin", "shunt"])?;
+    let profile = if profile == Profile::Release { "release" } else { "quick" };
+    let mut cargo = static_cargo(arch, &["--profile", profile, "--package", "shunt", "--bin", "shunt"])?;
     shell::step(format!("Building a static shunt for {}", arch.go_name()));
     let built = executable(&mut cargo, "shunt")?;
 
     // Cargo's own path would be overwritten by the next ordinary build.
-    let kept = shell::target_dir().join("static").join(arch.go_name());
+    let kept = shell::target_dir().join("static").join(profile).join(arch.go_name());
     shell::remove_dir(&kept)?;
     fs::create_dir_all(&kept)?;
     fs::copy(built, kept.join("shunt"))?;

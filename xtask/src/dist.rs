@@ -22,7 +22,7 @@ pub fn run(only: &[Arch]) -> Result<()> {
     setup::ensure(&[Need::Helm])?;
     shell::remove_dir(&folder())?;
     for &arch in Arch::value_variants().iter().filter(|arch| only.is_empty() || only.contains(arch)) {
-        let binary = build::static_agent(arch)?;
+        let binary = build::static_agent(arch, build::Profile::Release)?;
         let archive = write_archive(arch, &binary)?;
         try_out(arch, &archive).with_context(|| format!("the binary in {} does not work", archive.display()))?;
         image::write(arch, &binary, image::DEFAULT_NAME)?;

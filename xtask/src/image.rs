@@ -37,7 +37,7 @@ pub struct Options {
 
 pub fn run(options: Options) -> Result<()> {
     let arch = options.arch.map_or_else(Arch::host, Ok)?;
-    let binary = options.binary.map_or_else(|| build::static_agent(arch), Ok)?;
+    let binary = options.binary.map_or_else(|| build::static_agent(arch, build::Profile::Release), Ok)?;
     match options.unpack_to {
         Some(folder) => Ok(tar::Archive::new(&layer(arch, &binary)?[..]).unpack(folder)?),
         None => write(arch, &binary, &options.name).map(|image| println!("{}", image.display())),
@@ -46,6 +46,10 @@ pub fn run(options: Options) -> Result<()> {
 
 /// Returns the path of an archive that containerd, podman, skopeo and `docker load` all read.
 pub fn write(arch: Arch, binary: &Path, name: &str) -> Result<PathBuf> {
+    artifacts::save(&format!("{}.oci.tar", artifacts::stem(arch)), &of_agent(arch, binary, name)?)
+}
+
+pub fn of_agent(arch: Arch, binary: &Path, name: &str) -> Result<Vec<u8>> {
     let config = json!({
         "Env": ["PATH=/usr/local/bin"],
         "Entrypoint": ["/usr/local/bin/shunt"],
@@ -56,8 +60,7 @@ pub fn write(arch: Arch, binary: &Path, name: &str) -> Result<PathBuf> {
             "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
         },
     });
-    let image = pack(arch, name, config, &layer(arch, binary)?, Layer::Gzip)?;
-    artifacts::save(&format!("{}.oci.tar", artifacts::stem(arch)), &image)
+    pack(arch, name, config, &layer(arch, binary)?, Layer::Gzip)
 }
 
 /// How an image holds its layer.

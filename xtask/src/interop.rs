@@ -1,13 +1,17 @@
 //! Runs shunt beside real CNIs and firewalls, and compares it with kube-proxy there.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::{
     arch::Arch,
-    build, guest, lab,
+    cluster_test::{self, Nodes},
+    go, guest, lab,
     setup::{self, Need},
     shell::{self, Run},
 };
@@ -15,50 +19,87 @@ use crate::{
 #[derive(Args, Default)]
 pub struct Options {
     /// Run the scenarios whose names contain one of these
-    filters: Vec<String>,
+    pub filters: Vec<String>,
 }
 
 /// The neighbours that Debian has, and what they and the others run.
 const PACKAGES: [&str; 9] = ["coreutils", "dbus", "fail2ban", "firewalld", "grep", "ipset", "procps", "sed", "ufw"];
 
-/// Each program's name, and its Go package.
-const GO_PROGRAMS: [(&str, &str); 2] = [
-    ("flannel", "github.com/flannel-io/flannel@v0.27.4"),
-    ("kube-router", "github.com/cloudnativelabs/kube-router/v2/cmd/kube-router@v2.1.0"),
-];
+/// Cilium compiles its programs on each node.
+const GUEST_PACKAGES: [&str; 3] = ["bpftool", "clang-19", "ipset"];
 
-pub fn run(options: Options) -> Result<()> {
+const CALICO: &str = "github.com/projectcalico/calico";
+const CILIUM: &str = "github.com/cilium/cilium";
+
+pub fn run(Options { filters }: Options) -> Result<()> {
     setup::ensure(&[Need::NETWORK, Need::TEST_TOOLS, Need::ControlPlane])?;
-    let (agent, root) = (lab::agent(|| build::agent(false))?, root()?);
-    let scenarios = lab::executable(lab::PACKAGE, "--test", "interop")?;
-    shell::step("Running shunt and kube-proxy beside each neighbour");
-    shell::root_command(scenarios).env("SHUNT_BIN", agent).env("LAB_NEIGHBOURS", root).args(options.filters).run()
+    let in_namespaces = lab::executable(lab::PACKAGE, "--test", "interop")?;
+    let in_guests = lab::executable(cluster_test::PACKAGE, "--test", "neighbours")?;
+    let (first, second) = (list(&in_namespaces, &filters)?, list(&in_guests, &filters)?);
+    ensure!(!first.is_empty() || !second.is_empty(), "no scenario's name contains any of {filters:?}");
+
+    if !first.is_empty() {
+        let (agent, root, files) = (lab::static_agent(Arch::host()?)?, root()?, files_for(&first)?);
+        shell::step("Running shunt and kube-proxy beside each neighbour, in namespaces");
+        let mut test = shell::root_command(in_namespaces);
+        test.env("SHUNT_BIN", agent).env("LAB_NEIGHBOURS", root).env("LAB_FILES", files.path()).args(&filters).run()?;
+    }
+    if !second.is_empty() {
+        let (nodes, files) = (Nodes::new(&GUEST_PACKAGES)?, files_for(&second)?);
+        nodes.payload.copy_folder("neighbours", files.path())?;
+        nodes.run(
+            &cluster_test::KERNELS,
+            shell::root_command(in_guests).env("LAB_FILES", files.path()).args(&filters),
+        )?;
+    }
+    Ok(())
 }
 
-/// A file system that has every neighbour. Nothing is installed on this machine.
+fn list(scenarios: &Path, filters: &[String]) -> Result<Vec<String>> {
+    let listing = shell::command(scenarios).arg("--list").args(filters).read()?;
+    Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
+}
+
+/// A folder with the Go programs that these scenarios run, and their data. A scenario's module names its neighbour.
+fn files_for(scenarios: &[String]) -> Result<tempfile::TempDir> {
+    let needs = |neighbour: &str| scenarios.iter().any(|name| name.split("::").next() == Some(neighbour));
+    let mut files = Vec::new();
+    if needs("flannel") {
+        files.push(("flannel", go::install("github.com/flannel-io/flannel", "v0.27.4")?));
+    }
+    if needs("kube_router") {
+        files
+            .push(("kube-router", go::install("github.com/cloudnativelabs/kube-router/v2/cmd/kube-router", "v2.1.0")?));
+    }
+    if needs("kube_network_policies") {
+        let package = "sigs.k8s.io/kube-network-policies/cmd/kube-network-policies/standard";
+        files.push(("kube-network-policies", go::install(package, "v1.1.1")?));
+    }
+    if needs("calico") {
+        files.push(("felix", go::CALICO.program(&format!("{CALICO}/felix/cmd/calico-felix"))?));
+        files.push(("calico", go::CALICO.program(&format!("{CALICO}/cni-plugin/cmd/calico"))?));
+        files.push(("calico-crds", go::CALICO.folder_of(CALICO)?.join("libcalico-go/config/crd")));
+    }
+    if needs("cilium") {
+        let source = go::CILIUM.folder_of(CILIUM)?;
+        files.push(("cilium-agent", go::CILIUM.program(&format!("{CILIUM}/daemon"))?));
+        files.push(("cilium-cni", go::CILIUM.program(&format!("{CILIUM}/plugins/cilium-cni"))?));
+        files.push(("cilium-crds", source.join("pkg/k8s/apis/cilium.io/client/crds")));
+        files.push(("cilium-bpf", source.join("bpf")));
+    }
+    let folder = tempfile::tempdir()?;
+    for (name, file) in files {
+        shell::command("cp").arg("-r").arg(file).arg(folder.path().join(name)).run()?;
+    }
+    // Go's copies are read-only, and could not be removed again.
+    shell::command("chmod").args(["-R", "u+w"]).arg(folder.path()).run()?;
+    Ok(folder)
+}
+
+/// A file system that has Debian's neighbours. Nothing is installed on this machine.
 fn root() -> Result<PathBuf> {
-    let programs = GO_PROGRAMS.iter().map(|(name, package)| go_program(name, package)).collect::<Result<Vec<_>>>()?;
-    let recipe = format!("{PACKAGES:?} {GO_PROGRAMS:?}");
-    let folder = guest::cached("neighbours", &recipe, |scratch, made| {
-        let root = guest::unpack_root(scratch, Arch::host()?, &PACKAGES)?;
-        for (program, (name, _)) in programs.iter().zip(GO_PROGRAMS) {
-            fs::copy(program, root.join("usr/bin").join(name))?;
-        }
-        Ok(fs::rename(root, made.join("root"))?)
+    let folder = guest::cached("neighbours", &format!("{PACKAGES:?}"), |scratch, made| {
+        Ok(fs::rename(guest::unpack_root(scratch, Arch::host()?, &PACKAGES)?, made.join("root"))?)
     })?;
     Ok(folder.join("root"))
-}
-
-/// Linked statically, since the root's libraries need not be this machine's.
-fn go_program(name: &str, package: &str) -> Result<PathBuf> {
-    let version = package.rsplit('@').next().unwrap_or_default();
-    let folder = shell::cache_dir().join("go").join(format!("{name}-{version}"));
-    if !folder.join(name).is_file() {
-        ensure!(shell::which("go").is_some(), "Go is missing, and builds {name}: install version 1.24 or later");
-        shell::step(format!("Building {package}"));
-        let mut go = shell::command("go");
-        go.args(["install", "-tags=netgo,osusergo", "-ldflags=-s -linkmode=external -extldflags=-static", package]);
-        go.env("GOBIN", &folder).env("CGO_ENABLED", "1").run()?;
-    }
-    Ok(folder.join(name))
 }

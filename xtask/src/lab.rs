@@ -60,6 +60,11 @@ pub fn agent(build: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
     env::var_os("SHUNT_BIN").map_or_else(build, |given| Ok(std::path::absolute(given)?))
 }
 
+/// The same, for a static binary.
+pub fn static_agent(arch: Arch) -> Result<PathBuf> {
+    agent(|| build::static_agent(arch, build::Profile::Quick))
+}
+
 /// Builds the end-to-end tests, and returns their executable.
 fn scenarios() -> Result<PathBuf> {
     executable(PACKAGE, "--test", "e2e")

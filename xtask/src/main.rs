@@ -7,11 +7,14 @@ mod bench;
 mod build;
 mod chart;
 mod cluster_test;
+mod conformance;
 mod dist;
+mod go;
 mod guest;
 mod image;
 mod interop;
 mod lab;
+mod lanes;
 mod lint;
 mod notices;
 mod released;
@@ -51,6 +54,8 @@ enum Task {
     ClusterTest(cluster_test::Options),
     /// Compare shunt with kube-proxy beside real CNIs and firewalls
     Interop(interop::Options),
+    /// Run Kubernetes' own tests of Services, conntrack and kube-proxy, under QEMU
+    Conformance(conformance::Options),
     /// Run the fault test for as long as asked
     Soak(lab::Soak),
     /// Measure shunt beside kube-proxy, and write tables and a plot to target/bench
@@ -78,6 +83,7 @@ fn run(task: Task) -> Result<()> {
         Task::VmTest(options) => vm_test::run(options),
         Task::ClusterTest(options) => cluster_test::run(options),
         Task::Interop(options) => interop::run(options),
+        Task::Conformance(options) => conformance::run(options),
         Task::Soak(options) => lab::soak(options),
         Task::Bench(options) => bench::run(&options),
         Task::Image(options) => image::run(options),

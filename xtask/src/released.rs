@@ -29,6 +29,25 @@ pub fn versions() -> [&'static str; RELEASES.len()] {
     RELEASES.map(|(version, _)| version)
 }
 
+/// The last release's Helm chart.
+pub fn latest_chart() -> Result<PathBuf> {
+    let [.., (version, commit)] = RELEASES;
+    let folder = shell::cache_dir().join("releases").join(version).join("chart");
+    if !folder.join("values.yaml").is_file() {
+        export(&format!("{commit}:deploy/chart"), &folder)?;
+    }
+    Ok(folder)
+}
+
+fn export(tree: &str, to: &Path) -> Result<()> {
+    shell::remove_dir(to)?;
+    fs::create_dir_all(to)?;
+    let archive = tempfile::NamedTempFile::new()?;
+    let exported = shell::command("git").args(["archive", tree, "--output"]).arg(archive.path()).run();
+    exported.context("this checkout lacks a release's commit: run `git fetch --unshallow`")?;
+    shell::command("tar").arg("-xf").arg(archive.path()).current_dir(to).run()
+}
+
 /// A static binary, so that a guest can run it too.
 fn build_once(folder: &Path, commit: &str) -> Result<()> {
     let (binary, source) = (folder.join("shunt"), folder.join("source"));
@@ -37,16 +56,10 @@ fn build_once(folder: &Path, commit: &str) -> Result<()> {
     }
     setup::ensure(&[Need::BpfToolchain])?;
     shell::step(format!("Building the release at {commit}, to upgrade from it"));
-    shell::remove_dir(&source)?;
-    fs::create_dir_all(&source)?;
-    let archive = folder.join("source.tar");
-    let exported = shell::command("git").args(["archive", commit, "--output"]).arg(&archive).run();
-    exported.context("this checkout lacks a release's commit: run `git fetch --unshallow`")?;
-    shell::command("tar").arg("-xf").arg(&archive).current_dir(&source).run()?;
+    export(commit, &source)?;
 
     let mut cargo = build::static_cargo(Arch::host()?, &["--package", "shunt", "--bin", "shunt"])?;
     cargo.current_dir(&source).env("CARGO_TARGET_DIR", source.join("target")).env("CARGO_PROFILE_DEV_DEBUG", "false");
     fs::rename(build::executable(&mut cargo, "shunt")?, &binary)?;
-    fs::remove_file(archive)?;
     shell::remove_dir(&source)
 }

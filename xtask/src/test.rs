@@ -1,15 +1,16 @@
 //! Everything that a change must pass.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use crate::{
     arch::Arch,
-    build, cluster_test,
+    build::{self, Profile},
+    cluster_test, conformance,
     guest::Kernel,
-    image, interop, lint, released,
+    image, interop, lab, lanes, lint, released,
     setup::{self, Need},
     shell::{self, Run},
     vm_test,
@@ -21,14 +22,16 @@ pub enum Stage {
     Lint,
     /// Each crate's own tests, packet-level tests included
     Unit,
-    /// The release binary and its image, against a real API server
+    /// The agent and its image, against a real API server
     E2e,
-    /// Real CNIs and firewalls. It runs only when named, or with --all
+    /// A real firewall. With --all, every real neighbour
     Interop,
     /// Other kernels, under QEMU
     Vm,
     /// The chart under a real kubelet, in QEMU
     Cluster,
+    /// Kubernetes' own tests. It runs only when named, or with --all
+    Conformance,
     /// `cargo package` of the library
     Package,
 }
@@ -37,7 +40,8 @@ pub enum Stage {
 pub struct Options {
     /// Run only these stages
     stages: Vec<Stage>,
-    /// Run the long matrix too: every guest scenario on both kernels, arm64, real neighbours, and the whole cluster suite
+    /// Test the release build, and run the long matrix too: every guest scenario on each kernel, arm64, every real
+    /// neighbour, the whole cluster suite and Kubernetes' own tests
     #[arg(long)]
     all: bool,
     /// Arguments for the harness of the unit and e2e stages, such as a part of the names to run
@@ -46,25 +50,48 @@ pub struct Options {
 }
 
 pub fn run(Options { stages, all, harness_args }: &Options) -> Result<()> {
+    let profile = if *all { Profile::Release } else { Profile::Quick };
+    let agent = || lab::agent(|| build::static_agent(Arch::host()?, profile));
     if stages.is_empty() {
         setup::ensure(Need::ALL)?;
+        lint::run()?;
+        every_stage(&agent()?, *all, harness_args)?;
     }
-    for stage in Stage::value_variants().iter().filter(|stage| stages.is_empty() || stages.contains(stage)) {
+    for stage in Stage::value_variants().iter().filter(|stage| stages.contains(stage)) {
         match stage {
             Stage::Lint => lint::run()?,
             Stage::Unit => unit(harness_args)?,
-            Stage::E2e => end_to_end(harness_args)?,
-            Stage::Interop if stages.is_empty() && !all => {}
-            Stage::Interop => interop::run(Default::default())?,
+            Stage::E2e => end_to_end(&agent()?, harness_args)?,
+            Stage::Interop if *all => interop::run(Default::default())?,
+            Stage::Interop => interop::run(interop::Options { filters: vec!["firewalls::ufw".into()] })?,
             Stage::Vm if *all => every_guest()?,
             Stage::Vm => vm_test::run(Default::default())?,
             Stage::Cluster if *all => cluster_test::run(Default::default())?,
             Stage::Cluster => one_kubelet()?,
+            Stage::Conformance => conformance::run(Default::default())?,
             Stage::Package => package()?,
         }
     }
-    shell::step("All passed");
+    if stages.is_empty() {
+        shell::step("All passed");
+    }
     Ok(())
+}
+
+/// The short run has two lanes, since the labs spend much of their time waiting. The long one's guests need both cores.
+fn every_stage(agent: &Path, all: bool, harness_args: &[String]) -> Result<()> {
+    let stage = |name: &'static str| {
+        let mut command = shell::command(std::env::current_exe()?);
+        command.env("SHUNT_BIN", agent).args(["test", name]).args(all.then_some("--all")).arg("--").args(harness_args);
+        Ok((name, command))
+    };
+    let lane = |names: &[&'static str]| names.iter().copied().map(stage).collect::<Result<Vec<_>>>();
+    if all {
+        return lanes::run(lane(&["unit", "e2e", "interop", "vm", "cluster", "conformance", "package"])?, Vec::new());
+    }
+    // Both lanes need these, and must not build them at once.
+    released::agents()?;
+    lanes::run(lane(&["unit", "e2e"])?, lane(&["vm", "cluster", "interop", "package"])?)
 }
 
 fn every_guest() -> Result<()> {
@@ -73,7 +100,8 @@ fn every_guest() -> Result<()> {
         vm_test::run(vm_test::Options { kernel, all: kernel != Kernel::WithoutBtf, ..Default::default() })?;
     }
     let other = if Arch::host()? == Arch::Amd64 { Arch::Arm64 } else { Arch::Amd64 };
-    vm_test::run(vm_test::Options { arch: Some(other), ..Default::default() })
+    let agent = Some(build::static_agent(other, Profile::Release)?);
+    vm_test::run(vm_test::Options { arch: Some(other), agent, ..Default::default() })
 }
 
 fn one_kubelet() -> Result<()> {
@@ -89,18 +117,19 @@ fn unit(harness_args: &[String]) -> Result<()> {
         .run()
 }
 
-fn end_to_end(harness_args: &[String]) -> Result<()> {
+fn end_to_end(binary: &Path, harness_args: &[String]) -> Result<()> {
     setup::ensure(&[Need::NETWORK, Need::TEST_TOOLS, Need::ControlPlane])?;
     let arch = Arch::host()?;
-    let binary = build::static_agent(arch)?;
-    let image = image::write(arch, &binary, image::DEFAULT_NAME)?;
+    let image = image::write(arch, binary, image::DEFAULT_NAME)?;
     let released = released::agents()?;
     shell::step("Running the end-to-end tests");
     let mut test = cargo_test()?;
     test.env("SHUNT_BIN", binary)
         .env("SHUNT_RELEASES", released)
         .env("SHUNT_IMAGE", image)
-        .args(["--package", "shunt-lab", "--"])
+        .args(["--package", "shunt-lab"])
+        .args((!harness_args.is_empty()).then_some("--test=e2e"))
+        .arg("--")
         .args(harness_args)
         .run()
 }

@@ -1,11 +1,12 @@
 //! Runs end-to-end scenarios in a guest, for other kernels and for drivers that this machine may lack.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::{
     arch::Arch,
-    build,
     guest::{Guest, Kernel, Payload},
     lab, released, shell,
 };
@@ -21,6 +22,12 @@ pub struct Options {
     /// Run every scenario that is meant for a guest, in place of the usual few
     #[arg(long)]
     pub all: bool,
+    /// In place of `SHUNT_BIN` or a fresh build.
+    #[arg(skip)]
+    pub agent: Option<PathBuf>,
+    /// Run each scenario this many times, to look for a rare failure
+    #[arg(long, value_name = "TIMES")]
+    pub repeat: Option<u32>,
     /// Run the scenarios whose names contain one of these
     pub filters: Vec<String>,
 }
@@ -31,7 +38,7 @@ const PACKAGES: [&str; 5] = ["bpftool", "ethtool", "ipvsadm", "openvswitch-switc
 pub fn run(options: Options) -> Result<()> {
     let (kernel, arch) = (options.kernel, options.arch.map_or_else(Arch::host, Ok)?);
     let payload = Payload::new(include_str!("../scripts/vm-test.sh"))?;
-    payload.copy("shunt", &lab::agent(|| build::static_agent(arch))?)?;
+    payload.copy("shunt", &options.agent.clone().map_or_else(|| lab::static_agent(arch), Ok)?)?;
     payload.copy("e2e", &lab::static_executable(arch, lab::PACKAGE, "--test", "e2e")?)?;
     if arch == Arch::host()? {
         for version in released::versions() {
@@ -42,7 +49,8 @@ pub fn run(options: Options) -> Result<()> {
     payload.write("filters", options.filters.iter().map(|filter| format!("{filter}\n")).collect::<String>())?;
     let agent = if kernel == Kernel::Linux6_1 { "shunt-without-btf" } else { "shunt" };
     let list = if options.all { "all" } else { "1" };
-    let environment = format!("SHUNT_BIN=/payload/{agent} SHUNT_RELEASES=/payload LAB_VM={list}");
+    let times = options.repeat.unwrap_or(1);
+    let environment = format!("SHUNT_BIN=/payload/{agent} SHUNT_RELEASES=/payload LAB_VM={list} LAB_REPEAT={times}");
     payload.write("environment", format!("export {environment}\n"))?;
 
     let guest = Guest::new(arch, kernel, &PACKAGES, &payload)?;

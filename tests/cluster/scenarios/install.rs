@@ -3,7 +3,33 @@
 use shunt_cluster::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    scenarios![helm_and_kubectl_each_install_and_uninstall]
+    scenarios![the_check_reaches_the_api_server, one_node_is_left_out, helm_and_kubectl_each_install_and_uninstall]
+}
+
+fn the_check_reaches_the_api_server(cluster: &Cluster) {
+    let [check] = docs::section("install.md", "Connect to a Service").try_into().unwrap();
+    let image = check.split_whitespace().find_map(|word| word.strip_prefix("--image=")).unwrap();
+    cluster.on_each_node(|node| {
+        node.import("curl");
+        node.tag("curl", &[&format!("docker.io/{image}")]);
+    });
+    assert!(cluster.admin.run(&check).contains("gitVersion"));
+}
+
+fn one_node_is_left_out(cluster: &Cluster) {
+    let (node, web) = (cluster.nodes.last().unwrap(), cluster.web());
+    let [keep_off, clean_up] = docs::section("install.md", "Remove shunt from one node").try_into().unwrap();
+    cluster.follow(&[keep_off.replace("NODE", &node.name)]);
+    cluster.outside.dial(web.node_port(node)).tcp();
+    node.follow(&clean_up);
+    cluster.outside.dial(web.node_port(node)).is_refused();
+    assert!(!node.run("ls /sys/fs/bpf; nft list tables").contains("shunt"));
+    for other in &cluster.nodes[..cluster.nodes.len() - 1] {
+        cluster.outside.reaches(web.node_port(other), &names(&cluster.backends()));
+    }
+    cluster.admin.run("helm rollback shunt -n kube-system");
+    cluster.agents();
+    cluster.assert_serves();
 }
 
 fn helm_and_kubectl_each_install_and_uninstall(cluster: &Cluster) {

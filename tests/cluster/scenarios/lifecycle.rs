@@ -1,9 +1,9 @@
-//! Pods, agents and nodes that come and go.
+//! Pods and nodes that come and go.
 
 use shunt_cluster::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    scenarios![a_rolling_update_fails_no_request, an_upgrade_of_the_agents_breaks_nothing, a_rebooted_node_serves_again]
+    scenarios![a_rolling_update_fails_no_request, a_rebooted_node_serves_again]
 }
 
 fn a_rolling_update_fails_no_request(cluster: &Cluster) {
@@ -12,18 +12,6 @@ fn a_rolling_update_fails_no_request(cluster: &Cluster) {
         cluster.admin.run("kubectl rollout restart daemonset/web");
         cluster.admin.rolled_out("daemonset/web");
         cluster.backends()
-    });
-    assert!(names(&new).iter().all(|name| !names(&old).contains(name)));
-    cluster.assert_serves();
-}
-
-fn an_upgrade_of_the_agents_breaks_nothing(cluster: &Cluster) {
-    let old = cluster.agents();
-    let probes = [cluster.new_flows(), cluster.inside_connections(), cluster.outside_connections()];
-    let new = under_traffic(probes.into_iter().flatten().collect(), || {
-        cluster.admin.run("helm upgrade shunt deploy/chart -n kube-system --reuse-values --set algorithm=maglev");
-        cluster.admin.rolled_out("-n kube-system daemonset/shunt");
-        cluster.agents()
     });
     assert!(names(&new).iter().all(|name| !names(&old).contains(name)));
     cluster.assert_serves();

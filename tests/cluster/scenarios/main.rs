@@ -11,6 +11,7 @@ mod migration;
 mod plugins;
 mod pool;
 mod services;
+mod upgrade;
 
 fn main() -> ExitCode {
     let mut all = Vec::new();
@@ -20,6 +21,7 @@ fn main() -> ExitCode {
     all.extend(plugins::scenarios());
     all.extend(lifecycle::scenarios());
     all.extend(install::scenarios());
+    all.extend(upgrade::scenarios());
     all.extend(migration::scenarios());
     shunt_cluster::run_scenarios(all)
 }

@@ -12,7 +12,7 @@ use std::{
     thread,
 };
 
-use shunt_lab::{BACKEND_PORT, Host, json, lab_dir};
+use shunt_lab::{BACKEND_PORT, Host, Value, json, lab_dir};
 
 use crate::{
     AGENTS, ControlPlane, Node, POD_CIDR, Pod, ROUTER, Service, Transport, eventually, names, network, node::Guest,
@@ -32,13 +32,14 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Powers the guests on, and starts the control plane.
-    pub(crate) fn new() -> Self {
+    /// Boots the guests, and starts the control plane. Call [`shunt_lab::isolate`] first.
+    pub fn boot() -> Self {
         let guests = env::var("LAB_GUESTS").expect("the guests, which `cargo xtask cluster-test` makes");
         let guests: Vec<Guest> = serde_json::from_str(&guests).unwrap();
         let outside = network::build();
         let nodes: Vec<_> = (1..).zip(guests).map(|(number, guest)| Node::power_on(number, guest)).collect();
         let admin = ControlPlane::start(nodes.iter().map(|node| &*node.name));
+        nodes.iter().for_each(Node::await_new_boot);
         Self { nodes, admin, outside, web: OnceLock::new(), balancers: 0.into() }
     }
 
@@ -90,27 +91,33 @@ impl Cluster {
     /// cloud's controller would give it one.
     #[track_caller]
     pub fn expose(&self, name: &str, app: &str, external_traffic_policy: &str) -> Service {
+        let service = self.add_service(name, &json!({"app": app}), external_traffic_policy);
+        self.await_service(&service);
+        service
+    }
+
+    /// The same for any selector, with no wait.
+    #[track_caller]
+    pub fn add_service(&self, name: &str, selector: &Value, external_traffic_policy: &str) -> Service {
         let ports = ["TCP", "UDP"].map(|protocol| {
             json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": PORT, "targetPort": BACKEND_PORT})
         });
         let spec = json!({
             "type": "LoadBalancer",
-            "selector": {"app": app},
+            "selector": selector,
             "ports": ports,
             "externalTrafficPolicy": external_traffic_policy,
         });
         self.admin.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}));
         let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": self.next_balancer_ip()}]}}});
         self.admin.run(&format!("kubectl patch service {name} --subresource=status --type=merge -p '{status}'"));
-        let service = Service { app: app.into(), object: self.admin.get(&format!("service {name}")) };
-        self.await_service(&service);
-        service
+        Service { object: self.admin.get(&format!("service {name}")) }
     }
 
     /// Waits until every node leads the Service's addresses to its ready pods, and to no others.
     #[track_caller]
     pub fn await_service(&self, service: &Service) {
-        let pods = self.pods(&format!("app={}", service.app));
+        let pods = self.pods(&format!("app={}", service.object["spec"]["selector"]["app"].as_str().unwrap()));
         for node in &self.nodes {
             eventually("the Service's endpoints", || {
                 node.try_reach(Transport::Tcp, service.cluster_ip(), &names(&pods))

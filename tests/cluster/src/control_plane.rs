@@ -15,6 +15,9 @@ use crate::{
     wait::PATIENCE,
 };
 
+/// Where a node has the API server's certificate.
+const AUTHORITY: &str = "/etc/kubernetes/ca.crt";
+
 pub struct ControlPlane {
     certificate: String,
     daemons: Vec<Daemon>,
@@ -70,8 +73,12 @@ impl ControlPlane {
 
     /// The files with which a node's kubelet signs in.
     pub(crate) fn credentials(&self, node: &str) -> [(&str, String); 2] {
-        let authority = "/etc/kubernetes/ca.crt";
-        [(authority, self.certificate.clone()), ("/etc/kubernetes/kubelet.conf", kubeconfig(node, authority.as_ref()))]
+        [(AUTHORITY, self.certificate.clone()), ("/etc/kubernetes/kubelet.conf", kubeconfig(node, AUTHORITY.as_ref()))]
+    }
+
+    /// An administrator's kubeconfig for a program on a node. Like a pod's, it leads to the `kubernetes` Service.
+    pub fn in_cluster_kubeconfig(&self) -> String {
+        kubeconfig("admin", AUTHORITY.as_ref()).replace(&format!("{ROUTER}:6443"), "10.96.0.1:443")
     }
 
     /// Runs shell commands as the administrator, from the top of the checkout. The first failure ends them.

@@ -40,7 +40,7 @@ impl Node {
             "ip tuntap add to-{name} mode tap; ip link set to-{name} master fabric up; ip route add {pod_cidr} via {ip}"
         ));
         let mut qemu = Command::new(&guest.command[0]);
-        qemu.args(&guest.command[1..]).args(["-smp", "1", "-m", "2G"]);
+        qemu.args(&guest.command[1..]).args(["-smp", "1", "-m", "3G"]);
         qemu.args(["-netdev", &format!("tap,id=uplink,ifname=to-{name},script=no,downscript=no")]);
         qemu.args(["-device", &format!("virtio-net-pci,netdev=uplink,romfile=,mac=02:00:00:00:00:0{number}")]);
         let qemu = Daemon::start(&format!("{name}-console"), &mut qemu);
@@ -49,7 +49,6 @@ impl Node {
 
     /// Gives the node its images, and its kubelet the credentials that it waits for.
     pub(crate) fn join(&self, admin: &ControlPlane) {
-        self.await_new_boot();
         assert!(self.run("uname -r").starts_with(&format!("{}.", self.kernel)));
         let spec = json!({"podCIDR": self.pod_cidr, "podCIDRs": [self.pod_cidr]});
         admin.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name}, "spec": spec}));
@@ -58,8 +57,21 @@ impl Node {
             self.import(image);
         }
         for (path, text) in admin.credentials(&self.name) {
-            self.run(&format!("cat > {path}.new <<'END'\n{text}\nEND\nmv {path}.new {path}"));
+            self.write(path, &text);
         }
+    }
+
+    /// The file appears whole.
+    #[track_caller]
+    pub fn write(&self, path: &str, text: &str) {
+        self.run(&format!("cat > {path}.new <<'END'\n{text}\nEND\nmv {path}.new {path}"));
+    }
+
+    /// Starts a daemon, whose output goes to `/var/log/NAME.log`.
+    #[track_caller]
+    pub fn start(&self, name: &str, command: &str) {
+        let command = Vec::from_iter(command.split_whitespace()).join(" ");
+        self.run(&format!("env {command} < /dev/null > /var/log/{name}.log 2>&1 &"));
     }
 
     /// Imports one of the images that every guest brings along.
@@ -68,10 +80,22 @@ impl Node {
         self.run(&format!("ctr --connect-timeout 5m -n k8s.io images import /payload/{image}.tar"));
     }
 
+    /// Gives an imported image the names by which pods ask for it.
+    #[track_caller]
+    pub fn tag(&self, image: &str, names: &[&str]) {
+        self.run(&format!("ctr -n k8s.io images tag --force localhost/{image}:1 {}", names.join(" ")));
+    }
+
     /// Runs shell commands in the guest, and returns what they print. All must succeed.
     #[track_caller]
     pub fn run(&self, script: &str) -> String {
         self.try_run(script).unwrap()
+    }
+
+    /// Runs a block from the docs, in the folder that has shunt's binary. A guest has no user but root.
+    #[track_caller]
+    pub fn follow(&self, block: &str) {
+        self.run(&format!("cd /payload\n{}", block.replace("sudo ", "")));
     }
 
     pub fn try_run(&self, script: &str) -> io::Result<String> {
@@ -85,7 +109,7 @@ impl Node {
         self.await_new_boot();
     }
 
-    fn await_new_boot(&self) {
+    pub(crate) fn await_new_boot(&self) {
         let old = self.boot_id.lock().unwrap().clone();
         // A session that the reboot cuts off would hang, so first the console must show the new boot.
         let new = eventually(&format!("{} to boot", self.name), || {

@@ -10,7 +10,6 @@ pub(crate) const PORT: u16 = 80;
 
 /// A Service of type LoadBalancer, with one port for both TCP and UDP.
 pub struct Service {
-    pub(crate) app: String,
     pub object: Value,
 }
 

@@ -8,13 +8,28 @@ use crate::{AGENTS, Cluster, Pod, Service, Transport, docs, eventually};
 
 impl Cluster {
     /// Joins the nodes, and installs shunt and the workloads.
-    pub(crate) fn populate(&self) {
+    pub fn populate(&self) {
+        self.install_shunt();
+        self.add_workloads();
+    }
+
+    /// Joins the nodes first. They need not have a pod network yet.
+    pub fn install_shunt(&self) {
         self.on_each_node(|node| node.join(&self.admin));
-        self.nodes[0].import("coredns");
-        // Until a node is ready it counts for no DaemonSet, whose rollout would then end at once.
-        self.admin.run("kubectl wait nodes --all --for=condition=Ready --timeout=10m");
+        // Until its kubelet has labelled a node, it counts for no DaemonSet, whose rollout would then end at once.
+        self.admin.run("kubectl wait nodes --all --for=jsonpath='{.metadata.labels.kubernetes\\.io/os}' --timeout=10m");
         self.follow(&docs::section("install.md", "Install with Helm"));
-        self.admin.run("kubectl apply -f tests/cluster/manifests");
+    }
+
+    pub fn add_dns(&self) {
+        self.nodes[0].import("coredns");
+        self.admin.run("kubectl wait nodes --all --for=condition=Ready --timeout=10m");
+        self.admin.run("kubectl apply -f tests/cluster/manifests/dns.yaml");
+    }
+
+    pub fn add_workloads(&self) {
+        self.add_dns();
+        self.admin.run("kubectl apply -f tests/cluster/manifests/workloads.yaml");
         self.web.get_or_init(|| self.expose("web", "web", "Cluster"));
         self.await_dns();
     }

@@ -4,6 +4,8 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use anyhow::{Context, Result};
 
+use crate::shell::{self, Run};
+
 pub struct Payload(pub(super) tempfile::TempDir);
 
 impl Payload {
@@ -25,6 +27,10 @@ impl Payload {
         let copy = self.0.path().join(name);
         copy.parent().map_or(Ok(()), fs::create_dir_all)?;
         fs::copy(file, copy).map(drop).with_context(|| format!("cannot copy {}", file.display()))
+    }
+
+    pub fn copy_folder(&self, name: &str, folder: &Path) -> Result<()> {
+        shell::command("cp").arg("-r").arg(folder).arg(self.0.path().join(name)).run()
     }
 }
 

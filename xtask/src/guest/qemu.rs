@@ -46,9 +46,10 @@ impl Machine {
     }
 }
 
-const OPTIONS: &str = "-accel tcg,tb-size=256 -nodefaults -display none -serial stdio -device virtio-rng-pci";
+const OPTIONS: &str = "-accel tcg,tb-size=1024 -nodefaults -display none -serial stdio -device virtio-rng-pci";
 /// Hardening and watchdogs only slow an emulated processor. On a busy machine, the timer's check fails by chance.
-const KERNEL_OPTIONS: &str = "quiet panic=-1 mitigations=off nowatchdog init_on_alloc=0 no_timer_check";
+/// With random addresses, QEMU would translate each program anew whenever it starts.
+const KERNEL_OPTIONS: &str = "quiet panic=-1 mitigations=off nowatchdog init_on_alloc=0 no_timer_check norandmaps";
 
 /// A guest that can be booted any number of times, for as long as this value lives.
 pub struct Guest {

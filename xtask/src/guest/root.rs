@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 
 use super::{cache::cached, debian::Apt, disk};
-use crate::arch::Arch;
+use crate::{arch::Arch, shell};
 
 const BASE: [&str; 7] = ["busybox-static", "conntrack", "dash", "iproute2", "iptables", "kmod", "nftables"];
 
@@ -51,6 +51,8 @@ pub fn unpack_root(scratch: &Path, arch: Arch, packages: &[&str]) -> Result<Path
     let root = scratch.join("root");
     merge_usr(&root)?;
     Apt::new(scratch, arch)?.unpack_with_dependencies(&[&BASE, packages].concat(), &root)?;
+    // Some packages bring it as a folder.
+    shell::remove_dir(&root.join("var/run"))?;
     FOLDERS.iter().try_for_each(|folder| fs::create_dir_all(root.join(folder)))?;
     LINKS.iter().try_for_each(|(link, target)| symlink(target, root.join(link)))?;
     FILES.iter().try_for_each(|(path, text)| fs::write(root.join(path), text))?;

@@ -1,0 +1,67 @@
+//! From shunt to kubeadm's kube-proxy and back under traffic, by the commands of docs/migration.md.
+
+use shunt_lab::{Probe, json};
+
+use crate::{Cluster, POD_CIDR, ROUTER, docs, under_traffic};
+
+/// No connection may break.
+pub fn move_out(cluster: &Cluster) {
+    under_traffic(connections(cluster), || hand_over(cluster));
+}
+
+/// The same, on a cluster that has no workloads.
+pub fn hand_over(cluster: &Cluster) {
+    cluster.follow(&docs::section("migration.md", "From shunt back to kube-proxy"));
+}
+
+fn connections(cluster: &Cluster) -> Vec<Probe<'static>> {
+    cluster.inside_connections().into_iter().chain(cluster.outside_connections()).collect()
+}
+
+pub fn move_in(cluster: &Cluster, mode: &str) {
+    let steps = docs::section("migration.md", "From kube-proxy to shunt");
+    let (install, rest) = docs::split_before(&steps, "shunt doctor");
+    let (switch, removal) = docs::split_before(rest, "removeKubeProxy");
+
+    let mut old = connections(cluster);
+    let mut new = under_traffic(borrowed(&mut old), || {
+        cluster.follow(install);
+        let mut new = connections(cluster);
+        under_traffic(borrowed(&mut new), || cluster.follow(switch));
+        new
+    });
+    // IPVS's connections are waited for, so they must end. Conntrack goes on translating the other modes'.
+    new.extend(old.into_iter().filter(|_| mode != "ipvs"));
+    under_traffic(new, || cluster.follow(removal));
+}
+
+fn borrowed<'a>(probes: &'a mut [Probe<'static>]) -> Vec<Probe<'a>> {
+    probes.iter_mut().map(|probe| Box::new(probe) as Probe).collect()
+}
+
+/// kubeadm's own DaemonSet, as the move to shunt leaves it.
+pub fn add_stopped_kube_proxy(cluster: &Cluster, mode: &str) {
+    cluster.on_each_node(|node| node.import("kube-proxy"));
+    let (kubeadm, version) = ("kubeadm.k8s.io/v1beta4", cluster.admin.run("kubeadm version --output=short"));
+    let init = json!({
+        "apiVersion": kubeadm,
+        "kind": "InitConfiguration",
+        "localAPIEndpoint": {"advertiseAddress": ROUTER},
+        "nodeRegistration": {"name": "router", "criSocket": "unix:///run/lab/none"},
+    });
+    let settings = json!({
+        "apiVersion": kubeadm,
+        "kind": "ClusterConfiguration",
+        "kubernetesVersion": version.trim(),
+        "networking": {"podSubnet": POD_CIDR},
+    });
+    let proxy =
+        json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": mode});
+    cluster.admin.run(&format!(
+        r#"printf -- '---\n%s\n' '{init}' '{settings}' '{proxy}' > ~/kubeadm.yaml
+           kubeadm init phase addon kube-proxy --config ~/kubeadm.yaml --kubeconfig "$KUBECONFIG" --print-manifest |
+               sed -e 's|image: .*|image: localhost/kube-proxy:1|' \
+                   -e 's|^\( *\)kubernetes.io/os: linux|&\n\1shunt.dev/kube-proxy: "on"|' |
+               kubectl apply -f -"#
+    ));
+}
