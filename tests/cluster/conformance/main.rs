@@ -47,22 +47,26 @@ fn main() -> ExitCode {
     selection::assert_is_current(&tests);
     tests.retain(|test| filters.is_empty() || filters.iter().any(|filter| test.name.contains(filter)));
     assert!(!tests.is_empty(), "no test's name contains any of {filters:?}");
-    let (left_out, tests): (Vec<_>, Vec<_>) = tests.iter().partition(|test| selection::why_not(&test.name).is_some());
+    let why_not = |test: &Test| selection::why_not(&test.name, kube_proxy);
+    let (left_out, tests): (Vec<_>, Vec<_>) = tests.iter().partition(|test| why_not(test).is_some());
     for test in &left_out {
-        println!("left out: {}: {}", test.name, selection::why_not(&test.name).unwrap_or_default());
+        println!("left out: {}: {}", test.name, why_not(test).unwrap_or_default());
     }
 
-    let cluster = Cluster::boot();
+    let mut cluster = Cluster::boot();
+    cluster.add_ipv6();
     record_panics();
     let prepare = |step| attempt(&cluster, step).inspect_err(|report| eprintln!("error: {report}")).is_ok();
     let mut has_passed = prepare(furnish) && (!kube_proxy || prepare(change_to_kube_proxy));
     if has_passed {
         let failed = run(&tests, if kube_proxy { "kube-proxy" } else { "shunt" });
         has_passed = prepare(|_| {}) && failed.is_empty();
-        if !failed.is_empty() && !kube_proxy && prepare(change_to_kube_proxy) {
-            run(&failed, "kube-proxy");
+        let again =
+            Vec::from_iter(failed.iter().copied().filter(|test| selection::why_not(&test.name, true).is_none()));
+        if !again.is_empty() && !kube_proxy && prepare(change_to_kube_proxy) {
+            run(&again, "kube-proxy");
         }
-        println!("{} passed, {} failed, {} skipped", tests.len() - failed.len(), failed.len(), left_out.len());
+        println!("{} passed, {} failed, {} left out", tests.len() - failed.len(), failed.len(), left_out.len());
     }
     stay_up_if_asked(outer_pid);
     if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
@@ -70,6 +74,7 @@ fn main() -> ExitCode {
 
 fn furnish(cluster: &Cluster) {
     cluster.install_shunt();
+    cluster.follow(&docs::section("load-balancer.md", "Turn it on"));
     // The test that restarts kube-proxy finds its pods by this label.
     cluster.admin.run(&format!("kubectl -n kube-system label pods -l {AGENTS} k8s-app=kube-proxy"));
     cluster.add_dns();

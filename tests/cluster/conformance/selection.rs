@@ -23,10 +23,9 @@ const GROUPS: [&str; 16] = [
 ];
 
 /// A part of a test's name, and why it cannot run here. `docs/compatibility.md` has the same list.
-const LEFT_OUT: [(&str, &str); 13] = [
+const LEFT_OUT: [(&str, &str); 12] = [
     ("Services should function for node-Service: sctp", "it always skips itself"),
-    ("LoadBalancers ", "it needs a cloud's load balancer"),
-    ("[Feature:IPv6DualStack]", "the cluster has only IPv4"),
+    ("load balancer cleanup finalizer", "it tests a cloud's controller"),
     ("kube-proxy migration", "it upgrades a cluster on Google Compute Engine"),
     ("Topology Hints", "it needs three nodes"),
     ("after restarting apiserver", "it restarts the API server's pod, and here that is no pod"),
@@ -43,7 +42,10 @@ pub fn concerns_services(name: &str) -> bool {
     GROUPS.iter().any(|group| name.starts_with(group))
 }
 
-pub fn why_not(name: &str) -> Option<&'static str> {
+pub fn why_not(name: &str, is_for_kube_proxy: bool) -> Option<&'static str> {
+    if is_for_kube_proxy && name.starts_with("LoadBalancers ") {
+        return Some("kube-proxy gives out no addresses");
+    }
     LEFT_OUT.iter().find(|(part, _)| name.contains(part)).map(|(_, reason)| *reason)
 }
 
@@ -53,5 +55,5 @@ pub fn assert_is_current(tests: &[Test]) {
         assert!(tests.iter().any(|test| test.name.contains(part)), "no test's name has {part:?}");
     }
     let is_required = |test: &&Test| test.name.contains("[Conformance]");
-    assert!(tests.iter().filter(is_required).all(|test| why_not(&test.name).is_none()));
+    assert!(tests.iter().filter(is_required).all(|test| why_not(&test.name, false).is_none()));
 }

@@ -48,7 +48,7 @@ workload node &
 {
     until [ -e /etc/kubernetes/kubelet.conf ] && [ -S /run/containerd/containerd.sock ]; do sleep 1; done
     kubelet --config /payload/kubelet.yaml --kubeconfig /etc/kubernetes/kubelet.conf \
-        --node-ip "192.0.2.1$number" --housekeeping-interval 5m >> /var/log/kubelet.log 2>&1
+        --node-ip "$(cat /etc/kubernetes/node-ips)" --housekeeping-interval 5m >> /var/log/kubelet.log 2>&1
 } &
 
 # BusyBox's `reboot` sends this signal.

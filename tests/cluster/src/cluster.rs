@@ -27,6 +27,8 @@ pub struct Cluster {
     pub admin: ControlPlane,
     /// A client beyond the router.
     pub outside: Host,
+    /// With a comma between the families.
+    pub pod_ranges: String,
     pub(crate) web: OnceLock<Service>,
     balancers: AtomicU8,
 }
@@ -40,14 +42,26 @@ impl Cluster {
         let nodes: Vec<_> = (1..).zip(guests).map(|(number, guest)| Node::power_on(number, guest)).collect();
         let admin = ControlPlane::start(nodes.iter().map(|node| &*node.name));
         nodes.iter().for_each(Node::await_new_boot);
-        Self { nodes, admin, outside, web: OnceLock::new(), balancers: 0.into() }
+        Self { nodes, admin, outside, pod_ranges: POD_CIDR.into(), web: OnceLock::new(), balancers: 0.into() }
+    }
+
+    /// Makes the cluster dual-stack, before its nodes join.
+    pub fn add_ipv6(&mut self) {
+        network::on_router(&format!(
+            "ip address add {}/64 dev fabric nodad; ip route add blackhole {}",
+            network::ROUTER_V6,
+            network::SERVICE_CIDR_V6
+        ));
+        self.nodes.iter_mut().for_each(Node::add_ipv6);
+        self.pod_ranges = format!("{POD_CIDR},{}", network::POD_CIDR_V6);
     }
 
     /// Runs blocks from the docs as they stand, with the shell variables that the docs ask for.
     #[track_caller]
     pub fn follow(&self, blocks: &[String]) {
         let variables = format!(
-            "IMAGE_REPOSITORY=localhost/shunt API_SERVER=https://{ROUTER}:6443 CLUSTER_CIDR={POD_CIDR} POOL={POOL}"
+            "IMAGE_REPOSITORY=localhost/shunt API_SERVER=https://{ROUTER}:6443 CLUSTER_CIDR={} POOL={POOL}",
+            self.pod_ranges
         );
         for block in blocks {
             let mut log = File::options().create(true).append(true).open(lab_dir().join("logs/docs.log")).unwrap();

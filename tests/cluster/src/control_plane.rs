@@ -11,7 +11,7 @@ use shunt_lab::{Daemon, Ran, Value, json, lab_dir};
 
 use crate::{
     eventually,
-    network::{ROUTER, SERVICE_CIDR},
+    network::{ROUTER, SERVICE_CIDR, SERVICE_CIDR_V6},
     wait::PATIENCE,
 };
 
@@ -53,7 +53,8 @@ impl ControlPlane {
                  --tls-cert-file=server.crt --tls-private-key-file=server.key
                  --token-auth-file=tokens --authorization-mode=Node,RBAC
                  --service-account-issuer=https://lab --service-account-key-file=server.crt
-                 --service-account-signing-key-file=server.key --service-cluster-ip-range={SERVICE_CIDR}
+                 --service-account-signing-key-file=server.key
+                 --service-cluster-ip-range={SERVICE_CIDR},{SERVICE_CIDR_V6}
                  --kubelet-preferred-address-types=InternalIP --enable-priority-and-fairness=false"
             ),
         );

@@ -2,7 +2,7 @@
 
 use shunt_lab::{Probe, json};
 
-use crate::{Cluster, POD_CIDR, ROUTER, docs, under_traffic};
+use crate::{Cluster, ROUTER, docs, under_traffic};
 
 /// No connection may break.
 pub fn move_out(cluster: &Cluster) {
@@ -53,7 +53,7 @@ pub fn add_stopped_kube_proxy(cluster: &Cluster, mode: &str) {
         "apiVersion": kubeadm,
         "kind": "ClusterConfiguration",
         "kubernetesVersion": version.trim(),
-        "networking": {"podSubnet": POD_CIDR},
+        "networking": {"podSubnet": cluster.pod_ranges},
     });
     let proxy =
         json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": mode});

@@ -3,9 +3,16 @@
 use std::{io, net::Ipv4Addr, ops::Deref, process::Command, sync::Mutex};
 
 use serde::Deserialize;
-use shunt_lab::{Daemon, json};
+use shunt_lab::{Daemon, Value, json};
 
-use crate::{Client, ControlPlane, eventually, network::on_router, protocol::Request};
+use crate::{
+    Client, ControlPlane, eventually,
+    network::{POD_CIDR_V6, ROUTER_V6, on_router},
+    protocol::Request,
+};
+
+/// `node/init.sh` writes it.
+const POD_NETWORK: &str = "/etc/cni/net.d/10-pods.conflist";
 
 /// As `cargo xtask cluster-test` describes it.
 #[derive(Deserialize)]
@@ -18,7 +25,10 @@ pub struct Node {
     client: Client,
     /// Such as `6.1`.
     pub kernel: String,
-    pod_cidr: String,
+    number: u8,
+    /// IPv4 first.
+    pod_cidrs: Vec<String>,
+    ips: Vec<String>,
     boot_id: Mutex<String>,
     qemu: Daemon,
 }
@@ -44,18 +54,43 @@ impl Node {
         qemu.args(["-netdev", &format!("tap,id=uplink,ifname=to-{name},script=no,downscript=no")]);
         qemu.args(["-device", &format!("virtio-net-pci,netdev=uplink,romfile=,mac=02:00:00:00:00:0{number}")]);
         let qemu = Daemon::start(&format!("{name}-console"), &mut qemu);
-        Self { client: Client { name, ip }, kernel: guest.kernel, pod_cidr, boot_id: Mutex::default(), qemu }
+        let (client, pod_cidrs, ips) = (Client { name, ip }, vec![pod_cidr], vec![ip.to_string()]);
+        Self { client, kernel: guest.kernel, number, pod_cidrs, ips, boot_id: Mutex::default(), qemu }
+    }
+
+    /// Before it joins. A reboot undoes this.
+    pub(crate) fn add_ipv6(&mut self) {
+        let of_node = |number| (format!("2001:db8::1{number}"), format!("fd00:244:{number}::/64"));
+        let ((ip, pods), (peer_ip, peer_pods)) = (of_node(self.number), of_node(3 - self.number));
+        on_router(&format!("ip route add {pods} via {ip}"));
+        self.run(&format!(
+            "sysctl -qw net.ipv6.conf.all.forwarding=1 net.ipv6.conf.default.accept_dad=0
+             ip address add {ip}/64 dev eth0 nodad
+             ip route add default via {ROUTER_V6}; ip route add {peer_pods} via {peer_ip}
+             ip6tables -t nat -A POSTROUTING -s {POD_CIDR_V6} ! -d {POD_CIDR_V6} -j MASQUERADE"
+        ));
+        self.pod_cidrs.push(pods);
+        self.ips.push(ip);
+
+        let mut network: Value = serde_json::from_str(&self.run(&format!("cat {POD_NETWORK}"))).unwrap();
+        network["plugins"][0]["ipam"] = json!({
+            "type": "host-local",
+            "ranges": Vec::from_iter(self.pod_cidrs.iter().map(|range| json!([{"subnet": range}]))),
+            "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
+        });
+        self.write(POD_NETWORK, &network.to_string());
     }
 
     /// Gives the node its images, and its kubelet the credentials that it waits for.
     pub(crate) fn join(&self, admin: &ControlPlane) {
         assert!(self.run("uname -r").starts_with(&format!("{}.", self.kernel)));
-        let spec = json!({"podCIDR": self.pod_cidr, "podCIDRs": [self.pod_cidr]});
+        let spec = json!({"podCIDR": self.pod_cidrs[0], "podCIDRs": self.pod_cidrs});
         admin.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name}, "spec": spec}));
         eventually("containerd", || self.try_run("test -S /run/containerd/containerd.sock"));
         for image in ["pause", "workload", "shunt"] {
             self.import(image);
         }
+        self.write("/etc/kubernetes/node-ips", &self.ips.join(","));
         for (path, text) in admin.credentials(&self.name) {
             self.write(path, &text);
         }
