@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
+    thread,
     time::Duration,
 };
 
@@ -190,13 +191,20 @@ fn a_busy_minute_fits_in_128_mib(lab: &Lab) {
     let to = web.node_port(&lab.n1, V4);
     let old: Vec<_> = (0..20).map(|_| lab.outside.dial(to).tcp()).collect();
     // Each client leaves a flow of each protocol behind, and its affinity.
-    for nth in 0..80_000 {
+    let call = |nth| {
         let dial = lab.outside.dial(to).from(one_of_the_crowd(nth)).patience(Duration::from_secs(5));
         if let Err(error) = dial.udp().try_ask().and_then(|_| dial.try_tcp().map(Stream::abort)) {
             let used = fs::read_to_string(limited.view.join("memory.usage_in_bytes")).unwrap();
             panic!("client {nth}: {error}. Drops: {}. Bytes in use: {used}", status(&agent)["drops"]);
         }
-    }
+    };
+    // One at a time, they would mostly wait for a busy machine's scheduler.
+    const AT_ONCE: usize = 16;
+    thread::scope(|scope| {
+        for first in 0..AT_ONCE as u32 {
+            scope.spawn(move || (first..80_000).step_by(AT_ONCE).for_each(call));
+        }
+    });
     agent.daemon().assert_running();
     without_a_failure(old.iter().map(Stream::probe).collect(), || agent.restart());
     lab.outside.dial(to).tcp();

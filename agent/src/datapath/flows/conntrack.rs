@@ -150,7 +150,8 @@ impl Conntrack {
             );
         }
         self.is_waiting = is_waiting;
-        let limits = limits(&self.sizes, if is_waiting { room / 2 } else { u32::MAX });
+        let mut limits = limits(&self.sizes, if is_waiting { room / 2 } else { u32::MAX });
+        leave_headroom(&mut limits, room / 2);
         Ok(self.maps.settings.put(&0, &Settings { limits, ..self.maps.read_settings()? })?)
     }
 
@@ -180,6 +181,14 @@ fn limits(sizes: &Sizes, room: u32) -> [Limits; 2] {
         let new_flows = if flows < most { sizes.new_flows.min(flows - flows / 4) } else { sizes.new_flows };
         Limits { flows: flows.cast_signed(), new_flows: new_flows.cast_signed() }
     })
+}
+
+/// A flow that a CPU is storing or removing has entries, but is not counted. With no room for those, a table at its
+/// limits would refuse a flow for which another has just been evicted. Growing the table could double its buckets.
+fn leave_headroom([tcp, udp]: &mut [Limits; 2], room: u32) {
+    let wanted = 2 * aya::util::nr_cpus().unwrap_or(1) as i64;
+    let spare = i64::from(room) - i64::from(tcp.flows) - i64::from(udp.flows);
+    udp.flows -= (wanted - spare.max(0)).clamp(0, (udp.flows / 2).into()) as i32;
 }
 
 /// Those of the kernel's conntrack in this network namespace.
