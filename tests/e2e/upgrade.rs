@@ -1,6 +1,6 @@
 //! Upgrades from each release's own binary, under traffic, and the way back.
 
-use std::{env, thread, time::Duration};
+use std::{env, time::Duration};
 
 use shunt_lab::*;
 
@@ -58,14 +58,7 @@ fn layouts(node: &Node) -> Vec<u32> {
 #[track_caller]
 fn kill_at(agent: &Proxy, spec: &ProxySpec, words: &str, delay: Duration) {
     agent.spawn_as(spec);
-    let began = std::time::Instant::now();
-    while !agent.log().contains(words) {
-        agent.daemon().assert_running();
-        assert!(began.elapsed() < PATIENCE, "the agent never said {words:?}");
-        thread::sleep(Duration::from_micros(200));
-    }
-    thread::sleep(delay);
-    agent.kill();
+    agent.daemon().kill_at(words, delay);
 }
 
 fn all_that_the_release_stored_is_carried_over(lab: &Lab, release: Release) {
@@ -132,7 +125,11 @@ fn a_kill_at_any_step_leaves_a_datapath_that_serves(lab: &Lab, release: Release)
 
     let mut steps = vec![("copying session affinity".to_owned(), 0)];
     match release.layout {
-        1 => steps.extend((1..=5).map(|step| (format!("step {step} of 5"), 0))),
+        // Steps 2 and 4 are long, and are killed in their middle too.
+        1 => {
+            let kills = [(1, 0), (2, 0), (2, 1), (3, 0), (4, 0), (4, 1), (5, 0)];
+            steps.extend(kills.map(|(step, delay)| (format!("step {step} of 5"), delay)));
+        }
         // Some hooks have their new program by then, and some the old.
         _ => steps.extend([0, 10, 20, 40, 80, 160].map(|delay| ("attaching the new programs".to_owned(), delay))),
     }
@@ -145,7 +142,7 @@ fn a_kill_at_any_step_leaves_a_datapath_that_serves(lab: &Lab, release: Release)
             assert_eq!(favourites(), before, "after a kill at {words:?}");
         });
         if layouts(&lab.n1) != [release.layout, PRESENT_LAYOUT] {
-            assert!(*milliseconds > 0 || nth == steps.len() - 1, "the kill at {words:?} came too late");
+            assert!(*milliseconds >= 10 || nth == steps.len() - 1, "the kill at {words:?} came too late");
             break;
         }
     }

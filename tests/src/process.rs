@@ -2,18 +2,25 @@
 
 use std::{
     fs::{self, File},
+    os::fd::{AsFd, AsRawFd},
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     sync::Mutex,
+    thread,
+    time::{Duration, Instant},
 };
 
 use nix::{
-    sys::signal::{Signal, kill},
+    sys::{
+        inotify::{AddWatchFlags, InitFlags, Inotify},
+        signal::{Signal, kill},
+        wait::{Id, WaitPidFlag, WaitStatus, waitid},
+    },
     unistd::Pid,
 };
 use serde_json::Value;
 
-use crate::{lab_dir, wait_for};
+use crate::{PATIENCE, lab_dir, wait_for};
 
 /// What a finished command left.
 #[derive(Debug)]
@@ -113,6 +120,39 @@ impl Daemon {
         self.signal(Signal::SIGSTOP);
         work();
         self.signal(Signal::SIGCONT);
+    }
+
+    /// Kills the process this long after it has logged `words`. The kernel stops it at each line that it writes, so it
+    /// cannot run ahead while the test waits for a CPU.
+    #[track_caller]
+    pub fn kill_at(&self, words: &str, delay: Duration) {
+        const F_SETSIG: i32 = 10;
+        let pid = Pid::from_raw(self.pid() as i32);
+        let writes = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).unwrap();
+        let flags = libc::O_ASYNC | libc::O_NONBLOCK;
+        for (command, value) in [(libc::F_SETFL, flags), (libc::F_SETOWN, pid.as_raw()), (F_SETSIG, libc::SIGSTOP)] {
+            // SAFETY: the descriptor is open, and these commands take a plain number.
+            assert_eq!(unsafe { libc::fcntl(writes.as_fd().as_raw_fd(), command, value) }, 0);
+        }
+        writes.add_watch(&self.log, AddWatchFlags::IN_MODIFY).unwrap();
+        let began = Instant::now();
+        while !self.log().contains(words) {
+            self.assert_running();
+            assert!(began.elapsed() < PATIENCE, "{} never said {words:?}", self.log.display());
+            let change = waitid(Id::Pid(pid), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG);
+            if matches!(change, Ok(WaitStatus::Stopped(..))) && !self.log().contains(words) {
+                // An event that is not read would swallow the next.
+                let _ = writes.read_events();
+                self.signal(Signal::SIGCONT);
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        if !delay.is_zero() {
+            drop(writes);
+            self.signal(Signal::SIGCONT);
+            thread::sleep(delay);
+        }
+        self.kill();
     }
 
     #[track_caller]
