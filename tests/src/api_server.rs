@@ -74,7 +74,8 @@ impl ApiServer {
             return;
         }
         let mut command = Command::new("kube-apiserver");
-        command.current_dir(&self.dir).args([
+        // Its garbage collector would take much of a small machine.
+        command.env("GOGC", "400").current_dir(&self.dir).args([
             "--etcd-servers=http://127.0.0.1:2379",
             "--advertise-address=192.0.2.1",
             "--tls-cert-file=server.crt",
@@ -188,5 +189,5 @@ impl ApiServer {
 }
 
 fn start_etcd(dir: &Path) -> Daemon {
-    Daemon::start("etcd", Command::new("etcd").arg("--data-dir").arg(dir.join("etcd")))
+    Daemon::start("etcd", Command::new("etcd").env("GOGC", "400").arg("--data-dir").arg(dir.join("etcd")))
 }

@@ -15,7 +15,10 @@ use std::{
 use nix::sched::{CloneFlags, setns};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Addresses, Family, Ran, socket_maker::SocketMaker};
+use crate::{
+    Addresses, Family, Ran,
+    socket_maker::{self, SocketMaker},
+};
 
 /// A handle to a namespace, which is deleted with the last handle.
 #[derive(Clone)]
@@ -35,7 +38,8 @@ struct Namespace {
     name: String,
     file: File,
     cgroup: Option<PathBuf>,
-    sockets: SocketMaker,
+    /// Only a host with a cgroup needs one.
+    sockets: Option<SocketMaker>,
 }
 
 impl Host {
@@ -47,7 +51,7 @@ impl Host {
 
     pub(crate) fn adopt(name: &str, addresses: Addresses, cgroup: Option<&Path>) -> Self {
         let file = File::open(Path::new("/run/netns").join(name)).unwrap();
-        let sockets = SocketMaker::start(&file, cgroup).unwrap();
+        let sockets = cgroup.map(|cgroup| SocketMaker::start(&file, cgroup).unwrap());
         let namespace = Arc::new(Namespace { name: name.into(), file, cgroup: cgroup.map(Into::into), sockets });
         let peer_device = format!("to-{name}");
         let host = Self { name: name.into(), addresses, node_name: None, peer_device, server: None, namespace };
@@ -71,7 +75,10 @@ impl Host {
     /// A socket that belongs to this host's namespace and cgroup.
     #[track_caller]
     pub fn socket(&self, domain: Domain, kind: Type, protocol: i32) -> Socket {
-        let made = self.namespace.sockets.make(domain, kind, protocol);
+        let made = match &self.namespace.sockets {
+            Some(maker) => maker.make(domain, kind, protocol),
+            None => socket_maker::make_in(&self.namespace.file, domain, kind, protocol),
+        };
         made.unwrap_or_else(|error| panic!("{}: cannot make a socket: {error}", self.name))
     }
 

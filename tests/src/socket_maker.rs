@@ -1,7 +1,7 @@
 //! Makes sockets inside a host's network namespace and cgroup.
 //!
 //! A socket keeps both for life, wherever it is used. A thread can enter a namespace, but only a whole process can
-//! join a cgroup, so each host has a small process that makes sockets and passes them back.
+//! join a cgroup, so each host that has one gets a small process that makes sockets and passes them back.
 
 use std::{
     fs::{self, File},
@@ -25,13 +25,22 @@ use nix::{
 };
 use socket2::{Domain, Protocol, Socket, Type};
 
+/// For a host with no cgroup. It waits for no other thread, which is slow on a busy machine.
+pub(crate) fn make_in(namespace: &File, domain: Domain, kind: Type, protocol: i32) -> io::Result<Socket> {
+    let home = File::open("/proc/thread-self/ns/net")?;
+    setns(namespace, CloneFlags::CLONE_NEWNET)?;
+    let made = Socket::new(domain, kind, Some(Protocol::from(protocol)));
+    setns(home, CloneFlags::CLONE_NEWNET)?;
+    made
+}
+
 pub(crate) struct SocketMaker {
     link: Mutex<UnixStream>,
     process: Pid,
 }
 
 impl SocketMaker {
-    pub fn start(namespace: &File, cgroup: Option<&Path>) -> io::Result<Self> {
+    pub fn start(namespace: &File, cgroup: &Path) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         // SAFETY: the child takes no lock but the allocator's, which the C library resets on fork, and never returns.
         match unsafe { fork() }? {
@@ -41,9 +50,7 @@ impl SocketMaker {
                 unsafe { libc::_exit(failed.into()) }
             }
             ForkResult::Parent { child } => {
-                if let Some(cgroup) = cgroup {
-                    fs::write(cgroup.join("cgroup.procs"), child.to_string())?;
-                }
+                fs::write(cgroup.join("cgroup.procs"), child.to_string())?;
                 Ok(Self { link: Mutex::new(ours), process: child })
             }
         }
