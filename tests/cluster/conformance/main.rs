@@ -75,6 +75,8 @@ fn main() -> ExitCode {
 fn furnish(cluster: &Cluster) {
     cluster.install_shunt();
     cluster.follow(&docs::section("load-balancer.md", "Turn it on"));
+    // The tests take a source in the nodes' subnet for a masqueraded one.
+    cluster.admin.run("ip route add 192.0.2.240/28 dev fabric src 198.51.100.1");
     // The test that restarts kube-proxy finds its pods by this label.
     cluster.admin.run(&format!("kubectl -n kube-system label pods -l {AGENTS} k8s-app=kube-proxy"));
     cluster.add_dns();
