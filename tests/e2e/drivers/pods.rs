@@ -72,8 +72,11 @@ fn open_vswitch_pods(lab: &Lab) {
         let mut command: Command = lab.n1.command("env");
         Daemon::start("ovs", command.arg(format!("OVS_RUNDIR={folder}")).args(words.split(' ')))
     };
-    lab.n1
-        .run(&format!("modprobe openvswitch; ovsdb-tool create {folder}/db /usr/share/openvswitch/vswitch.ovsschema"));
+    // A repeated run finds the last one's files.
+    lab.n1.run(&format!(
+        "modprobe openvswitch; rm -f {folder}/db {folder}/db.sock
+         ovsdb-tool create {folder}/db /usr/share/openvswitch/vswitch.ovsschema"
+    ));
     let _database = daemon(&format!("ovsdb-server {folder}/db --remote=punix:{folder}/db.sock"));
     wait_until("the database", || lab.n1.dir().join("db.sock").exists());
     let _switch = daemon(&format!("ovs-vswitchd unix:{folder}/db.sock"));
