@@ -154,7 +154,7 @@ fn state(cluster: &Cluster) -> String {
     }
     for node in &cluster.nodes {
         let logs = node.try_run(
-            "wget -T 10 -qO- http://127.0.0.1:10249/metrics | grep '^shunt_drops_total.* [1-9]' || true
+            "timeout 10 wget -qO- http://127.0.0.1:10249/metrics | grep '^shunt_drops_total.* [1-9]' || true
              grep -m 3 -iE 'panic|fatal' /var/log/*.log | cut -c -400
              tail -n 5 /var/log/*.log | cut -c -400",
         );

@@ -10,7 +10,7 @@ pub const POD_CIDR: &str = "10.244.0.0/16";
 pub const SERVICE_CIDR: &str = "10.96.0.0/12";
 
 pub const ROUTER_V6: &str = "2001:db8::1";
-pub const POD_CIDR_V6: &str = "fd00:244::/32";
+pub const POD_CIDR_V6: &str = "fd00:244::/48";
 pub const SERVICE_CIDR_V6: &str = "fd00:96::/112";
 
 #[track_caller]

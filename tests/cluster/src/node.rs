@@ -60,7 +60,7 @@ impl Node {
 
     /// Before it joins. A reboot undoes this.
     pub(crate) fn add_ipv6(&mut self) {
-        let of_node = |number| (format!("2001:db8::1{number}"), format!("fd00:244:{number}::/64"));
+        let of_node = |number| (format!("2001:db8::1{number}"), format!("fd00:244:0:{number}::/64"));
         let ((ip, pods), (peer_ip, peer_pods)) = (of_node(self.number), of_node(3 - self.number));
         on_router(&format!("ip route add {pods} via {ip}"));
         self.run(&format!(

@@ -36,7 +36,8 @@ pub fn kube_proxy(arch: Arch) -> Result<PathBuf> {
 
 /// Kubernetes' test server, with the tools that its tests run beside it.
 pub fn agnhost(arch: Arch, program: &Path) -> Result<PathBuf> {
-    let packages = ["bash", "bind9-dnsutils", "curl", "netcat-openbsd"];
+    // The `wget` of Debian's BusyBox crashes when it is given a timeout.
+    let packages = ["bash", "bind9-dnsutils", "curl", "netcat-openbsd", "wget"];
     of_debian(arch, "agnhost", &packages, &program.to_string_lossy(), &["/agnhost", "pause"], |root| {
         fs::copy(program, root.join("agnhost"))?;
         // The tests count on `echo` as Alpine's shell has it.
