@@ -28,8 +28,9 @@ Examples:
   shunt drain --undo            Have shunt handle new connections again
 
 drain first waits until kube-proxy is healthy and has synced, and refuses if that takes longer than --timeout. Without
---timeout, kube-proxy has 30 seconds to answer and 5 minutes to sync. Until then shunt keeps serving.
-Only connections that shunt translates itself are waited for, as with DSR: netfilter keeps the others going.
+--timeout, kube-proxy has 30 seconds to answer and 5 minutes to sync. In IPVS mode, pods' connections that
+were balanced at the socket must end too. Until then shunt keeps serving.
+Then drain waits for the connections that shunt translates itself, as with DSR: netfilter keeps the others going.
 To remove shunt afterwards, stop the agent and run `shunt cleanup`.
 
 Exit status: 0 once no connection needs shunt, 1 on refusal or error, 2 on timeout.";
@@ -49,7 +50,7 @@ pub struct DrainArgs {
     /// Exit as soon as kube-proxy takes the new connections, without waiting for the old ones
     #[arg(long)]
     no_wait: bool,
-    /// Drain even if kube-proxy is absent, unhealthy or not synced
+    /// Drain even if kube-proxy is absent, unhealthy or not synced, or if IPVS could break open connections
     #[arg(long)]
     force: bool,
     /// Have shunt handle new connections again. Those that kube-proxy has opened keep their backends

@@ -1,7 +1,8 @@
 //! The first half of `shunt drain`: waits until kube-proxy can take the node's new connections.
 
 use std::{
-    net::SocketAddr,
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
     thread,
     time::{Duration, Instant},
 };
@@ -12,7 +13,8 @@ use super::console::say;
 use crate::{
     datapath::Maps,
     kube_proxy,
-    kube_proxy::{Answer, BIND_TIME, ports, rules},
+    kube_proxy::{Answer, BIND_TIME, connections, ports, rules},
+    text::some_of,
 };
 
 const POLL: Duration = Duration::from_millis(250);
@@ -45,6 +47,32 @@ enum Obstacle {
     NoMetricsYet,
     NoRules,
     UnreadableRules(String),
+    /// These pods have connections that IPVS could break.
+    OpenSockets(BTreeSet<IpAddr>),
+    UnreadableSockets(String),
+}
+
+impl Obstacle {
+    /// How long it is waited out without `--timeout`.
+    fn limit(&self) -> Duration {
+        match self {
+            Self::Absent => START_LIMIT,
+            Self::OpenSockets(_) => Duration::MAX,
+            _ => SYNC_LIMIT,
+        }
+    }
+
+    fn remedy(&self) -> &'static str {
+        match self {
+            Self::OpenSockets(_) | Self::UnreadableSockets(_) => {
+                "--force drains anyway, and a pod's old connection then hangs if a new one gets its port and backend"
+            }
+            _ => {
+                "Start kube-proxy or read its log, then try again; --force drains anyway, and new connections then \
+                 fail until kube-proxy is ready"
+            }
+        }
+    }
 }
 
 impl<'a> Handover<'a> {
@@ -66,15 +94,14 @@ impl<'a> Handover<'a> {
 
             // However short the timeout is, a ready kube-proxy gets the time that it needs to open its ports.
             let is_settling = self.is_offering || obstacle == Obstacle::NoMetricsYet;
-            let limit = timeout.unwrap_or(if obstacle == Obstacle::Absent { START_LIMIT } else { SYNC_LIMIT });
+            let limit = timeout.unwrap_or(obstacle.limit());
             let reason = self.describe(&obstacle);
             if began.elapsed() >= if is_settling { limit.max(OFFER) } else { limit } {
                 ports::withdraw(self.maps)?;
                 bail!(
-                    "refusing to drain after {} s, because {reason}. shunt still serves this node. Start kube-proxy or \
-                     read its log, then try again; --force drains anyway, and new connections then fail until \
-                      kube-proxy is ready",
-                    began.elapsed().as_secs()
+                    "refusing to drain after {} s, because {reason}. shunt still serves this node. {}",
+                    began.elapsed().as_secs(),
+                    obstacle.remedy()
                 );
             }
             if !is_settling && last_said.as_ref() != Some(&obstacle) {
@@ -100,6 +127,11 @@ impl<'a> Handover<'a> {
         match rules::read() {
             Err(error) => return Some(Obstacle::UnreadableRules(format!("{error:#}"))),
             Ok(places) if places.is_empty() => return Some(Obstacle::NoRules),
+            Ok(_) => {}
+        }
+        match connections::unknown_to_ipvs(self.maps) {
+            Err(error) => return Some(Obstacle::UnreadableSockets(format!("{error:#}"))),
+            Ok(pods) if !pods.is_empty() => return Some(Obstacle::OpenSockets(BTreeSet::from_iter(pods))),
             Ok(_) => {}
         }
         if metrics == Answer::Nobody {
@@ -139,6 +171,11 @@ impl<'a> Handover<'a> {
             Obstacle::NoMetricsYet => format!("kube-proxy has no metrics at {} to show its first sync", self.metrics),
             Obstacle::NoRules => "kube-proxy has no rules on this node".into(),
             Obstacle::UnreadableRules(error) => format!("kube-proxy's rules cannot be checked: {error}"),
+            Obstacle::OpenSockets(pods) => format!(
+                "IPVS could break the open connections of {}. Restart any of those pods that never ends its own",
+                some_of(pods, 5)
+            ),
+            Obstacle::UnreadableSockets(error) => format!("IPVS could break pods' open connections, and shunt {error}"),
         }
     }
 }

@@ -68,7 +68,7 @@ fn wait(state: &State, kube_proxy_address: SocketAddr, timeout: Option<Duration>
     loop {
         // Check on every pass, because the operator may start to roll back during the wait.
         check(state, kube_proxy_address).context("kube-proxy's rules must stay for now")?;
-        let clients = connections::at_risk()?;
+        let clients = connections::through_ipvs()?;
         let left = clients.len();
         if left == 0 {
             say("No connection needs kube-proxy's rules, so they can be removed.");

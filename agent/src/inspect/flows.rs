@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
+use netlink_packet_sock_diag::{TCP_ESTABLISHED, TCP_SYN_SENT};
 use serde::Serialize;
 use shunt_common::{
     AddrPort,
@@ -133,12 +134,11 @@ pub fn flows(args: &FlowsArgs, places: &Places) -> Result<ExitCode> {
 }
 
 pub fn read_sockets(maps: &Maps) -> Result<Vec<Flow>> {
-    let describe = |sockets::Socket { local, translation, state, idle_millis }| {
+    let describe = |sockets::Socket { local, translation, state, idle_millis, .. }| {
         let (to, backend, idle_seconds) = (translation.frontend, translation.backend, u64::from(idle_millis / 1000));
-        // The numbers are those of the kernel's `tcp_states.h`.
         let (state, idle_seconds) = match state {
-            1 => ("established", idle_seconds),
-            2 => ("opening", 0),
+            TCP_ESTABLISHED => ("established", idle_seconds),
+            TCP_SYN_SENT => ("opening", 0),
             _ => ("closing", idle_seconds),
         };
         let (tuple, frontend) =

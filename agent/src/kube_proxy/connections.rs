@@ -1,4 +1,4 @@
-//! The open connections that would break if kube-proxy's rules were removed now.
+//! The open connections that a move from or to kube-proxy's IPVS mode would break. Each function returns their clients.
 
 use std::{
     fs, io,
@@ -6,19 +6,31 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use netlink_packet_sock_diag::TCP_ESTABLISHED;
+
+use crate::{
+    datapath::{Maps, flows::sockets},
+    node::links::has_ipvs_device,
+};
 
 const IPVS_TABLE: &str = "/proc/net/ip_vs_conn";
 
-/// Returns each one's client.
-///
 /// IPVS forgets a connection with its virtual server. conntrack goes on translating one with no rule, as long as
 /// shunt's table keeps the kernel's NAT switched on.
-pub fn at_risk() -> Result<Vec<IpAddr>> {
+pub fn through_ipvs() -> Result<Vec<IpAddr>> {
     let table = match fs::read_to_string(IPVS_TABLE) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         table => table.with_context(|| format!("cannot read {IPVS_TABLE}"))?,
     };
     Ok(table.lines().filter_map(established_client).collect())
+}
+
+/// A pod's socket that is connected straight to its backend leaves its port free for the Service's address. If IPVS gets
+/// a connection from that port and picks that backend, it rewrites the replies of both.
+pub fn unknown_to_ipvs(maps: &Maps) -> Result<Vec<IpAddr>> {
+    let sockets = if has_ipvs_device() { sockets::read(maps)? } else { Vec::new() };
+    let open = sockets.iter().filter(|socket| socket.is_pods && socket.state == TCP_ESTABLISHED);
+    Ok(open.map(|socket| socket.local.ip()).collect())
 }
 
 /// The columns are the protocol, three addresses each with its port, and the state. UDP's only state is `UDP`.

@@ -20,6 +20,7 @@ use crate::{
         host::{follower::Assessment, routing},
     },
     health::{AnswerFile, HealthPorts},
+    node::links::has_ipvs_device,
     pool,
 };
 
@@ -43,6 +44,7 @@ pub struct Reconciler {
     check_interval: Duration,
     next_check: Instant,
     is_yielding_ports: bool,
+    had_ipvs: bool,
     /// The changes that are not yet all in the maps.
     unfinished: VecDeque<Delta>,
     /// As last announced.
@@ -85,6 +87,7 @@ impl Reconciler {
             check_interval,
             next_check,
             is_yielding_ports,
+            had_ipvs: has_ipvs_device(),
             unfinished,
             assessment,
             ejections: failover::Events::default(),
@@ -228,8 +231,9 @@ impl Reconciler {
         for (service, message) in self.ejections.poll(self.datapath.maps())? {
             self.watcher.warn(&service, "BackendEjected", message);
         }
-        let began = Instant::now();
-        if began >= self.next_check {
+        let (began, has_ipvs) = (Instant::now(), has_ipvs_device());
+        // Pods must leave the socket way as soon as IPVS comes, since `shunt drain` waits for those that have taken it.
+        if std::mem::replace(&mut self.had_ipvs, has_ipvs) != has_ipvs || began >= self.next_check {
             let shared = self.watcher.view();
             let checked = self
                 .datapath

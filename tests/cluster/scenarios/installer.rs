@@ -3,7 +3,7 @@
 use std::thread;
 
 use shunt_cluster::{
-    migration::{add_stopped_kube_proxy, have_rules},
+    migration::{add_stopped_kube_proxy, have_rules, reconnect_for_ipvs},
     *,
 };
 
@@ -75,10 +75,21 @@ fn a_failure_stops_the_move_and_harms_nothing(cluster: &Cluster) {
 
 fn ipvs_connections_are_waited_for(cluster: &Cluster) {
     let list_rules = "ip address show type dummy";
-    // As on the way back by hand, open connections may collide with IPVS's new ones.
-    add_stopped_kube_proxy(cluster, "ipvs");
-    under_traffic(cluster.new_flows(), || cluster.follow(&[uninstall("--yes")]));
     let client = &cluster.clients()[0];
+    let mut unknown_to_ipvs = client.connect(cluster.web().cluster_ip());
+    add_stopped_kube_proxy(cluster, "ipvs");
+    under_traffic(cluster.new_flows(), || {
+        thread::scope(|scope| {
+            let uninstalling = scope.spawn(|| cluster.follow(&[uninstall("--yes 2>&1 | tee ~/uninstall.log")]));
+            let named = format!("grep 'IPVS could break.* {}[,. ]' ~/uninstall.log", client.ip);
+            cluster.admin.until("the wait for the connection", &named);
+            reconnect_for_ipvs(cluster);
+            assert!(!uninstalling.is_finished());
+            unknown_to_ipvs.echo(32).unwrap();
+            drop(unknown_to_ipvs);
+        });
+    });
+    cluster.assert_shunt_is_gone();
     let (mut old, named) = (client.connect(cluster.web().cluster_ip()), format!("through IPVS, from {}", client.ip));
 
     under_traffic(cluster.new_flows(), || {

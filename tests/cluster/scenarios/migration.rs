@@ -25,7 +25,7 @@ fn with_ipvs_mode(cluster: &Cluster) {
 fn out_and_in(cluster: &Cluster, mode: &str, list_rules: &str) {
     add_stopped_kube_proxy(cluster, mode);
 
-    under_traffic(cluster.new_flows(), || move_out(cluster));
+    under_traffic(cluster.new_flows(), || move_out(cluster, mode));
     cluster.assert_shunt_is_gone();
     assert!(have_rules(cluster, list_rules).iter().all(|&has| has));
     cluster.assert_serves();

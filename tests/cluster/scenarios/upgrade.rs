@@ -56,8 +56,7 @@ fn the_last_release_is_upgraded_and_rolled_back(cluster: &Cluster) {
     cluster.assert_serves();
     cluster.follow(&upgrade);
     // Its watch on the API server is still the old release's, and a later move to kube-proxy would wait for it.
-    cluster.admin.run("kubectl -n kube-system rollout restart deployment/coredns");
-    cluster.await_dns();
+    cluster.restart_dns();
 }
 
 fn roll_back_node_by_node(cluster: &Cluster, revision: &str) {

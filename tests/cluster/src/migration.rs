@@ -5,8 +5,26 @@ use shunt_lab::{Probe, json};
 use crate::{Cluster, ROUTER, docs, under_traffic};
 
 /// No connection may break.
-pub fn move_out(cluster: &Cluster) {
-    under_traffic(connections(cluster), || hand_over(cluster));
+pub fn move_out(cluster: &Cluster, mode: &str) {
+    let steps = docs::section("migration.md", "From shunt back to kube-proxy");
+    let (start, rest) = docs::split_before(&steps, "shunt drain");
+    // Pods' connections from before IPVS's start are waited for, so they must end.
+    let mut open = if mode == "ipvs" { Vec::new() } else { connections(cluster) };
+    under_traffic(borrowed(&mut open), || cluster.follow(start));
+    if mode == "ipvs" {
+        reconnect_for_ipvs(cluster);
+        open = connections(cluster);
+    }
+    under_traffic(open, || cluster.follow(rest));
+}
+
+/// Restarts the one client that never ends its connection, once it would not take the socket way again.
+pub fn reconnect_for_ipvs(cluster: &Cluster) {
+    for agent in cluster.agents() {
+        let status = format!("kubectl -n kube-system exec {} -- shunt status -o json", agent.name);
+        cluster.admin.until("pods to leave the socket way", &format!("{status} | grep '\"socketLb\": *\"host\"'"));
+    }
+    cluster.restart_dns();
 }
 
 /// The same, on a cluster that has no workloads.

@@ -48,6 +48,12 @@ impl Cluster {
         }
     }
 
+    /// It ends CoreDNS's watch on the API server.
+    pub fn restart_dns(&self) {
+        self.admin.run("kubectl -n kube-system rollout restart deployment/coredns");
+        self.await_dns();
+    }
+
     /// Asserts that `web` reaches all its backends from every pod and node, and from outside through every node.
     #[track_caller]
     pub fn assert_serves(&self) {

@@ -20,6 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_ports_come_back_however_drain_ends),
         scenario!(kube_proxys_metrics_may_be_elsewhere),
         scenario!(a_silent_metrics_port_is_no_sign_of_a_sync),
+        scenario!(ipvs_gets_no_connection_while_a_pod_has_one_that_it_could_break),
         scenario!(cleanup_leaves_the_sysctls_to_kube_proxy),
     ]
 }
@@ -96,6 +97,27 @@ fn a_kube_proxy_that_has_not_synced_is_refused_or_awaited(lab: &Lab) {
         assert!(drain.wait().success(), "{}", drain.log());
     });
     assert!(served_by_kube_proxy(lab, dial));
+}
+
+fn ipvs_gets_no_connection_while_a_pod_has_one_that_it_could_break(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).submit();
+    let (dial, ours) = (lab.client.dial(web.cluster_ip(V4)), lab.start(&lab.n1, &coexisting()));
+    let status = |field: &str| ours.cli("status -o json").json()[field].clone();
+    let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
+    let (of_the_node, at_the_socket) = (lab.n1.dial(dial.to).tcp(), dial.tcp());
+    let _ipvs = lab.n1.temporarily("ip link add kube-ipvs0 type bridge", "ip link del kube-ipvs0");
+    wait_eq("pods to leave the socket way", "host", || status("socketLb"));
+    let by_the_stack = dial.tcp();
+
+    let named = format!("open connections of {}.", lab.client.address(V4).ip());
+    let refusal = ours.cli("drain --no-wait --timeout 1s").failure();
+    assert!(refusal.contains(&named), "{refusal}");
+    let drain = Daemon::start("n1-drain", &mut ours.command("drain"));
+    wait_until("drain to wait", || drain.log().contains(&named));
+    assert_eq!(status("draining"), false);
+    at_the_socket.close();
+    assert!(drain.wait().success(), "{}", drain.log());
+    [of_the_node, by_the_stack].iter().for_each(|stream| stream.echo(100));
 }
 
 fn a_kube_proxy_that_starts_late_gets_every_port(lab: &Lab) {

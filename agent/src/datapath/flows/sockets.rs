@@ -14,7 +14,11 @@ use netlink_packet_sock_diag::{
     inet::{ExtensionFlags, InetRequest, SocketId, StateFlags},
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
-use shunt_common::{health::Connection, service::Translation, wire::Proto};
+use shunt_common::{
+    health::{Connection, WatchFlags},
+    service::Translation,
+    wire::Proto,
+};
 
 use super::namespaces;
 use crate::{
@@ -37,6 +41,7 @@ const LAST_DATA_AT: [usize; 2] = [44, 52];
 pub struct Socket {
     pub local: SocketAddr,
     pub translation: Translation,
+    pub is_pods: bool,
     /// As in `net/tcp_states.h`.
     pub state: u8,
     pub idle_millis: u32,
@@ -76,7 +81,7 @@ pub fn read(maps: &Maps) -> Result<Vec<Socket>> {
 fn parse(bytes: &[u8]) -> Option<Socket> {
     let (fixed, attributes) = bytes.split_at_checked(HEADER)?;
     let path = [INET_DIAG_SK_BPF_STORAGES, SK_DIAG_BPF_STORAGE, SK_DIAG_BPF_STORAGE_MAP_VALUE];
-    let Connection { translation, .. } =
+    let Connection { translation, watch, .. } =
         bytemuck::try_pod_read_unaligned(path.into_iter().try_fold(attributes, attribute)?).ok()?;
     let mut header = NetlinkHeader::default();
     header.message_type = SOCK_DIAG_BY_FAMILY;
@@ -86,6 +91,7 @@ fn parse(bytes: &[u8]) -> Option<Socket> {
     (translation.frontend != translation.backend).then(|| Socket {
         local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
         translation,
+        is_pods: !watch.flags.contains(WatchFlags::FROM_NODE),
         state: socket.header.state,
         idle_millis: times.min().unwrap_or(0),
     })

@@ -38,7 +38,7 @@ struct Conduct {
     /// Do not ask before changing the cluster
     #[arg(short, long)]
     yes: bool,
-    /// How long a step may go without progress. Open connections are waited for without this limit
+    /// How long a step may go without progress before the command stops. That breaks no connection
     #[arg(long, value_name = "DURATION", value_parser = parse::period, default_value = "10m")]
     timeout: Duration,
 }
