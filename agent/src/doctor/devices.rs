@@ -3,13 +3,17 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use netlink_packet_route::link::{InfoKind, LinkFlags};
-use shunt_common::{flow::Side, node::DeviceFlags, service::FrontendKind};
+use shunt_common::{
+    node::{ConfigFlags, DeviceFlags},
+    service::FrontendKind,
+};
 
 use super::{
     finding::{Finding, Findings, or_else_ok},
     node::Node,
 };
 use crate::{
+    datapath::Routing,
     node::links::{self, Link},
     text::{plural, some_of},
 };
@@ -69,24 +73,21 @@ fn is_up(link: &&Link) -> bool {
 
 /// Lists the programs that run after shunt's. `hazards` reports those that run before.
 pub fn foreign_programs(node: &Node) -> Findings {
-    let facts = node.facts()?;
-    // By name: a CNI puts the same program on every pod's device.
-    let mut after = BTreeMap::<String, Vec<String>>::new();
-    for (link, hooks) in facts.hooks.iter().filter_map(|(index, hooks)| Some((facts.links.get(index)?, hooks))) {
-        for &side in Side::ALL {
-            for (name, _) in hooks.side(side).foreign().into_iter().filter(|(_, is_ahead)| !is_ahead) {
-                after.entry(name).or_default().push(format!("{} {}", link.name, side.label()));
-            }
-        }
-    }
+    let after = node.facts()?.foreign_programs(false);
+    let config = node.agent().map(|agent| agent.maps.read_config()).transpose()?;
+    let uses_dsr = config.is_some_and(|config| config.flags.contains(ConfigFlags::WATCHING_PEERS));
     let describe = |(name, hooks)| {
-        let hooks = some_of(hooks, 3);
+        let place = format!("{name} is on {}", some_of(hooks, 3));
+        // No shortcut leads past another program, so only these two ways keep a packet from it.
+        if !uses_dsr && node.context().routing != Routing::Direct {
+            return Finding::ok(format!("{place}: it runs after shunt, and sees every packet"));
+        }
         Finding::warning(
             format!(
-                "{name} is on {hooks}: it runs after shunt, so it does not see the packets that shunt \
-                 redirects, as for DSR"
+                "{place}: it runs after shunt, so it does not see the packets that shunt redirects for DSR, tunnel \
+                 forwarding or direct routing"
             ),
-            "if that program balances Services itself, or must see their addresses, name the device in \
+            "if that program must see them, use SNAT forwarding and --routing auto, or name the device in \
              --exclude-devices",
         )
     };

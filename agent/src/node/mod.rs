@@ -13,8 +13,11 @@ pub mod rules;
 pub mod tc;
 pub mod xdp;
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use netlink_sys::protocols::NETLINK_ROUTE;
+use shunt_common::flow::Side;
 
 use self::{firewall::Summary, links::Links};
 use crate::netlink::Netlink;
@@ -39,5 +42,19 @@ impl Facts {
             firewall: Summary::read(),
             links,
         })
+    }
+
+    /// The hooks on which each of others' TC programs runs before shunt's, or else after it. They are grouped by name,
+    /// since a CNI puts the same program on every pod's device.
+    pub fn foreign_programs(&self, ahead: bool) -> BTreeMap<String, Vec<String>> {
+        let mut programs = BTreeMap::<String, Vec<String>>::new();
+        for (link, hooks) in self.hooks.iter().filter_map(|(index, hooks)| Some((self.links.get(index)?, hooks))) {
+            for &side in Side::ALL {
+                for (name, _) in hooks.side(side).foreign().into_iter().filter(|(_, is_ahead)| *is_ahead == ahead) {
+                    programs.entry(name).or_default().push(format!("{} {}", link.name, side.label()));
+                }
+            }
+        }
+        programs
     }
 }

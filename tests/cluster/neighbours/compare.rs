@@ -40,8 +40,12 @@ pub fn compare(cluster: &Cluster, mode: &str) {
     };
 
     let ours = observe();
+    for agent in cluster.agents() {
+        // Each neighbour is set up soundly, so any warning would be false.
+        cluster.admin.run(&format!("kubectl -n kube-system exec {} -- shunt doctor --strict", agent.name));
+    }
     migration::add_stopped_kube_proxy(cluster, mode);
-    under_traffic(cluster.new_flows(), || migration::move_out(cluster));
+    under_traffic(cluster.new_flows(), || migration::move_out(cluster, mode));
     cluster.assert_shunt_is_gone();
     let theirs = observe();
 

@@ -143,6 +143,8 @@ fn devices_and_foreign_filters_are_checked(lab: &Lab) {
     assert_passes(agent, "tc-filters");
     let _qdisc = lab.n1.temporarily("tc qdisc replace dev veth2 clsact", "tc qdisc del dev veth2 clsact");
     let _foreign = ForeignProgram::on_device(&lab.n1, "veth2", "ingress");
+    assert_line(&findings(agent, "tc-filters"), &["ok", "foreign-", "veth2 ingress", "sees every packet"]);
+    let _dsr = lab.service(&[&lab.a2]).node_port().annotate("forwarding", "dsr").create();
     assert_line(&findings(agent, "tc-filters"), &["warning", "foreign-", "veth2 ingress", "after shunt"]);
     // A running agent would get ahead of it again.
     agent.kill();

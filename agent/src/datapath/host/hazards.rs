@@ -6,7 +6,6 @@ use std::{collections::BTreeMap, fs};
 
 use netlink_packet_route::link::InfoKind;
 use serde::{Deserialize, Serialize};
-use shunt_common::flow::Side;
 
 use crate::{datapath::options::Routing, node::Facts, text::some_of};
 
@@ -94,15 +93,6 @@ fn has_strict_rp_filter(device: &str) -> bool {
 }
 
 fn filters_ahead(facts: &Facts) -> Vec<Hazard> {
-    // By name: a CNI puts the same program on every pod's device.
-    let mut ahead = BTreeMap::<String, Vec<String>>::new();
-    for (link, hooks) in facts.hooks.iter().filter_map(|(index, hooks)| Some((facts.links.get(index)?, hooks))) {
-        for &side in Side::ALL {
-            for (name, _) in hooks.side(side).foreign().into_iter().filter(|(_, is_ahead)| *is_ahead) {
-                ahead.entry(name).or_default().push(format!("{} {}", link.name, side.label()));
-            }
-        }
-    }
     let describe = |(name, hooks)| {
         let hooks = some_of(hooks, 3);
         let message =
@@ -111,7 +101,7 @@ fn filters_ahead(facts: &Facts) -> Vec<Hazard> {
          programs and u32 filters";
         warning("tc-filters", "FilterAhead", message, remedy)
     };
-    ahead.into_iter().map(describe).collect()
+    facts.foreign_programs(true).into_iter().map(describe).collect()
 }
 
 fn firewall(facts: &Facts, context: &Context) -> Vec<Hazard> {
