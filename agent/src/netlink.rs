@@ -3,8 +3,8 @@
 use std::{convert::Infallible, io};
 
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable,
-    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_sys::{Socket, SocketAddr};
 use nix::sys::socket::{setsockopt, sockopt::SndBufForce};
@@ -224,10 +224,19 @@ pub fn u32_attribute(bytes: &[u8], kind: u16) -> Option<u32> {
 }
 
 pub fn encode_attributes<'a>(attributes: impl IntoIterator<Item = (u16, &'a [u8])>) -> Vec<u8> {
-    let list: Vec<_> = attributes.into_iter().map(|(kind, value)| DefaultNla::new(kind, value.to_vec())).collect();
-    let mut bytes = vec![0; list.as_slice().buffer_len()];
-    list.as_slice().emit(&mut bytes);
+    let mut bytes = Vec::new();
+    attributes.into_iter().for_each(|(kind, value)| append_attribute(&mut bytes, kind, |out| out.extend(value)));
     bytes
+}
+
+/// Adds an attribute, whose value `fill` adds. Nested ones need no buffer of their own.
+pub fn append_attribute(out: &mut Vec<u8>, kind: u16, fill: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.extend([[0; 2], kind.to_ne_bytes()].as_flattened());
+    fill(out);
+    let length = (out.len() - start) as u16;
+    out[start..][..2].copy_from_slice(&length.to_ne_bytes());
+    out.resize(out.len().next_multiple_of(4), 0);
 }
 
 /// Up to the first zero byte.

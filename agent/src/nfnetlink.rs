@@ -7,16 +7,6 @@ use crate::netlink::{Raw, encode_attributes};
 /// The family, a version and a resource id come before the attributes.
 pub const HEADER_LEN: usize = 4;
 
-/// Adds an attribute, whose value `fill` adds.
-pub fn append(out: &mut Vec<u8>, kind: u16, fill: impl FnOnce(&mut Vec<u8>)) {
-    let start = out.len();
-    out.extend([[0; 2], kind.to_ne_bytes()].as_flattened());
-    fill(out);
-    let length = (out.len() - start) as u16;
-    out[start..][..2].copy_from_slice(&length.to_ne_bytes());
-    out.resize(out.len().next_multiple_of(4), 0);
-}
-
 pub fn value(kind: u16, bytes: &[u8]) -> Vec<u8> {
     encode_attributes([(kind, bytes)])
 }

@@ -21,9 +21,8 @@ pub fn cgroup_root(given: Option<&Path>) -> Result<PathBuf> {
             "cgroup v2 is not mounted: mount it, and name it with --cgroup-root; or run with --socket-lb off",
         )?,
     };
-    let kind =
-        statfs(&root).with_context(|| format!("cannot open --cgroup-root {}", root.display()))?.filesystem_type();
-    ensure!(kind == CGROUP2_SUPER_MAGIC, "--cgroup-root {} is not in a cgroup v2 file system", root.display());
+    fs::metadata(&root).with_context(|| format!("cannot open --cgroup-root {}", root.display()))?;
+    ensure!(is_cgroup2(&root), "--cgroup-root {} is not in a cgroup v2 file system", root.display());
     ensure!(
         !is_own_container(&root),
         "the cgroup root {} is private to this container, so no pod would be served: mount the host's cgroup v2 root \

@@ -93,7 +93,7 @@ impl Writer {
         if frontends.values().flatten().any(is_tracked) {
             self.room.ensure()?;
         }
-        self.netfilter.add_backends(&mut self.maps, plan)?;
+        self.netfilter.add_backends(&mut self.maps, plan, |maps| plan.prepare(&mut maps.services))?;
         self.netfilter.set_frontends(&self.maps, &frontends)?;
         plan.switch(&mut self.maps.services)
     }

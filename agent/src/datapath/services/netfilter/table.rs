@@ -292,8 +292,13 @@ impl Netfilter {
         if frontend.has(FrontendFlags::DSR) && self.dsr.is_none() { self.write_dsr_rules(maps) } else { Ok(()) }
     }
 
-    /// Gives ids to the plan's new members, and has [`Plan::prepare`] write those.
-    pub fn add_backends(&mut self, maps: &mut Maps, plan: &Plan) -> Result<()> {
+    /// Gives ids to the plan's new members. It calls `next` as soon as no program could name one that the table lacks.
+    pub fn add_backends(
+        &mut self,
+        maps: &mut Maps,
+        plan: &Plan,
+        next: impl FnOnce(&mut Maps) -> Result<()>,
+    ) -> Result<()> {
         let (members, mut lacking) = (plan.written_members(), Vec::new());
         for backend in BTreeSet::from_iter(members.iter().map(Backend::address)) {
             lacking.extend(maps.backend_ids.get(&backend)?.is_none().then_some(backend));
@@ -304,8 +309,7 @@ impl Netfilter {
             local.filter(|member| self.hairpins.insert(member.addr)).map(|member| Element::hairpin(&member.addr));
         let elements = ids.iter().zip(&lacking).map(|(id, backend)| Element::backend(*id, *backend)).chain(hairpins);
         let write_table = || self.connection.add_all(elements).context(CANNOT_WRITE);
-        let mut write_maps =
-            || maps.backend_ids.put_all(&lacking, &ids).and_then(|()| plan.prepare(&mut maps.services));
+        let write_maps = || maps.backend_ids.put_all(&lacking, &ids).and_then(|()| next(maps));
         if plan.changes_served_ports {
             return write_table().and_then(|()| write_maps());
         }

@@ -10,8 +10,8 @@ use super::{
     sets::{Element, Set},
 };
 use crate::{
-    netlink::{self, Netlink, Raw, attribute, c_text},
-    nfnetlink::{self, HEADER_LEN, append, nested, number, text},
+    netlink::{self, Netlink, Raw, append_attribute, attribute, c_text},
+    nfnetlink::{self, HEADER_LEN, nested, number, text},
 };
 
 /// A transaction must fit the socket's buffer.
@@ -43,9 +43,9 @@ impl Edits {
         let parts = [(KEY, first), (KEY_END, last), (DATA, data)].into_iter().filter(|(_, bytes)| !bytes.is_empty());
         // In one buffer, since a start encodes several for each Service.
         let mut element = Vec::with_capacity(32 + key.len() + data.len());
-        append(&mut element, 1 | NLA_F_NESTED, |out| {
+        append_attribute(&mut element, 1 | NLA_F_NESTED, |out| {
             for (kind, bytes) in parts {
-                append(out, kind | NLA_F_NESTED, |out| append(out, 1, |out| out.extend(bytes)));
+                append_attribute(out, kind | NLA_F_NESTED, |out| append_attribute(out, 1, |out| out.extend(bytes)));
             }
         });
         self.by_set.entry(list).or_default().push(element);
