@@ -16,7 +16,7 @@ pub struct PoolArgs {
     /// network. `nodes` gives them the nodes' own addresses [default: none]
     #[arg(long, value_name = "RANGE,...")]
     load_balancer_pool: Vec<String>,
-    /// A YAML file with named pools and BGP peers. With it, the last flag gives one more pool, named `default`
+    /// A YAML file with named pools and BGP peers. With it, --load-balancer-pool gives one more pool, named `default`
     #[arg(long, value_name = "FILE")]
     load_balancer_config: Option<PathBuf>,
     /// The namespace of the pool's Leases; the same on all nodes
