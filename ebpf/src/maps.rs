@@ -91,7 +91,8 @@ maps! {
     "connections" CONNECTIONS: SkStorage<Connection>;
     "udp_sockets" UDP_SOCKETS: Sparse<u64, Translation, { 1 << 15 }>;
     "datagrams" DATAGRAMS: SkStorage<Translations>;
-    "udp_overflow" UDP_OVERFLOW: Lru<OverflowKey, Translation, 4096>;
+    // Only earlier releases write it, so a new one can be as small as possible.
+    "udp_overflow" UDP_OVERFLOW: Lru<OverflowKey, Translation>;
 
     "counters" COUNTERS: PerCpuArray<Counters, 1>;
     "rejections" REJECTIONS: Lru<PortId, report::Rejections, { report::MOST_REJECTING as usize }>;

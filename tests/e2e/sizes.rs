@@ -59,6 +59,8 @@ fn sized(size: u64) -> ProxySpec {
 fn new_sizes_keep_flows_and_affinity(lab: &Lab) {
     let agents = lab.start_everywhere(&sized(60_000));
     let web = lab.service(&[&lab.a1, &lab.a2, &lab.n3]).load_balancer(&lab.n1).submit();
+    lab.settle_for(&agents);
+    assert_eq!(pins::capacity(&lab.n1, "affinity"), 256, "its size while no Service has affinity");
     let sticky = lab.service(&[&lab.a1, &lab.a2, &lab.b2, &lab.a3]).load_balancer(&lab.n1).affinity(600).submit();
     lab.settle_for(&agents);
     let favourites = || every_path(lab, &sticky).iter().map(|path| path.tcp().reply.backend).collect::<Vec<_>>();

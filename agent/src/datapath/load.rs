@@ -13,6 +13,7 @@ use super::{
     flows::conntrack::{Conntrack, Room},
     host::{devices::Devices, follower::Host},
     kernel::{
+        affinity,
         attach::cgroup,
         bpf::{Constants, Map, Program, Programs, Role, sys},
         layout::{self, Prepared},
@@ -90,6 +91,9 @@ fn load_and_attach(options: &Options, state: &State, cgroup_root: Option<PathBuf
         || options.algorithm == Algorithm::LeastConnections;
     let conntrack = Conntrack::configure(FlowMaps::open(&state.maps_dir())?, sizes, upgrade.flows()?, needs_room)?;
     let mut maps = Maps::open(&state.maps_dir())?;
+    if affinity::is_in_use(&maps)? {
+        affinity::make_room(&mut maps.flows.affinity, sizes.affinity)?;
+    }
     netfilter.reconcile(&mut maps)?;
     upgrade.before_attach(&maps, &programs)?;
     let mut config = maps.read_config()?;

@@ -76,10 +76,7 @@ impl Room {
 impl Conntrack {
     /// Gives the programs their limits and timeouts, with room for the `imported` flows of each quota, and keeps every
     /// flow.
-    pub fn configure(mut maps: FlowMaps, sizes: Sizes, imported: [u32; 2], needs_room: bool) -> Result<Self> {
-        if maps.affinity.capacity() != sizes.affinity {
-            maps.affinity.resize_cache(sizes.affinity, affinity::merge)?;
-        }
+    pub fn configure(maps: FlowMaps, sizes: Sizes, imported: [u32; 2], needs_room: bool) -> Result<Self> {
         if maps.read_settings()?.stride == 0 {
             let words = Map::<u32, u32>::open(&maps.affinity.folder().join("control"))?;
             words.put(&control::CONNTRACK_UNUSED, &(imported == [0; 2]).into())?;

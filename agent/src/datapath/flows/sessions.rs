@@ -19,9 +19,8 @@ use crate::datapath::kernel::{
 
 /// Reads the kernel's conntrack only if some Service has affinity.
 pub fn adopt_all(maps: &Path) -> Result<()> {
-    let (maps, mut has_affinity) = (Maps::open(maps)?, false);
-    maps.services.frontends.scan(|_, frontend| has_affinity |= frontend.affinity != 0)?;
-    if !has_affinity {
+    let maps = Maps::open(maps)?;
+    if !affinity::is_in_use(&maps)? {
         return Ok(());
     }
     let (tables, mut outcome) = (maps.tables()?, Ok(()));

@@ -3,18 +3,29 @@
 
 use std::{collections::HashMap, io};
 
+use anyhow::Result;
 use shunt_common::{
     service::{Affinity, AffinityKey},
     time::{self, Ticks},
 };
 
 use super::{
-    bpf::Map,
+    bpf::{Map, ResizableMap},
     maps::{self, Maps},
 };
 
 /// For a client whose Service port has no affinity, or was not there yet when the frontends were read.
 const STRAY_TIMEOUT: Ticks = time::seconds(60);
+
+/// The map stays small until a frontend has affinity, since its buckets cost memory even while they are empty.
+pub fn make_room(table: &mut ResizableMap<AffinityKey, Affinity>, clients: u32) -> Result<()> {
+    if table.capacity() == clients { table.repair_pin() } else { table.resize_cache(clients, merge) }
+}
+
+pub fn is_in_use(maps: &Maps) -> io::Result<bool> {
+    let mut is_in_use = false;
+    maps.services.frontends.scan(|_, frontend| is_in_use |= frontend.affinity != 0).map(|()| is_in_use)
+}
 
 /// Gives `to` each entry of `from` that it lacks or has an older one of, the latest first, while there is room.
 pub fn merge(from: &Map<AffinityKey, Affinity>, to: &Map<AffinityKey, Affinity>) -> io::Result<()> {

@@ -62,7 +62,7 @@ impl Datapath {
         let reporter = Reporter::new(state, &options, &loaded);
         // SAFETY: it owns the descriptor.
         let nftables_events = unsafe { AsyncFd::register(netfilter.events()?) }.map_err(std::io::Error::from)?;
-        let writer = Writer::new(options, &scope, maps, netfilter, loaded.room.clone())?;
+        let writer = Writer::new(options, &scope, maps, netfilter, &loaded)?;
         let (backlog, fullest, is_table_checked) = (None, [0; 4], true);
         Ok(Self {
             writer,

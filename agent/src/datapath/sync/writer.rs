@@ -13,13 +13,18 @@ use super::config::ConfigWriter;
 use crate::datapath::{
     failover::Failover,
     flows::{conntrack::Room, kernel_flows, permits::Permits, sweeper::Sweeper},
-    kernel::maps::{self, Maps},
+    kernel::{
+        affinity,
+        maps::{self, Maps},
+    },
+    load::Loaded,
     options::{Forwarding, Options, Routing},
     services::{
         netfilter::Netfilter,
         peers,
         plan::{Plan, Summary},
     },
+    sizes::Sizes,
 };
 
 /// How long another node may take to list the Nodes, if it does not say that it has.
@@ -34,15 +39,17 @@ pub struct Writer {
     pub failover: Failover,
     pub netfilter: Netfilter,
     room: Room,
+    sizes: Sizes,
     _permits: Permits,
 }
 
 impl Writer {
-    pub fn new(options: Options, scope: &str, maps: Maps, netfilter: Netfilter, room: Room) -> Result<Self> {
+    pub fn new(options: Options, scope: &str, maps: Maps, netfilter: Netfilter, loaded: &Loaded) -> Result<Self> {
         let (config, sweeper) = (ConfigWriter::open(maps.folder())?, Sweeper::start(maps.folder().into())?);
         let failover = Failover::start(&maps, scope)?;
         let _permits = Permits::start(maps.folder())?;
-        Ok(Self { options, maps, config, sweeper, failover, netfilter, room, _permits })
+        let (room, sizes) = (loaded.room.clone(), loaded.sizes);
+        Ok(Self { options, maps, config, sweeper, failover, netfilter, room, sizes, _permits })
     }
 
     pub fn is_serving(&self) -> bool {
@@ -92,6 +99,9 @@ impl Writer {
         let is_tracked = |one: &Frontend| one.has(FrontendFlags::DSR) || one.algorithm == Algorithm::LEAST_CONNECTIONS;
         if frontends.values().flatten().any(is_tracked) {
             self.room.ensure()?;
+        }
+        if frontends.values().flatten().any(|one| one.affinity != 0) {
+            affinity::make_room(&mut self.maps.flows.affinity, self.sizes.affinity)?;
         }
         self.netfilter.add_backends(&mut self.maps, plan, |maps| plan.prepare(&mut maps.services))?;
         self.netfilter.set_frontends(&self.maps, &frontends)?;

@@ -25,7 +25,8 @@ const POLICIES: [BackendFlags; 3] = [BackendFlags::IN_CLUSTER_SET, BackendFlags:
 /// All ports that the maps hold.
 #[derive(Default)]
 pub(super) struct Ports {
-    by_id: HashMap<PortId, Programmed>,
+    /// Boxed, since up to half of a table's places are empty.
+    by_id: HashMap<PortId, Box<Programmed>>,
     /// Whose frontend the map holds under each key. An address can pass between Services in either order.
     pub owners: HashMap<FrontendKey, PortId>,
     pub set_ids: SetIds,
@@ -57,11 +58,11 @@ impl Ports {
     }
 
     pub fn get(&self, id: PortId) -> Option<&Programmed> {
-        self.by_id.get(&id)
+        self.by_id.get(&id).map(Box::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (PortId, &Programmed)> {
-        self.by_id.iter().map(|(id, port)| (*id, port))
+        self.by_id.iter().map(|(id, port)| (*id, &**port))
     }
 
     pub fn set(&mut self, plan: &mut Plan, desired: &DesiredPort, allowance: &mut Allowance) {
@@ -197,7 +198,7 @@ impl Ports {
     }
 
     fn take(&mut self, id: PortId) -> Programmed {
-        let mut port = self.by_id.remove(&id).unwrap_or_default();
+        let mut port = *self.by_id.remove(&id).unwrap_or_default();
         port.sets.iter_mut().for_each(|set| set.unpack(&port.members));
         self.usage = self.usage - port.usage();
         self.dsr_frontends -= dsr_frontends(&port);
@@ -209,7 +210,7 @@ impl Ports {
         self.usage = self.usage + port.usage();
         self.dsr_frontends += dsr_frontends(&port);
         port.frontends.iter().for_each(|(key, frontend)| self.summary.widen(key, frontend));
-        self.by_id.insert(id, port);
+        self.by_id.insert(id, Box::new(port));
     }
 }
 
