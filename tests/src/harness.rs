@@ -14,7 +14,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use serde_json::Value;
 
 use crate::{
-    Lab, Program, ProxySpec, Source, Wiring, isolate, lab_dir,
+    Lab, Offloads, Program, ProxySpec, Source, Wiring, isolate, lab_dir,
     process::last_lines,
     shards::{Shard, run_shards},
 };
@@ -156,6 +156,10 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
     let mut runs = Vec::new();
     for mut scenario in scenarios.into_iter().filter(belongs_here) {
         scenario.proxy = scenario.proxy.map(|proxy| ProxySpec { program, ..proxy });
+        // Each wiring is a new lab, whose agents take a guest a minute to start.
+        if in_vm && !is_long_run && filters.is_empty() {
+            scenario.wirings.retain(|wiring| wiring.offloads != Offloads::On);
+        }
         let direct = scenario.also_direct.then(|| ("_direct", scenario.clone().flags("--routing direct").shunt_only()));
         for (suffix, scenario) in direct.into_iter().chain([("", scenario)]) {
             runs.extend(scenario.wirings.iter().map(|&wiring| (wiring, suffix, scenario.clone())));
