@@ -3,7 +3,8 @@
 use std::{
     collections::BTreeSet,
     io::{self, ErrorKind, Read, Write},
-    net::{Shutdown, SocketAddr, TcpStream, UdpSocket},
+    net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream, UdpSocket},
+    sync::Mutex,
     thread,
     time::{Duration, Instant},
 };
@@ -185,7 +186,31 @@ impl<'a> Dial<'a> {
     #[track_caller]
     pub fn reaches(self, backends: &[&str]) {
         self.spreads("TCP", backends, || self.try_tcp().map(|stream| stream.reply));
-        self.spreads("UDP", backends, || self.udp().try_ask());
+        self.spreads("UDP", backends, || self.new_udp_flow().try_ask());
+    }
+
+    /// A socket that gets an earlier one's port continues that one's flow. Proxies end the flows of a departed backend
+    /// only a moment after new flows avoid it, so this takes a port that it has not used for this destination.
+    fn new_udp_flow(self) -> UdpFlow {
+        static USED: Mutex<BTreeSet<(String, u16)>> = Mutex::new(BTreeSet::new());
+        let any_port = self.from.unwrap_or(SocketAddr::new(
+            if self.to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() },
+            0,
+        ));
+        if any_port.port() != 0 {
+            return self.udp();
+        }
+        let is_new = |flow: &UdpFlow| {
+            USED.lock().unwrap().insert((flow.label.clone(), flow.socket.local_addr().unwrap().port()))
+        };
+        let bind = || {
+            let flow = self.udp();
+            if self.from.is_none() {
+                SockRef::from(&flow.socket).bind(&any_port.into()).unwrap();
+            }
+            flow
+        };
+        std::iter::repeat_with(bind).take(1000).find(is_new).unwrap_or_else(|| panic!("{self} has no unused port"))
     }
 
     /// Asks until every wanted backend has answered, and a while longer to catch one that should not.
