@@ -156,7 +156,7 @@ pub fn run_scenarios(scenarios: impl IntoIterator<Item = Scenario>) -> ExitCode 
     let mut runs = Vec::new();
     for mut scenario in scenarios.into_iter().filter(belongs_here) {
         scenario.proxy = scenario.proxy.map(|proxy| ProxySpec { program, ..proxy });
-        // Each wiring is a new lab, whose agents take a guest a minute to start.
+        // Each wiring is a new lab, whose agents are slow to start in a guest.
         if in_vm && !is_long_run && filters.is_empty() {
             scenario.wirings.retain(|wiring| wiring.offloads != Offloads::On);
         }

@@ -8,14 +8,17 @@ use crate::{Cluster, ROUTER, docs, under_traffic};
 pub fn move_out(cluster: &Cluster, mode: &str) {
     let steps = docs::section("migration.md", "From shunt back to kube-proxy");
     let (start, rest) = docs::split_before(&steps, "shunt drain");
-    // Pods' connections from before IPVS's start are waited for, so they must end.
-    let mut open = if mode == "ipvs" { Vec::new() } else { connections(cluster) };
-    under_traffic(borrowed(&mut open), || cluster.follow(start));
-    if mode == "ipvs" {
-        reconnect_for_ipvs(cluster);
-        open = connections(cluster);
-    }
-    under_traffic(open, || cluster.follow(rest));
+    let mut lasting = Vec::from_iter(cluster.node_connections().into_iter().chain(cluster.outside_connections()));
+    under_traffic(borrowed(&mut lasting), || {
+        let mut of_pods = cluster.pod_connections();
+        under_traffic(borrowed(&mut of_pods), || cluster.follow(start));
+        if mode == "ipvs" {
+            // Those from before IPVS's start are waited for, so they must end.
+            reconnect_for_ipvs(cluster);
+            of_pods = cluster.pod_connections();
+        }
+        under_traffic(of_pods, || cluster.follow(rest));
+    });
 }
 
 /// Restarts the one client that never ends its connection, once it would not take the socket way again.
@@ -27,7 +30,7 @@ pub fn reconnect_for_ipvs(cluster: &Cluster) {
     cluster.restart_dns();
 }
 
-/// The same, on a cluster that has no workloads.
+/// The steps of [`move_out`], on a cluster that has no workloads.
 pub fn hand_over(cluster: &Cluster) {
     cluster.follow(&docs::section("migration.md", "From shunt back to kube-proxy"));
 }

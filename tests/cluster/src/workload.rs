@@ -81,8 +81,20 @@ impl Cluster {
 
     /// Probes that each keep using a connection to `web` that is opened now: from each pod and node to each backend.
     pub fn inside_connections(&self) -> Vec<Probe<'static>> {
-        let (clients, backends, mut probes) = (self.clients(), self.backends(), Vec::new());
-        for client in clients.iter().map(|pod| &**pod).chain(self.nodes.iter().map(|node| &**node)) {
+        self.pod_connections().into_iter().chain(self.node_connections()).collect()
+    }
+
+    pub fn pod_connections(&self) -> Vec<Probe<'static>> {
+        self.connections_of(self.clients().iter().map(|pod| &**pod))
+    }
+
+    pub fn node_connections(&self) -> Vec<Probe<'static>> {
+        self.connections_of(self.nodes.iter().map(|node| &**node))
+    }
+
+    fn connections_of<'a>(&self, clients: impl Iterator<Item = &'a crate::Client>) -> Vec<Probe<'static>> {
+        let (backends, mut probes) = (self.backends(), Vec::new());
+        for client in clients {
             for backend in &backends {
                 let mut connections = (0..100).map(|_| client.connect(self.web().cluster_ip()));
                 probes.push(connections.find(|open| open.reply.backend == backend.name).expect(&backend.name).probe());
