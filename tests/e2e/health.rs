@@ -1,8 +1,14 @@
 //! kube-proxy's ports, on which probes, load balancers and dashboards rely.
 
-use std::net::Ipv4Addr;
+use std::{
+    io::{self, Read, Write},
+    net::Ipv4Addr,
+    thread,
+    time::Duration,
+};
 
 use shunt_lab::*;
+use socket2::Type;
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
@@ -95,16 +101,24 @@ fn the_stand_in_answers_while_the_agent_is_down(lab: &Lab) {
     for stop in [Proxy::kill, |agent: &Proxy| assert!(agent.terminate().success())] {
         stop(&agent);
         wait_eq("the stand-in's answers", usual, answers);
-        // A connection that a closing listener has not accepted is reset, so a balancer's second try counts.
-        let check = || (answers() == usual || answers() == usual).then_some(());
-        let closed = stand_in.log().matches("closing the health ports").count();
-        without_a_failure(
-            vec![Box::new(|| check().ok_or_else(|| std::io::Error::other("a health check failed")))],
-            || {
-                agent.restart();
-                wait_until("the hand-over", || stand_in.log().matches("closing the health ports").count() > closed);
-            },
-        );
+        let closings = || stand_in.log().matches("closed the health ports").count();
+        let closed = closings();
+        // A check that is slow to send its request is open at almost every moment.
+        let slow_check = || {
+            let mut socket = lab.outside.dial(ports[0]).socket(Type::STREAM)?;
+            socket.connect(&ports[0].into())?;
+            thread::sleep(Duration::from_millis(100));
+            socket.write_all(b"GET /healthz HTTP/1.0\r\n\r\n")?;
+            socket.read_exact(&mut [0; 12])
+        };
+        let check = || match answers() {
+            answers if answers == usual => Ok(()),
+            answers => Err(io::Error::other(format!("the answers were {answers:?}"))),
+        };
+        without_a_failure(vec![Box::new(check), Box::new(slow_check)], || {
+            agent.restart();
+            wait_until("the hand-over", || closings() > closed);
+        });
     }
 
     // Only the agent knows of a later change.

@@ -11,6 +11,7 @@ use std::{
 
 use hyper::{Request, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
 use socket2::{Domain, Socket, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -116,7 +117,17 @@ fn bind_exactly(address: SocketAddr, is_shared: bool) -> io::Result<TcpListener>
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(1024)?;
+    if is_shared {
+        favour_the_newcomer(&socket)?;
+    }
     TcpListener::from_std(socket.into())
+}
+
+/// While two listen, the second gets every new connection. The first then has none to reset when it closes.
+fn favour_the_newcomer(socket: &Socket) -> nix::Result<()> {
+    // The program returns a listener's index. The kernel ignores one that is out of range.
+    let mut program = [libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: 1 }];
+    setsockopt(socket, AttachReusePortCbpf, &libc::sock_fprog { len: 1, filter: program.as_mut_ptr() })
 }
 
 async fn bind_when_free(address: Address) -> TcpListener {

@@ -21,7 +21,7 @@ use shunt_services::ServiceName;
 use tokio::{
     runtime::Builder,
     signal::unix::{SignalKind, signal},
-    task::spawn_blocking,
+    task::{spawn_blocking, yield_now},
     time::sleep,
 };
 use tracing::{info, warn};
@@ -34,6 +34,8 @@ use crate::{
 
 const FILE: &str = "health.json";
 const POLL: Duration = Duration::from_millis(100);
+/// For the checks that are under way when the agent is back. New ones go to the agent.
+const LAST_CHECKS: Duration = Duration::from_secs(1);
 
 /// What the health ports say. A stand-in of one release reads the agent of another, so fields may only be added.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,13 +127,19 @@ async fn stand_in(path: &Path, limit: Duration) -> Result<()> {
         let is_fresh = || stopped.elapsed().unwrap_or_else(|ahead| ahead.duration()) < limit;
         match serde_json::from_slice(&text) {
             Ok(answers) if is_current() && is_fresh() => {
-                let _ports = HealthPorts::standing_in(answers, stopped)?;
+                let ports = HealthPorts::standing_in(answers, stopped)?;
                 info!("the agent has stopped: answering health checks in its place");
                 while is_current() && is_fresh() {
                     sleep(POLL).await;
                 }
                 let reason = if is_fresh() { "the agent is back, or removed" } else { "the agent has stayed away" };
-                info!("closing the health ports: {reason}");
+                if is_fresh() && path.exists() {
+                    sleep(LAST_CHECKS).await;
+                }
+                drop(ports);
+                // The listeners close when their tasks next run.
+                yield_now().await;
+                info!("closed the health ports: {reason}");
             }
             Ok(_) => {}
             Err(error) => warn!("cannot read {}: {error}", path.display()),
