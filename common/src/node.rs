@@ -36,6 +36,8 @@ flags! {
         const SOCKET_WAY_IS_LEASED = 1 << 12;
         /// Some frontend is a range of ports.
         const HAS_PORT_RANGES = 1 << 13;
+        /// The node has kube-proxy's IPVS device.
+        const BESIDE_IPVS = 1 << 14;
     }
 }
 

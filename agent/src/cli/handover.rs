@@ -18,6 +18,8 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(250);
+/// A look at the open sockets visits every pod, and the wait for them may be long.
+const SOCKETS_POLL: Duration = Duration::from_secs(2);
 /// How long shunt keeps kube-proxy's ports closed at a time, which is called an offer. Load balancers' health checks
 /// fail until kube-proxy opens them.
 const OFFER: Duration = Duration::from_secs(10);
@@ -47,7 +49,7 @@ enum Obstacle {
     NoMetricsYet,
     NoRules,
     UnreadableRules(String),
-    /// These pods have connections that IPVS could break.
+    /// These clients have connections that IPVS could break.
     OpenSockets(BTreeSet<IpAddr>),
     UnreadableSockets(String),
 }
@@ -65,7 +67,7 @@ impl Obstacle {
     fn remedy(&self) -> &'static str {
         match self {
             Self::OpenSockets(_) | Self::UnreadableSockets(_) => {
-                "--force drains anyway, and a pod's old connection then hangs if a new one gets its port and backend"
+                "--force drains anyway, and an old connection then hangs if a new one gets its port and backend"
             }
             _ => {
                 "Start kube-proxy or read its log, then try again; --force drains anyway, and new connections then \
@@ -104,11 +106,12 @@ impl<'a> Handover<'a> {
                     obstacle.remedy()
                 );
             }
+            let is_slow = !is_settling && matches!(obstacle, Obstacle::OpenSockets(_));
             if !is_settling && last_said.as_ref() != Some(&obstacle) {
                 say(&format!("Waiting, because {reason}."));
                 last_said = Some(obstacle);
             }
-            thread::sleep(POLL);
+            thread::sleep(if is_slow { SOCKETS_POLL } else { POLL });
         }
     }
 
@@ -131,7 +134,7 @@ impl<'a> Handover<'a> {
         }
         match connections::unknown_to_ipvs(self.maps) {
             Err(error) => return Some(Obstacle::UnreadableSockets(format!("{error:#}"))),
-            Ok(pods) if !pods.is_empty() => return Some(Obstacle::OpenSockets(BTreeSet::from_iter(pods))),
+            Ok(clients) if !clients.is_empty() => return Some(Obstacle::OpenSockets(BTreeSet::from_iter(clients))),
             Ok(_) => {}
         }
         if metrics == Answer::Nobody {
@@ -171,11 +174,11 @@ impl<'a> Handover<'a> {
             Obstacle::NoMetricsYet => format!("kube-proxy has no metrics at {} to show its first sync", self.metrics),
             Obstacle::NoRules => "kube-proxy has no rules on this node".into(),
             Obstacle::UnreadableRules(error) => format!("kube-proxy's rules cannot be checked: {error}"),
-            Obstacle::OpenSockets(pods) => format!(
-                "IPVS could break the open connections of {}. Restart any of those pods that never ends its own",
-                some_of(pods, 5)
+            Obstacle::OpenSockets(clients) => format!(
+                "IPVS could break the open connections of {}. Restart any client there that never ends its own",
+                some_of(clients, 5)
             ),
-            Obstacle::UnreadableSockets(error) => format!("IPVS could break pods' open connections, and shunt {error}"),
+            Obstacle::UnreadableSockets(error) => format!("IPVS could break open connections, and shunt {error}"),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use netlink_packet_sock_diag::TCP_ESTABLISHED;
+use shunt_common::{service::FrontendKind, wire::Proto};
 
 use crate::{
     datapath::{Maps, flows::sockets},
@@ -25,12 +25,18 @@ pub fn through_ipvs() -> Result<Vec<IpAddr>> {
     Ok(table.lines().filter_map(established_client).collect())
 }
 
-/// A pod's socket that is connected straight to its backend leaves its port free for the Service's address. If IPVS gets
-/// a connection from that port and picks that backend, it rewrites the replies of both.
+/// A socket that is connected straight to its backend leaves its port free for the Service's address. If IPVS gets a
+/// connection from that address and port, and picks that backend, it rewrites the replies of both. IPVS sees the node's
+/// own address only at a node port.
 pub fn unknown_to_ipvs(maps: &Maps) -> Result<Vec<IpAddr>> {
-    let sockets = if has_ipvs_device() { sockets::read(maps)? } else { Vec::new() };
-    let open = sockets.iter().filter(|socket| socket.is_pods && socket.state == TCP_ESTABLISHED);
-    Ok(open.map(|socket| socket.local.ip()).collect())
+    if !has_ipvs_device() {
+        return Ok(Vec::new());
+    }
+    let (sockets, tables) = (sockets::read(maps)?, maps.tables()?);
+    let is_node_port =
+        |to| tables.find_frontend(to, Proto::TCP).is_some_and(|(_, found)| found.kind == FrontendKind::NODE_PORT);
+    let at_risk = sockets.iter().filter(|socket| socket.is_pods || is_node_port(socket.translation.frontend));
+    Ok(at_risk.map(|socket| socket.local.ip()).collect())
 }
 
 /// The columns are the protocol, three addresses each with its port, and the state. UDP's only state is `UDP`.

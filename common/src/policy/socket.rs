@@ -87,7 +87,15 @@ pub fn needs_netfilter(tables: &impl Tables, socket: &impl Socket, frontend: &Fr
     socket.is_bound()
         || is_masqueraded && !socket.is_on_host()
         || socket.is_mptcp()
+        || may_collide_in_ipvs(tables, frontend)
         || must_show_nat(tables) && !socket.is_agents()
+}
+
+/// IPVS knows the node's call to a node port by the node's address, which a direct connection has too. The node calls
+/// any other frontend from that frontend's own address.
+#[inline(always)]
+pub fn may_collide_in_ipvs(tables: &impl Tables, frontend: &Frontend) -> bool {
+    frontend.kind == FrontendKind::NODE_PORT && tables.config().flags.contains(ConfigFlags::BESIDE_IPVS)
 }
 
 /// Some firewall rule may name a Service's address, or ask whether a flow was translated.

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, Shutdown, SocketAddr},
     path::PathBuf,
 };
 
@@ -20,7 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_ports_come_back_however_drain_ends),
         scenario!(kube_proxys_metrics_may_be_elsewhere),
         scenario!(a_silent_metrics_port_is_no_sign_of_a_sync),
-        scenario!(ipvs_gets_no_connection_while_a_pod_has_one_that_it_could_break),
+        scenario!(ipvs_gets_no_connection_while_one_is_open_that_it_could_break),
         scenario!(cleanup_leaves_the_sysctls_to_kube_proxy),
     ]
 }
@@ -99,25 +99,34 @@ fn a_kube_proxy_that_has_not_synced_is_refused_or_awaited(lab: &Lab) {
     assert!(served_by_kube_proxy(lab, dial));
 }
 
-fn ipvs_gets_no_connection_while_a_pod_has_one_that_it_could_break(lab: &Lab) {
-    let web = lab.service(&[&lab.a2]).submit();
+fn ipvs_gets_no_connection_while_one_is_open_that_it_could_break(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).load_balancer(&lab.n1).submit();
     let (dial, ours) = (lab.client.dial(web.cluster_ip(V4)), lab.start(&lab.n1, &coexisting()));
+    let node_port = lab.n1.dial(web.node_port(&lab.n1, V4));
     let status = |field: &str| ours.cli("status -o json").json()[field].clone();
     let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
-    let (of_the_node, at_the_socket) = (lab.n1.dial(dial.to).tcp(), dial.tcp());
+    let (harmless, of_the_pod, of_the_node) = (lab.n1.dial(dial.to).tcp(), dial.tcp(), node_port.tcp());
     let _ipvs = lab.n1.temporarily("ip link add kube-ipvs0 type bridge", "ip link del kube-ipvs0");
     wait_eq("pods to leave the socket way", "host", || status("socketLb"));
-    let by_the_stack = dial.tcp();
+    let by_the_stack = [dial.tcp(), node_port.tcp()];
 
-    let named = format!("open connections of {}.", lab.client.address(V4).ip());
+    // A connection that is closed in one direction still needs its replies.
+    let _lost = lab.a2.firewall(
+        "filter hook output priority 0",
+        &[&format!("tcp dport {} drop", of_the_pod.socket.local_addr().unwrap().port())],
+    );
+    of_the_pod.socket.shutdown(Shutdown::Write).unwrap();
+    let [pod, node] = [&of_the_pod, &of_the_node].map(|stream| stream.socket.local_addr().unwrap().ip().to_string());
     let refusal = ours.cli("drain --no-wait --timeout 1s").failure();
-    assert!(refusal.contains(&named), "{refusal}");
+    assert!(refusal.contains("IPVS could break") && refusal.contains(&pod) && refusal.contains(&node), "{refusal}");
+    of_the_pod.abort();
+
     let drain = Daemon::start("n1-drain", &mut ours.command("drain"));
-    wait_until("drain to wait", || drain.log().contains(&named));
+    wait_until("drain to wait", || drain.log().contains(&format!("open connections of {node}.")));
     assert_eq!(status("draining"), false);
-    at_the_socket.close();
+    of_the_node.close();
     assert!(drain.wait().success(), "{}", drain.log());
-    [of_the_node, by_the_stack].iter().for_each(|stream| stream.echo(100));
+    by_the_stack.iter().chain([&harmless]).for_each(|stream| stream.echo(100));
 }
 
 fn a_kube_proxy_that_starts_late_gets_every_port(lab: &Lab) {

@@ -44,12 +44,14 @@ impl Options {
         let pods_need_packets = view.mesh_detected() && !sees_pod_hooks || self.masquerade_all;
         // If IPVS remembers a pod's port, it gives the backend's replies the Service's address. A socket that is
         // connected straight to the backend would refuse them.
-        let suits_pods = !pods_need_packets && !has_ipvs_device();
+        let is_beside_ipvs = has_ipvs_device();
+        let suits_pods = !pods_need_packets && !is_beside_ipvs;
         let balances_pods = self.socket_lb == SocketLb::All || self.socket_lb == SocketLb::Auto && suits_pods;
         let flags = [
             (ConfigFlags::BALANCE_HOST_SOCKETS, self.socket_lb != SocketLb::Off),
             (ConfigFlags::BALANCE_POD_SOCKETS, balances_pods),
             (ConfigFlags::SOCKET_WAY_IS_LEASED, self.socket_lb == SocketLb::Auto),
+            (ConfigFlags::BESIDE_IPVS, is_beside_ipvs),
             (ConfigFlags::SKIP_PODS_WITH_HOOKS, sees_pod_hooks),
             (ConfigFlags::TRANSLATE_CONNECTED_UDP, self.translates_connected_udp()),
             (ConfigFlags::SERVE_OUTSIDE, self.external_path == ExternalPath::Bpf),

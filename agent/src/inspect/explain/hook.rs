@@ -91,6 +91,8 @@ pub fn choose(case: &Case, hides_sockets: bool) -> Result<Result<Interception, S
     }
     let why_not_translated = if socket::must_show_nat(case.tables) {
         "netfilter translates, since a firewall rule may test the Service's address, or the agent is down"
+    } else if socket::may_collide_in_ipvs(case.tables, &case.frontend) {
+        "netfilter translates, since kube-proxy's IPVS could break a direct connection"
     } else {
         "the flow is masqueraded, which a socket hook cannot do"
     };
