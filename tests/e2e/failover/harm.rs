@@ -16,7 +16,8 @@ use crate::{dsr::wait_for_dsr, support::*};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        scenario!(a_healthy_cluster_sends_no_probe).also_direct(),
+        // The log names the cause of each probe. With flags of its own, it also inherits no other story's suspects.
+        scenario!(a_healthy_cluster_sends_no_probe).flags("--log-level debug").also_direct(),
         scenario!(clients_that_are_denied_or_send_a_short_ttl_trouble_nobody_else).once(),
         scenario!(probes_that_a_policy_denies_prove_nothing).once(),
         scenario!(a_stall_moves_no_session).once(),
@@ -43,8 +44,6 @@ fn assert_at_home(users: &[(Dial, String)]) {
 }
 
 fn a_healthy_cluster_sends_no_probe(lab: &Lab) {
-    // An earlier story may have left suspects.
-    lab.proxy(&lab.n1).restart();
     let pods: [&dyn Backend; 3] = [&lab.a1, &lab.a2, &lab.a3];
     let (snat, dsr) = (web(lab, &pods).create(), web(lab, &pods[1..]).annotate("forwarding", "dsr").create());
     let one_way = web(lab, &pods).protocols(&["UDP"]).target_port(9999).create();
@@ -52,6 +51,8 @@ fn a_healthy_cluster_sends_no_probe(lab: &Lab) {
         [&lab.a1, &lab.a2, &lab.a3].map(|pod| pod.firewall("filter hook input priority 0", &["udp dport 9999 drop"]));
     let encapsulated = lab.outside.dial(dsr.load_balancer(V4));
     wait_for_dsr(encapsulated);
+    // A SYN that came too early for DSR has left its backend owing an answer.
+    ["a2", "a3"].into_iter().for_each(|backend| encapsulated.becomes(backend));
     let before = probes_once_quiet(lab);
     for _ in 0..3 {
         every_path(lab, &snat).into_iter().for_each(|dial| dial.reaches(&["a1", "a2", "a3"]));
@@ -66,12 +67,14 @@ fn a_healthy_cluster_sends_no_probe(lab: &Lab) {
         }
         thread::sleep(Duration::from_millis(600));
     }
-    // A rollout.
+    // A rollout. An agent that heard both steps at once would see a backend leave with no warning.
     let (dial, staying) = (lab.client.dial(snat.cluster_ip(V4)), [lab.a1.endpoint(), lab.a3.endpoint()]);
-    snat.submit(|web| web.endpoints(staying.into_iter().chain([lab.a2.endpoint().terminating(), lab.b2.endpoint()])));
+    snat.change(|web| web.endpoints(staying.into_iter().chain([lab.a2.endpoint().terminating(), lab.b2.endpoint()])));
     dial.becomes("b2");
-    snat.submit(|web| web.backends(&[&lab.a1, &lab.b2, &lab.a3]));
-    assert_eq!(probes_once_quiet(lab), before);
+    snat.set_backends(&[&lab.a1, &lab.b2, &lab.a3]);
+    let (after, log) = (probes_once_quiet(lab), lab.proxy(&lab.n1).log());
+    let causes = log.lines().filter(|line| line.contains("unresponsive") || line.contains("no warning"));
+    assert_eq!(after, before, "{:#?}", Vec::from_iter(causes));
 }
 
 fn clients_that_are_denied_or_send_a_short_ttl_trouble_nobody_else(lab: &Lab) {
