@@ -102,7 +102,9 @@ fn wireguard_chosen_by_a_mark(lab: &Lab) {
     );
     let _marks = [(&lab.n1, 2), (&lab.n2, 1)].map(|(node, peer)| {
         routes_by(lab.proxy(node), "stack");
-        let rules = [&format!("ip daddr 10.244.{peer}.0/24 meta mark set 0x80"), "udp dport 51820 meta mark set 0"];
+        // As under kube-proxy, a rule that replaced the whole mark would cancel the masquerade.
+        let into_the_tunnel = format!("ip daddr 10.244.{peer}.0/24 meta mark set meta mark | 0x80");
+        let rules = [&into_the_tunnel, "udp dport 51820 meta mark set 0"];
         ["filter hook prerouting priority 0", "route hook output priority 0"].map(|hook| node.firewall(hook, &rules))
     });
     attach_to(lab, "wg0");
