@@ -140,8 +140,12 @@ impl Devices {
     pub fn check(&self) -> Result<()> {
         let mut follower = lock(&self.0);
         follower.xdp.retry();
-        let repaired = follower.reconcile()?;
-        follower.stats.count_entries(repaired);
+        let (links, hooks) = (follower.links.clone(), follower.hooks.clone());
+        let changed = follower.reconcile()?;
+        // The check may come before the event of a device's change, and that is no damage.
+        if follower.links == links && follower.hooks == hooks {
+            follower.stats.count_entries(changed);
+        }
         Ok(())
     }
 }
