@@ -33,7 +33,10 @@ pub fn scenarios() -> Vec<Scenario> {
         from_each_release!(the_way_back_is_cleanup_and_the_old_release),
         [scenario!(flows_that_skip_the_stack_are_carried_over), scenario!(flows_that_a_firewall_admitted_go_on)],
     ];
-    let once = once.into_iter().flatten().chain([scenario!(an_upgrade_that_was_left_half_done_is_finished)]);
+    let once = once.into_iter().flatten().chain([
+        scenario!(an_upgrade_that_was_left_half_done_is_finished),
+        scenario!(a_pod_may_reuse_the_port_of_a_flow_that_the_release_translated),
+    ]);
     let all = on_both_networks.map(Scenario::also_in_the_long_vm_run).into_iter().chain(once.map(Scenario::once));
     all.map(Scenario::bare).collect()
 }
@@ -196,4 +199,28 @@ fn the_way_back_is_cleanup_and_the_old_release(lab: &Lab, release: Release) {
     agent.remove();
     agent.restart_as(&release.spec());
     paths.iter().for_each(|path| path.reaches(&["a1", "a2", "n3"]));
+}
+
+/// A pod can move to the socket way with the upgrade: 0.1.0 kept every pod off it in a cluster with a service mesh.
+fn a_pod_may_reuse_the_port_of_a_flow_that_the_release_translated(lab: &Lab) {
+    let agents = lab.start_everywhere(&SECOND.spec().flags("--socket-lb host"));
+    let services = [&lab.a1 as &dyn Backend, &lab.a2, &lab.n3].map(|backend| lab.service(&[backend]).submit());
+    lab.settle_for(&agents);
+    let dials =
+        Vec::from_iter(services.iter().flat_map(|web| FAMILIES.map(|one| lab.client.dial(web.cluster_ip(one)))));
+    let _ports = lab.client.temporary_sysctl("ipv4/ip_local_port_range", "40000 40003");
+    let open = dials.iter().map(|dial| {
+        let [closed, dropped, reset, open] = [(); 4].map(|()| dial.tcp());
+        closed.close();
+        drop(dropped);
+        reset.abort();
+        open
+    });
+    let open = Vec::from_iter(open);
+
+    agents[0].restart_as(&ProxySpec::shunt());
+    for dial in dials {
+        [(); 3].map(|()| dial.tcp()).iter().for_each(|stream| stream.echo(100));
+    }
+    open.iter().for_each(|stream| stream.echo(100));
 }

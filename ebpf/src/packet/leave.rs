@@ -1,8 +1,7 @@
 //! What the egress program does with a packet that comes out of the stack, and has no flow in shunt's conntrack.
 
 use shunt_common::{
-    Addr, Port,
-    flow::{Action, FLIPPED_PORT_BIT, FlowFlags, Path, Side, Tuple},
+    flow::{Action, Path, Side, Tuple},
     health::Handshake,
     netfilter::Directive,
     node::{Config, LOOPBACK_IFINDEX},
@@ -15,24 +14,19 @@ use shunt_common::{
 };
 
 use super::{
-    admit, choose, encapsulate,
+    choose, encapsulate,
     frame::{Frame, FrameMut},
     geneve, handshake,
     headers::{Flags, Packet},
-    hook::Hook,
     link,
     mss::Clamp,
-    nat,
+    nat, remap,
     skb::{Skb, Tag},
     stop::{Staged, Stop},
     verdict::Verdict,
 };
 use crate::{
-    conntrack::{
-        filter,
-        open::{self, Claim, Draft, FirstPort},
-        table,
-    },
+    conntrack::{filter, open, table},
     maps::{self, BpfMap, RECENT},
 };
 
@@ -42,7 +36,7 @@ pub fn may_concern_us(skb: Skb, packet: &Packet, config: &Config) -> bool {
     is_answer(packet)
         || may_be_udp_answer(packet, config)
         || is_worth_noting(skb, packet, config)
-        || may_be_claimed(packet)
+        || remap::may_be_claimed_leaving(packet)
 }
 
 /// The packet as its flow's client would have sent it.
@@ -160,52 +154,4 @@ pub fn note_kernels_flow(skb: Skb, packet: &Packet, config: &Config, now: Ticks,
         request_for(packet, probe);
         open::note_untranslated(probe, now);
     }
-}
-
-/// Its replies may be another flow's; or it may be in the middle of a flow of layout 1 or 2.
-#[inline(always)]
-fn may_be_claimed(packet: &Packet) -> bool {
-    let (tuple, port) = (&packet.tuple, packet.tuple.dst_port);
-    packet.has(Flags::OPENS)
-        && filter::may_have_any()
-        && (filter::may_have_replies(tuple, port, Side::INGRESS)
-            || filter::may_have_replies(tuple, port, Side::EGRESS)
-            || filter::may_have_replies(tuple, port.xor(FLIPPED_PORT_BIT), Side::EGRESS))
-}
-
-/// The flags of the reply entry that would take this packet's replies, if they came from `port` and met `side`.
-#[inline(never)]
-fn claimant(packet: &Packet, side: Side, port: Port, probe: &mut Tuple) -> FlowFlags {
-    *probe = packet.tuple.reversed();
-    (probe.side, probe.src_port) = (side, port);
-    table::find(probe).map_or(FlowFlags::empty(), |entry| entry.rule.flags)
-}
-
-/// Drafts a flow that gives the packet another source, if it needs one.
-///
-/// The kernel picks a masqueraded flow's port without knowing those of shunt's own SNAT, so a flow that has hit one
-/// gets another. And while an upgrade replaces the programs, the old ingress program leaves the SNAT of its new flows
-/// to the egress program.
-#[inline(always)]
-pub fn draft_snat(skb: Skb, packet: &Packet, hook: &Hook, probe: &mut Tuple, draft: &mut Draft) -> Staged {
-    if !may_be_claimed(packet) {
-        return Err(Stop::PASS);
-    }
-    admit::begin(skb, packet, draft);
-    draft.first_port = FirstPort::Next;
-    let (port, source) = (packet.tuple.dst_port, hook.device.source.of(packet.is_v6()));
-    let first_stage =
-        claimant(packet, Side::EGRESS, port, probe) | claimant(packet, Side::EGRESS, port.xor(FLIPPED_PORT_BIT), probe);
-    if first_stage.contains(FlowFlags::REPLY | FlowFlags::MASQUERADE) && source != Addr::ZERO {
-        (draft.original.rule.to.src, draft.original.rule.path) = (source, Path::MASQUERADE);
-        return Ok(());
-    }
-    if !claimant(packet, Side::INGRESS, port, probe).contains(FlowFlags::REPLY) {
-        return Err(Stop::PASS);
-    }
-    if open::claim_on(probe, hook.now) == Claim::Lapsed {
-        table::remove(probe);
-        return Err(Stop::PASS);
-    }
-    Ok(())
 }

@@ -48,6 +48,7 @@ mod parse;
 mod pipeline;
 mod reject;
 mod released;
+mod remap;
 mod review;
 mod rewrite;
 mod route;

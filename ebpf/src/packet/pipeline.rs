@@ -16,7 +16,7 @@ use super::{
     headers::{Flags, Packet},
     hook,
     learn::{self, Standing},
-    leave, parse, released, shortcut,
+    leave, parse, released, remap, shortcut,
     skb::{Skb, Tag},
     slow_path,
     track::{self, Finding},
@@ -165,7 +165,7 @@ fn glance<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: 
             slow_path::sight(skb);
         }
     }
-    if may_be_for_frontend { Continue(()) } else { Break(Verdict::NEXT) }
+    if may_be_for_frontend || remap::may_be_claimed_arriving(packet) { Continue(()) } else { Break(Verdict::NEXT) }
 }
 
 /// Finds the packet's entry, and copies it to `values.flow`.
@@ -175,18 +175,19 @@ fn find_flow(Values { packet, flow, .. }: &mut Values) -> Option<&'static mut En
     flow.copy_from(&packet.tuple, entry).then_some(entry)
 }
 
-/// For an arriving packet with no flow. Breaks unless it needs a backend.
+/// For an arriving packet with no flow. Breaks unless it needs a backend, or may need another port.
 #[inline(always)]
 fn screen(
     skb: Skb,
     config: &Config,
     Values { packet, hook, selection, .. }: &mut Values,
 ) -> ControlFlow<Verdict, Finding> {
-    let needs_backend = packet.has(Flags::ENCAPSULATED)
-        || choose::may_be_for_frontend(packet, config)
-            && !delegate::as_before(skb, packet, config, hook.now, &mut selection.recent)
-            && choose::is_for_frontend(&packet.tuple, config);
-    if needs_backend {
+    if packet.has(Flags::ENCAPSULATED) {
+        return Continue(Finding::Absent);
+    }
+    let may_be_for_frontend = choose::may_be_for_frontend(packet, config);
+    let has_backend = may_be_for_frontend && delegate::as_before(skb, packet, config, hook.now, &mut selection.recent);
+    if may_be_for_frontend && !has_backend && choose::is_for_frontend(&packet.tuple, config) {
         return Continue(Finding::Absent);
     }
     if packet.is_syn() {
@@ -195,7 +196,11 @@ fn screen(
             skb.set_directive(Directive::PASS);
         }
     }
-    Break(Verdict::NEXT)
+    if !has_backend && remap::may_be_claimed_arriving(packet) {
+        Continue(Finding::Absent)
+    } else {
+        Break(Verdict::NEXT)
+    }
 }
 
 /// Breaks if the packet has taken its flow's shortcut, or has gone to netfilter.

@@ -24,7 +24,7 @@ use super::{
     decapsulate, delegate, forward, fragments,
     frame::Refused,
     headers::{Flags, Packet},
-    learn, leave, neighbour, observe, parse, reject, released,
+    learn, leave, neighbour, observe, parse, reject, released, remap,
     review::{self, Outcome},
     rewrite, send,
     shortcut::{self, Delivery},
@@ -115,8 +115,12 @@ global! {
         done(CONFIG.get(0).ok_or(Stop::PASS).and_then(|config| {
             leave::note_kernels_flow(skb, packet, config, hook.now, probe);
             leave::hear_answer(skb, packet, config, clamp, event)?;
-            leave::draft_snat(skb, packet, hook, probe, draft)
+            remap::draft_leaving(skb, packet, hook, probe, draft)
         }))
+    }
+
+    fn shunt_remap(skb, Values { packet, hook, probe, draft, .. }) {
+        done(remap::draft_arriving(skb, packet, hook, probe, draft))
     }
 
     fn shunt_open(skb, Values { packet, hook, flow, draft, event, .. }) {
@@ -334,7 +338,13 @@ fn find_carrier(skb: Skb, values: &mut Values) -> Staged {
     if values.previous == Outcome::Kept && values.flow.rule.action != Action::COUNT {
         return Ok(());
     }
-    choose_backend(skb, values)?;
+    if let Err(stop) = choose_backend(skb, values) {
+        if stop != Stop::PASS {
+            return Err(stop);
+        }
+        Stop::decode(shunt_remap(context))?;
+        return Stop::decode(shunt_open(context));
+    }
     Stop::decode(shunt_way(context))?;
     let Values { packet, selection, .. } = values;
     let is_delegated = match selection.way.carrier {
