@@ -119,7 +119,8 @@ global! {
         }))
     }
 
-    fn shunt_remap(skb, Values { packet, hook, probe, draft, .. }) {
+    fn shunt_remap(skb, Values { packet, hook, selection, probe, draft, .. }) {
+        selection.way.carrier = Carrier::Shunt;
         done(remap::draft_arriving(skb, packet, hook, probe, draft))
     }
 
@@ -338,15 +339,27 @@ fn find_carrier(skb: Skb, values: &mut Values) -> Staged {
     if values.previous == Outcome::Kept && values.flow.rule.action != Action::COUNT {
         return Ok(());
     }
-    if let Err(stop) = choose_backend(skb, values) {
-        if stop != Stop::PASS {
-            return Err(stop);
-        }
-        Stop::decode(shunt_remap(context))?;
-        return Stop::decode(shunt_open(context));
+    match choose_backend(skb, values) {
+        Ok(()) => draft_for_backend(skb, values),
+        Err(stop) if stop == Stop::PASS => Stop::decode(shunt_remap(context)),
+        stopped => stopped,
+    }?;
+    kernel::barrier();
+    if values.packet.has(Flags::RELATED) {
+        // An ICMP error follows its flow's hash, but is no reason to remember the flow.
+        values.flow.rule = values.draft.original.rule;
+        return Ok(());
     }
+    let opened = Stop::decode(shunt_open(context));
+    // A flow that could not be counted is served all the same.
+    if values.selection.way.carrier == Carrier::Netfilter { Err(Stop::PASS) } else { opened }
+}
+
+/// Hands the packet to netfilter, if that carries it. Stops with [`Stop::PASS`] if shunt's conntrack needs no flow.
+#[inline(always)]
+fn draft_for_backend(skb: Skb, Values { packet, selection, .. }: &mut Values) -> Staged {
+    let context = skb.raw();
     Stop::decode(shunt_way(context))?;
-    let Values { packet, selection, .. } = values;
     let is_delegated = match selection.way.carrier {
         Carrier::Netfilter => true,
         Carrier::ShuntIfAdmitted => !packet.has(Flags::ADMITTED.or(Flags::RELATED)),
@@ -363,14 +376,7 @@ fn find_carrier(skb: Skb, values: &mut Values) -> Staged {
         }
     }
     shunt_draft(context);
-    if packet.has(Flags::RELATED) {
-        // An ICMP error follows its flow's hash, but is no reason to remember the flow.
-        values.flow.rule = values.draft.original.rule;
-        return Ok(());
-    }
-    let opened = Stop::decode(shunt_open(context));
-    // A flow that could not be counted is served all the same.
-    if selection.way.carrier == Carrier::Netfilter { Err(Stop::PASS) } else { opened }
+    Ok(())
 }
 
 #[inline(always)]
