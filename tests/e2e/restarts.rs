@@ -76,7 +76,9 @@ fn a_new_binary_and_new_flags_break_nothing(lab: &Lab) {
 fn a_start_that_finds_pins_missing_keeps_what_is_serving(lab: &Lab) {
     let (web, agent) = (web(lab), lab.proxy(&lab.n1));
     let maps = pins::map_path(&lab.n1, "");
-    let all = pins::files(&maps);
+    // A monitor of an earlier story leaves its folder.
+    let pinned = || Vec::from_iter(pins::files(&maps).into_iter().filter(|path| path.is_file()));
+    let all = pinned();
     undisturbed(&every_path(lab, &web), || {
         let some = ["conntrack", "frontends_slots", "backend_ids_slots", "config", "connected"]
             .map(|name| vec![maps.join(name)]);
@@ -84,7 +86,7 @@ fn a_start_that_finds_pins_missing_keeps_what_is_serving(lab: &Lab) {
             agent.kill();
             lost.iter().for_each(|pin| fs::remove_file(pin).unwrap());
             agent.restart();
-            assert_eq!(pins::files(&maps), all);
+            assert_eq!(pinned(), all);
         }
     });
     web.set_backends(&[&lab.b2]);

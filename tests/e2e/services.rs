@@ -177,10 +177,8 @@ fn external_ips_are_limited_to_ranges(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).spec("externalIPs", json!([allowed.ip(), denied.ip()])).create();
     lab.client.reaches(allowed, &["a2"]);
     assert_eq!(lab.client.dial(denied).outcome(), Outcome::Failed(ErrorKind::NetworkUnreachable));
-    let events = format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={}", web.name);
-    let event = wait_for("an Event", || lab.api().get(&events)["items"].get(0).cloned().ok_or("none"));
-    assert_eq!(event["reason"], "ExternalIPNotAllowed");
-    assert!(event["message"].as_str().unwrap().contains("203.0.113.88"), "{event}");
+    let message = event(lab, &web, "ExternalIPNotAllowed");
+    assert!(message.contains("203.0.113.88"), "{message}");
 }
 
 /// The one backend that all these new connections reach.
