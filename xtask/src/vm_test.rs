@@ -1,6 +1,6 @@
 //! Runs end-to-end scenarios in a guest, for other kernels and for drivers that this machine may lack.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -38,19 +38,25 @@ const PACKAGES: [&str; 5] = ["bpftool", "ethtool", "ipvsadm", "openvswitch-switc
 pub fn run(options: Options) -> Result<()> {
     let (kernel, arch) = (options.kernel, options.arch.map_or_else(Arch::host, Ok)?);
     let payload = Payload::new(include_str!("../scripts/vm-test.sh"))?;
-    payload.copy("shunt", &options.agent.clone().map_or_else(|| lab::static_agent(arch), Ok)?)?;
+    // On the oldest kernel no agent sees BTF. If only a release did, its pods could change ways with the upgrade.
+    let add_agent = |name: &str, file: &Path| {
+        if kernel != Kernel::Linux6_1 {
+            return payload.copy(name, file);
+        }
+        payload.copy(&format!("{name}-itself"), file)?;
+        payload.script(name, include_str!("../scripts/shunt-without-btf.sh"))
+    };
+    add_agent("shunt", &options.agent.clone().map_or_else(|| lab::static_agent(arch), Ok)?)?;
     payload.copy("e2e", &lab::static_executable(arch, lab::PACKAGE, "--test", "e2e")?)?;
     if arch == Arch::host()? {
         for version in released::versions() {
-            payload.copy(&format!("{version}/shunt"), &released::agents()?.join(version).join("shunt"))?;
+            add_agent(&format!("{version}/shunt"), &released::agents()?.join(version).join("shunt"))?;
         }
     }
-    payload.script("shunt-without-btf", include_str!("../scripts/shunt-without-btf.sh"))?;
     payload.write("filters", options.filters.iter().map(|filter| format!("{filter}\n")).collect::<String>())?;
-    let agent = if kernel == Kernel::Linux6_1 { "shunt-without-btf" } else { "shunt" };
     let list = if options.all { "all" } else { "1" };
     let times = options.repeat.unwrap_or(1);
-    let environment = format!("SHUNT_BIN=/payload/{agent} SHUNT_RELEASES=/payload LAB_VM={list} LAB_REPEAT={times}");
+    let environment = format!("SHUNT_BIN=/payload/shunt SHUNT_RELEASES=/payload LAB_VM={list} LAB_REPEAT={times}");
     payload.write("environment", format!("export {environment}\n"))?;
 
     let guest = Guest::new(arch, kernel, &PACKAGES, &payload)?;
