@@ -23,6 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
             .shunt_only(),
         scenario!(external_ips_are_limited_to_ranges).flags("--external-ips 203.0.113.64/28").shunt_only(),
         scenario!(affinity_holds_across_frontends_until_the_backend_goes),
+        scenario!(affinity_holds_when_a_firewall_rule_comes).shunt_only().once().also_in_the_long_vm_run(),
         scenario!(affinity_ends_after_its_timeout),
         scenario!(a_contested_address_has_one_winner_everywhere).shunt_only(),
         scenario!(backends_are_swapped_without_a_gap),
@@ -187,6 +188,20 @@ fn favourite(dials: &[Dial]) -> String {
     let seen: BTreeSet<_> = dials.iter().flat_map(|&dial| [dial; 6]).map(|dial| dial.tcp().reply.backend).collect();
     assert_eq!(seen.len(), 1, "{} reached {seen:?}", dials[0]);
     seen.into_iter().next().unwrap()
+}
+
+/// A rule that tests for DNAT has netfilter translate for sockets too.
+fn affinity_holds_when_a_firewall_rule_comes(lab: &Lab) {
+    let web = lab.service(&[&lab.a1, &lab.a2, &lab.b2, &lab.a3]).affinity(600).create();
+    let dials = FAMILIES.map(|family| [&lab.client, &lab.n1].map(|client| client.dial(web.cluster_ip(family))));
+    let favourites = || dials.map(|dials| dials.map(|dial| favourite(&[dial])));
+    let before = favourites();
+    let _rule = lab.n1.firewall("filter hook forward priority 10", &["ct status dnat accept", "tcp dport 23 drop"]);
+    wait_until("netfilter to translate", || {
+        let (dial, _open) = (dials[0][0], dials[0][0].tcp());
+        !lab.n1.run(&format!("conntrack -L -p tcp -d {}", dial.to.ip())).is_empty()
+    });
+    assert_eq!(favourites(), before);
 }
 
 fn affinity_holds_across_frontends_until_the_backend_goes(lab: &Lab) {

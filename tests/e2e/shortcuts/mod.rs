@@ -4,7 +4,10 @@ mod connections;
 mod differential;
 mod obstacles;
 
-use std::{thread, time::Duration};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use shunt_lab::*;
 
@@ -39,7 +42,13 @@ fn taken_in_a_burst(agent: &Proxy, exchange: impl Fn()) -> f64 {
 /// Repeats the exchange until both its directions take shortcuts.
 #[track_caller]
 fn warm(agent: &Proxy, exchange: impl Fn()) {
-    wait_until("a flow to take shortcuts", || taken_in_a_burst(agent, &exchange) > 90.0);
+    wait_for("a flow to take shortcuts", || try_burst(agent, &exchange));
+}
+
+/// A shortcut lapses too soon for a very slow machine, so the error has the pace.
+fn try_burst(agent: &Proxy, exchange: impl Fn()) -> Result<(), String> {
+    let (began, taken) = (Instant::now(), taken_in_a_burst(agent, exchange));
+    if taken > 90.0 { Ok(()) } else { Err(format!("{taken} of 120 packets, in {:.0?}", began.elapsed())) }
 }
 
 #[track_caller]
