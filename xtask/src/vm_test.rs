@@ -38,7 +38,8 @@ const PACKAGES: [&str; 5] = ["bpftool", "ethtool", "ipvsadm", "openvswitch-switc
 pub fn run(options: Options) -> Result<()> {
     let (kernel, arch) = (options.kernel, options.arch.map_or_else(Arch::host, Ok)?);
     let payload = Payload::new(include_str!("../scripts/vm-test.sh"))?;
-    // On the oldest kernel no agent sees BTF. If only a release did, its pods could change ways with the upgrade.
+    // On the oldest kernel no agent sees BTF. If only a release did, it alone would see the hooks that the openvswitch
+    // module gives every pod there, and pods would change ways with the upgrade.
     let add_agent = |name: &str, file: &Path| {
         if kernel != Kernel::Linux6_1 {
             return payload.copy(name, file);
