@@ -116,9 +116,9 @@ fn ipvs_gets_no_connection_while_one_is_open_that_it_could_break(lab: &Lab) {
         &[&format!("tcp dport {} drop", of_the_pod.socket.local_addr().unwrap().port())],
     );
     of_the_pod.socket.shutdown(Shutdown::Write).unwrap();
-    let [pod, node] = [&of_the_pod, &of_the_node].map(|stream| stream.socket.local_addr().unwrap().ip().to_string());
+    let [pod, node] = [lab.client.ip(V4), lab.n1.ip(V4)];
     let refusal = ours.cli("drain --no-wait --timeout 1s").failure();
-    assert!(refusal.contains("IPVS could break") && refusal.contains(&pod) && refusal.contains(&node), "{refusal}");
+    assert!(refusal.contains(&format!("open connections of {pod}, {node}.")), "{refusal}");
     of_the_pod.abort();
 
     let drain = Daemon::start("n1-drain", &mut ours.command("drain"));

@@ -42,21 +42,11 @@ fn taken_in_a_burst(agent: &Proxy, exchange: impl Fn()) -> f64 {
 /// Repeats the exchange until both its directions take shortcuts.
 #[track_caller]
 fn warm(agent: &Proxy, exchange: impl Fn()) {
-    try_warm(agent, exchange).expect("a flow to take shortcuts");
-}
-
-/// A shortcut lapses too soon for a very slow machine, so the error has the pace.
-fn try_warm(agent: &Proxy, exchange: impl Fn()) -> Result<(), String> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match (Instant::now(), taken_in_a_burst(agent, &exchange)) {
-            (_, taken) if taken > 90.0 => return Ok(()),
-            (began, taken) if began > deadline => {
-                return Err(format!("{taken} of 120 packets took one, in {:.0?}", began.elapsed()));
-            }
-            _ => thread::sleep(Duration::from_millis(10)),
-        }
-    }
+    wait_for("a flow to take shortcuts", || {
+        let (began, taken) = (Instant::now(), taken_in_a_burst(agent, &exchange));
+        // A shortcut lapses too soon for a very slow machine, so the error has the pace.
+        if taken > 90.0 { Ok(()) } else { Err(format!("{taken} of 120 packets, in {:.0?}", began.elapsed())) }
+    });
 }
 
 #[track_caller]
@@ -68,9 +58,6 @@ fn assert_takes_none(agent: &Proxy, exchange: impl Fn()) {
 fn busy_flows_take_them_on_both_nodes_and_others_do_not(lab: &Lab) {
     let [n1, n2] = [&lab.n1, &lab.n2].map(|node| lab.proxy(node));
     let [near, far] = [&lab.a1, &lab.a2].map(|pod| lab.service(&[pod]).node_port().create());
-    // By design, two tuples that hash to one of the 16,384 slots cannot both have it. One run in some hundreds has such
-    // a pair among its flows' directions.
-    let mut spare_attempt = Some(());
     for family in FAMILIES {
         let paths = [
             (lab.client.dial(near.cluster_ip(family)), vec![n1]),
@@ -80,19 +67,14 @@ fn busy_flows_take_them_on_both_nodes_and_others_do_not(lab: &Lab) {
             (lab.outside.dial(far.node_port(&lab.n1, family)), vec![n1, n2]),
         ];
         for (dial, agents) in paths {
-            let attempt = || {
-                let (stream, flow) = (dial.tcp(), dial.udp());
-                let first = flow.ask();
-                for agent in &agents {
-                    try_warm(agent, || stream.echo(100))?;
-                    try_warm(agent, || assert_eq!(flow.ask(), first))?;
-                }
-                stream.echo(1 << 20);
-                stream.close();
-                Ok::<_, String>(())
-            };
-            let outcome = attempt().or_else(|error| spare_attempt.take().map_or(Err(error), |()| attempt()));
-            outcome.unwrap_or_else(|error| panic!("{dial}: {error}"));
+            let (stream, flow) = (dial.tcp(), dial.udp());
+            let first = flow.ask();
+            for agent in agents {
+                warm(agent, || stream.echo(100));
+                warm(agent, || assert_eq!(flow.ask(), first));
+            }
+            stream.echo(1 << 20);
+            stream.close();
         }
     }
     let by_itself = lab.n2.pod("unlisted");
