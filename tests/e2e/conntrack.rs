@@ -216,21 +216,27 @@ fn few_ports_serve_many_connections_to_one_backend(lab: &Lab) {
 }
 
 fn masquerade_gives_way_to_connections_that_only_the_backend_remembers(lab: &Lab) {
+    const BATCH: usize = 400;
     let backends = [&lab.a1, &lab.a2, &lab.n3];
     let _servers = backends.map(|backend| backend.serve(9091));
     let services = backends.map(|backend| lab.service(&[backend]).target_port(9091).load_balancer(&lab.n1).create());
-    // So many that each path draws a taken port several times.
-    let open = || -> Vec<_> {
-        let paths = services.iter().map(|web| lab.outside.dial(web.load_balancer(V4)));
-        paths.flat_map(|path| (0..400).map(move |_| path.tcp())).collect()
-    };
-    let _orphans = open();
-    lab.proxy(&lab.n1).remove();
-    lab.proxy(&lab.n1).restart();
-    let streams = open();
-    streams.iter().for_each(|stream| stream.echo(100));
-    assert!(lab.proxy(&lab.n1).metric(r#"shunt_drops_total{reason="port-contested"}"#) > 0.0);
-    streams.into_iter().for_each(Stream::abort);
+    let (agent, paths) = (lab.proxy(&lab.n1), services.each_ref().map(|web| lab.outside.dial(web.load_balancer(V4))));
+    let open = |path: Dial| Vec::from_iter((0..BATCH).map(|_| path.tcp()));
+    let _orphans = paths.map(open);
+    agent.remove();
+    agent.restart();
+    let contested = || agent.metric(r#"shunt_drops_total{reason="port-contested"}"#);
+    for path in paths {
+        // The old ports and the new ones each go by a fixed stride, so only a whole lap is sure to meet a taken one.
+        let before = contested();
+        let has_met_one = (0..usize::from(u16::MAX) / BATCH).any(|_| {
+            let streams = open(path);
+            streams.iter().for_each(|stream| stream.echo(100));
+            streams.into_iter().for_each(Stream::abort);
+            contested() > before
+        });
+        assert!(has_met_one, "{path}");
+    }
 }
 
 fn a_newcomer_does_not_take_a_masqueraded_flows_port(lab: &Lab) {
