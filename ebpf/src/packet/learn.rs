@@ -13,6 +13,7 @@ use shunt_common::{
     shortcut::{Permit, Shortcut, ShortcutFlags, Tally},
     tcp::TcpFlags,
     time::{self, Ticks},
+    wire::Proto,
 };
 
 use super::{
@@ -49,6 +50,8 @@ struct Sighting {
     source_mac: [u16; 3],
     ttl: u8,
     tos: u8,
+    /// Its direction has had no shortcut in the round before.
+    is_first: bool,
 }
 
 #[btf_map(name = "sighting")]
@@ -63,9 +66,9 @@ static PORT_MACS: Array<u64, { PORTS as usize }> = Array::new();
 /// What is known of an arriving packet's flow.
 #[derive(PartialEq, Eq)]
 pub enum Standing {
-    /// It is not busy, or this packet opens or closes it.
+    /// It is not busy, or this packet is a SYN or a FIN.
     Quiet,
-    /// It is time to try learning.
+    /// It is time to try learning, or this packet is a RST.
     Due,
     Learnt,
 }
@@ -77,6 +80,9 @@ pub fn count(packet: &Packet, digest: u32) -> Standing {
     if packet.segment.has(TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST) {
         if is_own {
             restart(tally);
+        }
+        if packet.segment.has(TcpFlags::RST) {
+            return Standing::Due;
         }
     } else if !is_own {
         if tally.packets != Tally::LEARNT || !tally.is_busy(maps::now()) {
@@ -108,9 +114,11 @@ pub fn notice_close(packet: &Packet) {
 
 /// For a SYN: the permit was for the connection that had its tuple before.
 #[inline(always)]
-pub fn revoke(client: &Tuple) {
+pub fn revoke(client: &Tuple, scratch: &mut Tuple) {
     // A lookup takes no lock.
     if PERMITS.find(client).is_some() {
+        *scratch = Permit::notice_key(client);
+        PERMITS.delete(scratch);
         PERMITS.delete(client);
     }
 }
@@ -118,15 +126,20 @@ pub fn revoke(client: &Tuple) {
 /// For a packet of a flow that is not [`Standing::Quiet`], which is about to cross the stack.
 #[inline(always)]
 pub fn sight(skb: Skb, packet: &Packet) {
-    let (Some(tally), now) = (cache::own_tally(packet.tuple.digest()), maps::now()) else { return };
-    let is_busy = tally.is_busy(now);
-    (tally.packets, tally.round_began_at) = (0, now);
-    if is_busy
-        && shortcut::is_ordinary(packet)
-        && time::is_pending(maps::control_word(control::SHORTCUTS_UNTIL), now, control::LONGEST_LEASE)
-        && hook::device_has(skb.ifindex(), DeviceFlags::SHORTCUTS)
-        && let (Some(sighting), Some(source_mac)) = (SIGHTING.find(&0), skb.read(6))
-    {
+    let (Some(sighting), now) = (SIGHTING.find(&0), maps::now()) else { return };
+    let is_wanted = if packet.segment.has(TcpFlags::RST) {
+        PERMITS.find(&packet.tuple).is_some()
+    } else {
+        let Some(tally) = cache::own_tally(packet.tuple.digest()) else { return };
+        let is_busy = tally.is_busy(now);
+        sighting.is_first = tally.packets != Tally::LEARNT;
+        (tally.packets, tally.round_began_at) = (0, now);
+        is_busy
+            && shortcut::is_ordinary(packet)
+            && time::is_pending(maps::control_word(control::SHORTCUTS_UNTIL), now, control::LONGEST_LEASE)
+            && hook::device_has(skb.ifindex(), DeviceFlags::SHORTCUTS)
+    };
+    if is_wanted && let Some(source_mac) = skb.read(6) {
         let draft = &mut sighting.draft;
         (draft.key, draft.ifindex, draft.arrival_mark) = (packet.tuple, skb.ifindex(), skb.mark());
         (draft.generation, draft.made_at, draft.dscp) = (hook::generation(), now, packet.ip.tos >> 2);
@@ -158,6 +171,11 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
         == (serial, packet.ip.total_len(), packet.segment.seq)
         && (sighting.tos, sighting.draft.key.proto) == (packet.ip.tos, packet.tuple.proto)
         && hops <= 1;
+    if is_same && packet.segment.has(TcpFlags::RST) {
+        sighting.client = Permit::notice_key(&sighting.draft.key);
+        PERMITS.put(&sighting.client, &Permit::default());
+        ask(&sighting.client);
+    }
     // The rest of this program could have more to do with any other.
     if !is_same || !shortcut::is_ordinary(packet) || filter::may_have(&packet.tuple) || packet.is_for(config.dsr_port) {
         return None;
@@ -166,7 +184,7 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
         return None;
     }
     sighting.serial = 0;
-    let Sighting { draft, client, source_mac, .. } = sighting;
+    let Sighting { draft, client, source_mac, is_first, .. } = sighting;
     (draft.to, draft.macs, draft.exit_ifindex) = (packet.tuple, skb.read(0)?, skb.ifindex());
     let is_reply = find_client(draft, client)?;
     let is_fit = |device: &&mut Device| device.flags.contains(DeviceFlags::SHORTCUTS);
@@ -190,6 +208,10 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
     draft.flags.set(ShortcutFlags::XDP, shortcut::suits_xdp(draft, entry & exit));
     if cache::store(draft) {
         cache::own_tally(draft.key.digest())?.packets = Tally::LEARNT;
+        // Conntrack has just noted this ACK, and would judge the client's RST by it however many follow.
+        if *is_first && is_reply && packet.tuple.proto == Proto::TCP {
+            ask(client);
+        }
     }
     Some(())
 }
@@ -225,8 +247,13 @@ fn is_permitted(client: &Tuple, now: Ticks, seq: [u32; 2]) -> bool {
         None => (false, PERMITS.put_new(client, &Permit { until: 0, first_asked_at: now, asked_at: now, seq })),
     };
     if is_due {
-        // With a full ring, the flow asks again later.
-        let _ = PERMIT_REQUESTS.output(client, 0);
+        ask(client);
     }
     is_granted
+}
+
+#[inline(always)]
+fn ask(key: &Tuple) {
+    // With a full ring, a busy flow asks again later, and the entry of one that is reset expires.
+    let _ = PERMIT_REQUESTS.output(key, 0);
 }

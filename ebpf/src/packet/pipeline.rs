@@ -95,7 +95,7 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
         return slow_path::deliver_reply(skb);
     }
     if INGRESS && packet.is_syn() {
-        learn::revoke(&packet.tuple);
+        learn::revoke(&packet.tuple, &mut values.probe);
     }
     let mut entry = find_flow(values);
     let step = match &mut entry {

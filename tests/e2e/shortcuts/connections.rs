@@ -4,7 +4,7 @@ use std::{
     io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use shunt_lab::*;
@@ -21,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_fin_and_a_rst_count_after_gibibytes).on(Wiring::ROUTED.offloaded()),
         scenario!(a_connection_that_falls_idle_keeps_its_nat).once(),
         scenario!(the_next_connection_of_a_port_has_none_of_the_last_ones).once(),
+        scenario!(a_clients_rst_frees_its_port_for_another_backend).once(),
     ]
 }
 
@@ -124,4 +125,33 @@ fn the_next_connection_of_a_port_has_none_of_the_last_ones(lab: &Lab) {
         stream.abort();
     }
     assert!(backends.iter().any(|name| *name != backends[0]), "{backends:?}");
+}
+
+fn a_clients_rst_frees_its_port_for_another_backend(lab: &Lab) {
+    let (agent, _server) = (lab.proxy(&lab.n1), lab.a2.serve(PORT));
+    let web = lab.service(&[]).target_port(PORT).node_port().create();
+    let to = web.node_port(&lab.n1, V4);
+    for round in 0..6 {
+        web.set_backends(&[&lab.a1]);
+        let (client, server, port) = connect(lab, to);
+        // Conntrack can still follow the ACKs that it sees of an upload this slow.
+        let send = || {
+            (&client).write_all(b"?").unwrap();
+            (&server).read_exact(&mut [0]).unwrap();
+            SockRef::from(&server).set_tcp_quickack(true).unwrap();
+        };
+        warm(agent, send);
+        let began = Instant::now();
+        while began.elapsed() < round * Duration::from_millis(130) {
+            send();
+            thread::sleep(Duration::from_millis(2));
+        }
+        SockRef::from(&client).set_linger(Some(Duration::ZERO)).unwrap();
+        drop(client);
+        wait_eq("the connection that was reset", "CLOSE", || entry(lab, port).1);
+        web.set_backends(&[&lab.a2]);
+        let next = lab.outside.dial(to).from((lab.outside.ip(V4), port)).tcp();
+        assert_eq!((next.reply.backend.as_str(), next.retransmissions()), ("a2", 0), "round {round}");
+        next.abort();
+    }
 }

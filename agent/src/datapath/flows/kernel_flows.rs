@@ -35,6 +35,7 @@ const CTA_PROTO_NUM: u16 = 1;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
 const CTA_HELP: u16 = 5;
 const CTA_ZONE: u16 = 18;
@@ -44,7 +45,9 @@ const CTA_STATUS_MASK: u16 = 26;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 pub const TCP_ESTABLISHED: u8 = 3;
 pub const TCP_CLOSE_WAIT: u8 = 5;
+const TCP_CLOSE: u8 = 8;
 // From `linux/netfilter/nf_conntrack_tcp.h`.
+const CLOSE_INIT: u8 = 0x04;
 const BE_LIBERAL: u8 = 0x08;
 const DATA_UNACKNOWLEDGED: u8 = 0x10;
 const MAXACK_SET: u8 = 0x20;
@@ -79,6 +82,11 @@ impl KernelFlow {
     /// It is as [`KernelFlows::loosen`] leaves it.
     pub fn is_loosened(&self) -> bool {
         self.tcp_flags.iter().all(|flags| flags & LOOSENED_MASK == BE_LIBERAL)
+    }
+
+    /// It is as [`KernelFlows::close`] leaves it. The kernel gives that flag to only one direction.
+    pub fn is_closed_by_agent(&self) -> bool {
+        self.tcp_state == Some(TCP_CLOSE) && self.tcp_flags.iter().all(|flags| flags & CLOSE_INIT != 0)
     }
 
     pub fn is_open(&self) -> bool {
@@ -191,11 +199,32 @@ impl KernelFlows {
 
     /// Makes a TCP flow liberal, and has it forget what is acknowledged. Returns whether the flow is still there.
     pub fn loosen(&self, flow: &KernelFlow, seconds_left: Option<u32>) -> io::Result<bool> {
+        self.edit(flow, None, [BE_LIBERAL, LOOSENED_MASK], seconds_left)
+    }
+
+    /// The next SYN with the flow's tuple then gets a new entry.
+    pub fn close(&self, flow: &KernelFlow, seconds_left: u32) -> io::Result<()> {
+        self.edit(flow, Some(TCP_CLOSE), [CLOSE_INIT, CLOSE_INIT], Some(seconds_left)).map(drop)
+    }
+
+    pub fn reopen(&self, flow: &KernelFlow, seconds_left: u32) -> io::Result<()> {
+        self.edit(flow, Some(TCP_ESTABLISHED), [0, CLOSE_INIT], Some(seconds_left)).map(drop)
+    }
+
+    /// `flags` is a value and its mask, for both directions.
+    fn edit(
+        &self,
+        flow: &KernelFlow,
+        state: Option<u8>,
+        flags: [u8; 2],
+        seconds_left: Option<u32>,
+    ) -> io::Result<bool> {
         // The crate cannot make these flags.
-        let flags = encode_attributes(CTA_PROTOINFO_TCP_FLAGS.map(|kind| (kind, &[BE_LIBERAL, LOOSENED_MASK][..])));
-        let flags = DefaultNla::new(CTA_PROTOINFO | NLA_F_NESTED, nested(CTA_PROTOINFO_TCP, &flags));
+        let mut fields = encode_attributes(CTA_PROTOINFO_TCP_FLAGS.map(|kind| (kind, &flags[..])));
+        fields.extend(state.into_iter().flat_map(|state| encode_attributes([(CTA_PROTOINFO_TCP_STATE, &[state][..])])));
+        let fields = DefaultNla::new(CTA_PROTOINFO | NLA_F_NESTED, nested(CTA_PROTOINFO_TCP, &fields));
         let changes =
-            [ConntrackAttribute::Other(flags)].into_iter().chain(seconds_left.map(ConntrackAttribute::CtaTimeout));
+            [ConntrackAttribute::Other(fields)].into_iter().chain(seconds_left.map(ConntrackAttribute::CtaTimeout));
         match self.0.change(request(&flow.original, flow.zone, changes.collect(), ConntrackMessage::New), 0) {
             Ok(()) => Ok(true),
             Err(error) => tolerate_absence(error).map(|()| false),

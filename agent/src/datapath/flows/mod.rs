@@ -2,6 +2,7 @@
 
 pub mod conntrack;
 pub mod kernel_flows;
+mod liberal;
 mod namespaces;
 pub mod permits;
 pub mod sessions;
