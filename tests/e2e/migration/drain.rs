@@ -118,6 +118,7 @@ fn ipvs_gets_no_connection_while_one_is_open_that_it_could_break(lab: &Lab) {
     of_the_pod.socket.shutdown(Shutdown::Write).unwrap();
     let [pod, node] = [lab.client.ip(V4), lab.n1.ip(V4)];
     let refusal = ours.cli("drain --no-wait --timeout 1s").failure();
+    assert!(refusal.contains("IPVS could break"), "{refusal}");
     assert!(refusal.contains(&format!("open connections of {pod}, {node}.")), "{refusal}");
     of_the_pod.abort();
 
