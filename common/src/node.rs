@@ -173,6 +173,8 @@ pub mod control {
     pub const CONNTRACK_UNUSED: u32 = 13;
     /// Until this tick, the agent vouches that the maps follow the API server, so the node may keep its pool addresses.
     pub const IN_SYNC_UNTIL: u32 = 14;
+    /// Until this tick, `shunt drain` waits for the connections that IPVS could break, so no more may be opened.
+    pub const HANDOVER_UNTIL: u32 = 15;
     pub const LEN: usize = 16;
     /// No deadline is set further ahead.
     pub const LONGEST_LEASE: crate::time::Ticks = crate::time::seconds(600);

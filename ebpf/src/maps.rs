@@ -269,6 +269,11 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
+    fn is_handing_over(&self) -> bool {
+        time::is_pending(control_word(control::HANDOVER_UNTIL), now_by(self.0), control::LONGEST_LEASE)
+    }
+
+    #[inline(always)]
     fn address(&self, addr: &Addr) -> Option<AddressFlags> {
         find(&ADDRESSES, addr).copied()
     }

@@ -28,8 +28,8 @@ Examples:
   shunt drain --undo            Have shunt handle new connections again
 
 drain first waits until kube-proxy is healthy and has synced, and refuses if that takes longer than --timeout. Without
---timeout, kube-proxy has 30 seconds to answer and 5 minutes to sync. In IPVS mode, pods' connections that
-were balanced at the socket must end too. Until then shunt keeps serving.
+--timeout, kube-proxy has 30 seconds to answer and 5 minutes to sync. In IPVS mode, the connections that
+IPVS could break must end too. Until then shunt keeps serving.
 Then drain waits for the connections that shunt translates itself, as with DSR: netfilter keeps the others going.
 To remove shunt afterwards, stop the agent and run `shunt cleanup`.
 

@@ -145,7 +145,7 @@ pub fn read_sockets(maps: &Maps) -> Result<Vec<Flow>> {
             (Tuple::new(local.into(), to, Proto::TCP, Side::EGRESS), FrontendKey::new(to.addr, to.port, Proto::TCP));
         Flow { tuple, frontend, backend, seen_as: local.into(), path: Path::SOCKET, ifindex: None, state, idle_seconds }
     };
-    Ok(sockets::read(maps)?.into_iter().map(describe).collect())
+    Ok(sockets::read(maps)?.into_iter().filter(sockets::Socket::took_socket_way).map(describe).collect())
 }
 
 /// Those whose packets are translated.

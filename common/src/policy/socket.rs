@@ -92,10 +92,20 @@ pub fn needs_netfilter(tables: &impl Tables, socket: &impl Socket, frontend: &Fr
 }
 
 /// IPVS knows the node's call to a node port by the node's address, which a direct connection has too. The node calls
-/// any other frontend from that frontend's own address.
+/// any other frontend from that frontend's own address. Once IPVS is back, any of its calls may be to a node port.
 #[inline(always)]
 pub fn may_collide_in_ipvs(tables: &impl Tables, frontend: &Frontend) -> bool {
-    frontend.kind == FrontendKind::NODE_PORT && tables.config().flags.contains(ConfigFlags::BESIDE_IPVS)
+    tables.config().flags.contains(ConfigFlags::BESIDE_IPVS)
+        && (frontend.kind == FrontendKind::NODE_PORT || tables.is_handing_over())
+}
+
+/// For a socket of the node that netfilter translates. The kernel would give it the frontend's address from IPVS's
+/// device, and so it would hang once that device is removed.
+#[inline(always)]
+pub fn needs_nodes_address(tables: &impl Tables, socket: &impl Socket, frontend: &Frontend) -> bool {
+    tables.config().flags.contains(ConfigFlags::BESIDE_IPVS)
+        && !may_collide_in_ipvs(tables, frontend)
+        && !socket.is_bound()
 }
 
 /// Some firewall rule may name a Service's address, or ask whether a flow was translated.

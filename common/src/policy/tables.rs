@@ -15,6 +15,8 @@ pub trait Tables {
     fn is_draining(&self) -> bool;
     /// [`crate::node::control::SOCKET_WAY_UNTIL`] is still to come.
     fn has_socket_lease(&self) -> bool;
+    /// [`crate::node::control::HANDOVER_UNTIL`] is still to come.
+    fn is_handing_over(&self) -> bool;
     /// `None` unless the address is this node's.
     fn address(&self, addr: &Addr) -> Option<AddressFlags>;
     /// Whether one of the lists in the `ranges` map covers the address.

@@ -82,6 +82,17 @@ impl<const V6: bool> Call<V6> {
         AddrPort::new(addr, Port::new(field!(socket, src_port) as u16))
     }
 
+    /// The kernel still chooses the port, and also the address if it refuses this one.
+    #[inline(always)]
+    pub fn bind(&self, addr: &Addr) {
+        const AF_INET: u32 = 2;
+        const AF_INET6: u32 = 10;
+        let [a, b, c, d] = addr.words();
+        let (mut name, len) = if V6 { ([AF_INET6, 0, a, b, c, d, 0], 28) } else { ([AF_INET, d, 0, 0, 0, 0, 0], 16) };
+        // SAFETY: the context is a connect hook's, and `name` is a `sockaddr` of at least this length.
+        unsafe { helpers::bpf_bind(self.0.sock_addr, name.as_mut_ptr().cast(), len) };
+    }
+
     #[inline(always)]
     pub fn is_connected(&self) -> bool {
         field!(self.socket(), state) == BPF_TCP_ESTABLISHED

@@ -8,6 +8,7 @@ use std::{
 
 use shunt_lab::*;
 
+use super::takeover::ipvs_device;
 use crate::{
     coexistence::coexisting,
     support::{kube_proxy::served_by_kube_proxy, *},
@@ -101,12 +102,14 @@ fn a_kube_proxy_that_has_not_synced_is_refused_or_awaited(lab: &Lab) {
 
 fn ipvs_gets_no_connection_while_one_is_open_that_it_could_break(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).load_balancer(&lab.n1).submit();
+    let inner = lab.service(&[&lab.a1]).submit();
     let (dial, ours) = (lab.client.dial(web.cluster_ip(V4)), lab.start(&lab.n1, &coexisting()));
     let node_port = lab.n1.dial(web.node_port(&lab.n1, V4));
     let status = |field: &str| ours.cli("status -o json").json()[field].clone();
     let _theirs = lab.start(&lab.n1, &ProxySpec::kube_proxy("nftables"));
-    let (harmless, of_the_pod, of_the_node) = (lab.n1.dial(dial.to).tcp(), dial.tcp(), node_port.tcp());
-    let _ipvs = lab.n1.temporarily("ip link add kube-ipvs0 type bridge", "ip link del kube-ipvs0");
+    let (harmless, of_the_pod, of_the_node) = (lab.n1.dial(inner.cluster_ip(V4)).tcp(), dial.tcp(), node_port.tcp());
+    let _ipvs = ipvs_device(lab, &[dial.to]);
+    let shares_a_backend = lab.n1.dial(dial.to).tcp();
     wait_eq("pods to leave the socket way", "host", || status("socketLb"));
     let by_the_stack = [dial.tcp(), node_port.tcp()];
 
@@ -126,8 +129,12 @@ fn ipvs_gets_no_connection_while_one_is_open_that_it_could_break(lab: &Lab) {
     wait_until("drain to wait", || drain.log().contains(&format!("open connections of {node}.")));
     assert_eq!(status("draining"), false);
     of_the_node.close();
+    assert!(ours.cli("drain --no-wait --timeout 1s").failure().contains(&format!("open connections of {node}.")));
+    // A client that connects again does not hold it up.
+    let again = lab.n1.dial(dial.to).tcp();
+    shares_a_backend.close();
     assert!(drain.wait().success(), "{}", drain.log());
-    by_the_stack.iter().chain([&harmless]).for_each(|stream| stream.echo(100));
+    by_the_stack.iter().chain([&harmless, &again]).for_each(|stream| stream.echo(100));
 }
 
 fn a_kube_proxy_that_starts_late_gets_every_port(lab: &Lab) {

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 
 use shunt_lab::*;
 
-use crate::coexistence::coexisting;
+use crate::{coexistence::coexisting, support::fresh_port};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(the_rules_stay_until_shunt_can_serve_alone),
         scenario!(shunts_table_alone_keeps_kube_proxys_connections_going),
+        scenario!(the_nodes_own_connections_do_not_hang_with_the_ipvs_device).once(),
         scenario!(ipvs_connections_are_awaited).only_in_the_vm(),
         scenario!(ipvs_keeps_its_connections_under_dsr_with_maglev).only_in_the_vm(),
         scenario!(a_pod_may_reuse_a_port_that_ipvs_remembers).only_in_the_vm(),
@@ -71,6 +72,29 @@ fn shunts_table_alone_keeps_kube_proxys_connections_going(lab: &Lab) {
     assert!(ours.cli("takeover wait --timeout 0").success().contains("No connection needs"));
     theirs.remove();
     old.echo(100);
+}
+
+/// As far as it concerns the node's own addresses, on a kernel that may have neither IPVS nor dummy devices.
+pub fn ipvs_device(lab: &Lab, frontends: &[SocketAddr]) -> Undo {
+    let add =
+        |to: &SocketAddr| format!(" && ip address add {} dev kube-ipvs0 noprefixroute nodad 2> /dev/null", to.ip());
+    let addresses = String::from_iter(frontends.iter().map(add));
+    lab.n1.temporarily(&format!("ip link add kube-ipvs0 type bridge{addresses}"), "ip link del kube-ipvs0")
+}
+
+fn the_nodes_own_connections_do_not_hang_with_the_ipvs_device(lab: &Lab) {
+    let web = lab.service(&[&lab.a2]).submit();
+    let frontends = FAMILIES.map(|family| web.cluster_ip(family));
+    let ipvs = ipvs_device(lab, &frontends);
+    // This keeps sockets from being connected straight to a backend.
+    let rule = format!("ip daddr {} counter", frontends[0].ip());
+    let _rule = lab.n1.firewall("filter hook output priority -200", &[&rule]);
+    let ours = lab.start(&lab.n1, &ProxySpec::shunt());
+    let kept = frontends.map(|to| lab.n1.dial(to).tcp());
+    assert!(lab.n1.run("conntrack -L -p tcp --dst-nat 2> /dev/null").contains(&frontends[0].ip().to_string()));
+    is_awaited(&ours, lab.n1.dial(frontends[0]).from((frontends[0].ip(), fresh_port())).tcp());
+    drop(ipvs);
+    kept.iter().for_each(|stream| stream.echo(100));
 }
 
 /// What kube-proxy's IPVS mode sets up on n1.

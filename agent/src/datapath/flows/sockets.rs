@@ -1,4 +1,4 @@
-//! The TCP connections that took the socket way. No table has them: each socket keeps its own record.
+//! The TCP connections whose backend the connect hook chose. No table has them: each socket keeps its own record.
 
 use std::{
     io,
@@ -15,6 +15,7 @@ use netlink_packet_sock_diag::{
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use shunt_common::{
+    AddrPort,
     health::{Connection, WatchFlags},
     service::Translation,
     wire::Proto,
@@ -40,11 +41,19 @@ const LAST_DATA_AT: [usize; 2] = [44, 52];
 
 pub struct Socket {
     pub local: SocketAddr,
+    /// If netfilter translates, both are the frontend.
     pub translation: Translation,
+    pub backend: AddrPort,
     pub is_pods: bool,
     /// As in `net/tcp_states.h`.
     pub state: u8,
     pub idle_millis: u32,
+}
+
+impl Socket {
+    pub fn took_socket_way(&self) -> bool {
+        self.translation.frontend != self.translation.backend
+    }
 }
 
 pub fn read(maps: &Maps) -> Result<Vec<Socket>> {
@@ -77,20 +86,21 @@ pub fn read(maps: &Maps) -> Result<Vec<Socket>> {
     Ok(sockets)
 }
 
-/// `None` for a socket whose packets netfilter translates, or that called no Service.
+/// `None` for a socket that called no Service.
 fn parse(bytes: &[u8]) -> Option<Socket> {
     let (fixed, attributes) = bytes.split_at_checked(HEADER)?;
     let path = [INET_DIAG_SK_BPF_STORAGES, SK_DIAG_BPF_STORAGE, SK_DIAG_BPF_STORAGE_MAP_VALUE];
-    let Connection { translation, watch, .. } =
+    let Connection { translation, backend, watch, .. } =
         bytemuck::try_pod_read_unaligned(path.into_iter().try_fold(attributes, attribute)?).ok()?;
     let mut header = NetlinkHeader::default();
     header.message_type = SOCK_DIAG_BY_FAMILY;
     let SockDiagMessage::InetResponse(socket) = SockDiagMessage::deserialize(&header, fixed).ok()? else { return None };
     let (info, id) = (attribute(attributes, INET_DIAG_INFO)?, socket.header.socket_id);
     let times = LAST_DATA_AT.into_iter().filter_map(|at| Some(u32::from_ne_bytes(*info.get(at..)?.first_chunk()?)));
-    (translation.frontend != translation.backend).then(|| Socket {
+    Some(Socket {
         local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
         translation,
+        backend: backend.address,
         is_pods: !watch.flags.contains(WatchFlags::FROM_NODE),
         state: socket.header.state,
         idle_millis: times.min().unwrap_or(0),

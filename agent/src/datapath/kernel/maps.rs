@@ -203,9 +203,11 @@ impl Maps {
         let (config, routing) = (self.read_config()?, self.read_routing()?.flags);
         let is_draining = self.read_control(control::DRAINING)? != 0;
         let has_dsr_rules = self.read_control(control::DSR_RULES)? != 0;
-        let has_socket_lease =
-            time::is_pending(self.read_control(control::SOCKET_WAY_UNTIL)?, now(), control::LONGEST_LEASE);
-        Ok(PolicyTables { maps: self, config, routing, is_draining, has_dsr_rules, has_socket_lease })
+        let is_pending =
+            |lease| self.read_control(lease).map(|until| time::is_pending(until, now(), control::LONGEST_LEASE));
+        let has_socket_lease = is_pending(control::SOCKET_WAY_UNTIL)?;
+        let is_handing_over = is_pending(control::HANDOVER_UNTIL)?;
+        Ok(PolicyTables { maps: self, config, routing, is_draining, has_dsr_rules, has_socket_lease, is_handing_over })
     }
 
     pub fn is_serving(&self, id: PortId, address: AddrPort) -> io::Result<bool> {
@@ -226,6 +228,7 @@ pub struct PolicyTables<'a> {
     is_draining: bool,
     has_dsr_rules: bool,
     has_socket_lease: bool,
+    is_handing_over: bool,
 }
 
 impl PolicyTables<'_> {
@@ -257,6 +260,10 @@ impl Tables for PolicyTables<'_> {
 
     fn has_socket_lease(&self) -> bool {
         self.has_socket_lease
+    }
+
+    fn is_handing_over(&self) -> bool {
+        self.is_handing_over
     }
 
     fn address(&self, addr: &Addr) -> Option<AddressFlags> {
