@@ -4,6 +4,7 @@ pub mod api;
 pub mod bpf_syscall;
 pub mod cli;
 pub mod config;
+mod cpu;
 pub mod datapath;
 pub mod doctor;
 pub mod health;

@@ -21,6 +21,7 @@ pub mod netfilter;
 pub mod node;
 pub mod offsets;
 pub mod policy;
+pub mod progress;
 pub mod recent;
 pub mod report;
 pub mod routing;

@@ -7,7 +7,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    flow::{Side, Tuple},
+    flow::Tuple,
     macros::flags,
     time::{self, Ticks, seconds},
 };
@@ -135,13 +135,6 @@ impl Permit {
     const LONGEST_PAUSE: Ticks = seconds(8);
     /// Conntrack takes a RST for invalid once it is 2 GiB ahead of the last number that it followed.
     const LONGEST_STRIDE: u32 = 1 << 29;
-
-    /// The client's RST leaves a *notice* under this key, and the tuple's next SYN removes it. A field would not do, since
-    /// the agent writes a permit whole.
-    #[inline(always)]
-    pub const fn notice_key(client: &Tuple) -> Tuple {
-        Tuple::new(client.source(), client.destination(), client.proto, Side::EGRESS)
-    }
 
     #[inline(always)]
     pub const fn is_granted(&self, now: Ticks) -> bool {

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     io::Read,
-    net::{SocketAddr, TcpListener, UdpSocket},
+    net::{SocketAddr, TcpListener, TcpStream, UdpSocket},
     thread,
     time::Duration,
 };
@@ -114,15 +114,15 @@ fn udp_flows_end_with_their_service(lab: &Lab) {
 }
 
 /// The next sequence numbers that a connection will send and receive.
-fn sequence_numbers(stream: &Stream) -> [u32; 2] {
+pub fn sequence_numbers(socket: &TcpStream) -> [u32; 2] {
     const SEND_QUEUE: i32 = 2;
     const RECEIVE_QUEUE: i32 = 1;
     const OFF_WITHOUT_A_PROBE: i32 = -1;
-    let set = |option, value: i32| set_option(&stream.socket, libc::SOL_TCP, option, &value.to_ne_bytes());
+    let set = |option, value: i32| set_option(socket, libc::SOL_TCP, option, &value.to_ne_bytes());
     set(libc::TCP_REPAIR, 1);
     let numbers = [SEND_QUEUE, RECEIVE_QUEUE].map(|queue| {
         set(libc::TCP_REPAIR_QUEUE, queue);
-        u32::from_ne_bytes(get_option(&stream.socket, libc::SOL_TCP, libc::TCP_QUEUE_SEQ))
+        u32::from_ne_bytes(get_option(socket, libc::SOL_TCP, libc::TCP_QUEUE_SEQ))
     });
     set(libc::TCP_REPAIR, OFF_WITHOUT_A_PROBE);
     numbers
@@ -134,7 +134,7 @@ fn a_segment_out_of_the_window_resets_nothing(lab: &Lab) {
         for path in packet_paths(lab, &web) {
             let stream = path.tcp();
             for (reset, payload) in [(false, &b"stray"[..]), (true, &[])] {
-                let [sent, received] = sequence_numbers(&stream);
+                let [sent, received] = sequence_numbers(&stream.socket);
                 let forward = (path.host, stream.socket.local_addr().unwrap(), path.to, sent, received);
                 let back = (backend, backend.address(Family::of(path.to.ip())), stream.reply.client, received, sent);
                 for (sender, from, to, next, acknowledged) in [forward, back] {
@@ -153,7 +153,7 @@ fn a_pod_cannot_take_over_an_outside_clients_flow(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).load_balancer(&lab.n1).create();
     for frontend in FAMILIES.map(|family| web.load_balancer(family)) {
         let stream = lab.outside.dial(frontend).tcp();
-        let ([sent, received], client) = (sequence_numbers(&stream), stream.socket.local_addr().unwrap());
+        let ([sent, received], client) = (sequence_numbers(&stream.socket), stream.socket.local_addr().unwrap());
         let delivered = lab.a2.count("input", "meta length > 1000");
         lab.vm.injector(frontend.ip()).send(&packet::tcp(client, frontend, &[0; 1000], |tcp| {
             (tcp.sequence_number, tcp.acknowledgment_number, tcp.ack) = (sent, received, true);

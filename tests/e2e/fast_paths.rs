@@ -105,26 +105,40 @@ fn poll_the_peer(lab: &Lab) -> Undo {
 
 /// Upgrades n1 from a release to `--xdp`, restarts it and turns XDP off again, all under traffic on these paths. The
 /// first half of them is masqueraded, and the second uses DSR.
-fn assert_xdp_carries(agent: &Proxy, paths: &[Dial], devices: &[&str]) {
+fn assert_xdp_carries(lab: &Lab, agents: &[Proxy; 3], paths: &[Dial], devices: &[&str]) {
+    let agent = &agents[0];
     let mut streams: Vec<_> = paths.iter().map(|path| path.tcp()).collect();
     let flows: Vec<_> = paths.iter().map(|path| path.udp()).collect();
     let probes = || flows.iter().map(UdpFlow::probe).collect();
-    // By default, netfilter has the new masqueraded flows, and XDP goes by what it has done.
-    for flags in ["--xdp --routing direct", "--xdp"] {
+    // Nothing else may be sending meanwhile.
+    let assert_forwarded = |stream: &Stream, packets: f64| {
+        let before = agent.metric("shunt_xdp_packets_total");
+        wait_until(&format!("XDP to forward {stream:?}"), || {
+            (0..100).for_each(|_| stream.echo(1000));
+            agent.metric("shunt_xdp_packets_total") > before + packets
+        });
+    };
+    for (flags, carried) in [("--xdp --routing direct", paths), ("--xdp", &paths[paths.len() / 2..])] {
         // A driver may lose a few frames while it sets up its queues for XDP.
         agent.restart_as(&ProxySpec::shunt().flags(flags));
         assert_eq!(xdp_devices(agent), devices);
-        streams.extend(paths.iter().map(|path| path.tcp()));
-        without_a_failure(probes(), || {
-            for stream in &streams {
-                let before = agent.metric("shunt_xdp_packets_total");
-                wait_until(&format!("XDP to forward {stream:?} with {flags}"), || {
-                    stream.echo(1 << 17);
-                    agent.metric("shunt_xdp_packets_total") > before + 80.0
-                });
-            }
-        });
+        streams.extend(carried.iter().map(|path| path.tcp()));
+        without_a_failure(probes(), || streams.iter().for_each(|stream| stream.echo(1 << 17)));
+        streams.iter().for_each(|stream| assert_forwarded(stream, 80.0));
     }
+    // By default, netfilter has the masqueraded flows, and XDP goes by what it has done.
+    let web = lab.service(&[&lab.n3]).load_balancer(&lab.n1).submit();
+    lab.settle_for(agents);
+    for family in FAMILIES {
+        let stream = lab.outside.dial(web.load_balancer(family)).tcp();
+        let port = stream.socket.local_addr().unwrap().port();
+        // After these mebibytes, of which TC has seen little, the FINs must not be taken for strays.
+        assert_forwarded(&stream, 4000.0);
+        assert!(pins::has_progress(&lab.n1, port));
+        stream.close();
+        wait_until("the programs to see the end", || !pins::has_progress(&lab.n1, port));
+    }
+    streams.extend(paths.iter().map(|path| path.tcp()));
     without_a_failure(probes(), || agent.restart());
     agent.restart_as(&ProxySpec::shunt());
     assert_eq!(xdp_devices(agent), [""; 0]);
@@ -149,7 +163,7 @@ fn load_balancers(services: &[Service]) -> Vec<SocketAddr> {
 fn xdp_forwards_on_a_veth(lab: &Lab) {
     let (_polling, (agents, services)) = (poll_the_peer(lab), start_with_services(lab));
     let paths: Vec<_> = load_balancers(&services).into_iter().map(|to| lab.outside.dial(to)).collect();
-    assert_xdp_carries(&agents[0], &paths, &["eth0"]);
+    assert_xdp_carries(lab, &agents, &paths, &["eth0"]);
 }
 
 /// Requests come in by the NIC, and leave by it for n2.
@@ -174,10 +188,10 @@ fn xdp_forwards_on_virtio_net(lab: &Lab) {
     };
     let undo = format!("{}; ip link set nic1 netns {nics}", move_uplink("nic1", "eth0"));
     let _uplink = lab.n1.temporarily(&move_uplink("eth0", "nic1"), &undo);
-    lab.n2.run("ip neigh flush all");
+    [&lab.n2, &lab.n3].iter().for_each(|node| drop(node.run("ip neigh flush all")));
     let (agents, services) = start_with_services(lab);
     let paths: Vec<_> = load_balancers(&services).into_iter().map(|to| lab.outside.dial(to)).collect();
-    assert_xdp_carries(&agents[0], &paths, &["nic1"]);
+    assert_xdp_carries(lab, &agents, &paths, &["nic1"]);
 }
 
 fn xdp_displaces_nothing_and_says_where_it_cannot_run(lab: &Lab) {

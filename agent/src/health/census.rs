@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::time::{ClockId, clock_gettime};
 
 use crate::{
+    cpu::cpu_time,
     datapath::Maps,
     inspect::delegated::{self, Stage, Uncounted},
 };
@@ -27,8 +27,7 @@ impl Census {
         if self.good_until.is_some_and(|until| began < until) {
             return Ok(());
         }
-        let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
-        let before = cpu_time()?;
+        let before = cpu_time();
         let (mut by_state, mut uncounted) = ([("opening", 0), ("established", 0), ("closed", 0)], Uncounted::default());
         delegated::visit(maps, |one| {
             let index = match one.stage() {
@@ -39,7 +38,7 @@ impl Census {
             by_state[index].1 += 1;
             uncounted.add(&one);
         })?;
-        let took = cpu_time()? - before;
+        let took = cpu_time() - before;
         *self = Self { by_state, uncounted, good_until: (took > QUICK).then(|| began + 100 * took) };
         Ok(())
     }

@@ -15,6 +15,7 @@ use crate::{
     neighbour::Announced,
     netfilter::BackendId,
     node::{AddrPair, AddressFlags, Config, Device, PortRange},
+    progress::Progress,
     recent::Recent,
     report::{Counters, Rejections},
     routing::Routing,
@@ -104,6 +105,7 @@ maps! {
 
     "recent": Tuple => Recent, Programs, Fixed, 3;
     "permits": Tuple => Permit, Anyone, Fixed, 3;
+    "progress": u32 => Progress, Anyone, Fixed, 3;
     "health": MemberKey => Health, Programs, Fixed, 2;
     "ejected": Target => Ejection, Agent, Fixed, 3;
     "avoided": u64 => Ticks, Programs, Fixed, 3;

@@ -10,6 +10,7 @@ use aya_ebpf::{
 use shunt_common::{
     flow::{Side, Tuple},
     node::{Config, Device, DeviceFlags, control},
+    progress::{Progress, Sender},
     shortcut::{Permit, Shortcut, ShortcutFlags, Tally},
     tcp::TcpFlags,
     time::{self, Ticks},
@@ -20,14 +21,14 @@ use super::{
     cache, forward,
     frame::Frame,
     headers::Packet,
-    hook, shortcut,
+    hook, progress, shortcut,
     skb::{PACKET_HOST, Skb},
     tunnel,
 };
 use crate::{
     conntrack::filter,
     kernel,
-    maps::{self, BpfMap, DEVICES, PERMIT_REQUESTS, PERMITS},
+    maps::{self, BpfMap, DEVICES, PERMITS, PROGRESS},
 };
 
 /// A sighted packet has a number with this bit in `tc_index`, and without the tags' top bit. Its address would not do:
@@ -41,8 +42,8 @@ const SERIAL_BITS: u32 = 0x3fc0;
 struct Sighting {
     /// Complete as far as its arrival tells.
     draft: Shortcut,
-    /// The client's tuple.
-    client: Tuple,
+    /// Of its connection, if that has none yet. For UDP, only the client's tuple is used.
+    progress: Progress,
     /// These three tell it from an earlier one that has waited in a queue.
     serial: u32,
     length: u32,
@@ -66,9 +67,9 @@ static PORT_MACS: Array<u64, { PORTS as usize }> = Array::new();
 /// What is known of an arriving packet's flow.
 #[derive(PartialEq, Eq)]
 pub enum Standing {
-    /// It is not busy, or this packet is a SYN or a FIN.
+    /// It is not busy, or this packet is a SYN, a FIN or a RST.
     Quiet,
-    /// It is time to try learning, or this packet is a RST.
+    /// It is time to try learning.
     Due,
     Learnt,
 }
@@ -80,9 +81,6 @@ pub fn count(packet: &Packet, digest: u32) -> Standing {
     if packet.segment.has(TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST) {
         if is_own {
             restart(tally);
-        }
-        if packet.segment.has(TcpFlags::RST) {
-            return Standing::Due;
         }
     } else if !is_own {
         if tally.packets != Tally::LEARNT || !tally.is_busy(maps::now()) {
@@ -112,34 +110,20 @@ pub fn notice_close(packet: &Packet) {
     }
 }
 
-/// For a SYN: the permit was for the connection that had its tuple before.
-#[inline(always)]
-pub fn revoke(client: &Tuple, scratch: &mut Tuple) {
-    // A lookup takes no lock.
-    if PERMITS.find(client).is_some() {
-        *scratch = Permit::notice_key(client);
-        PERMITS.delete(scratch);
-        PERMITS.delete(client);
-    }
-}
-
 /// For a packet of a flow that is not [`Standing::Quiet`], which is about to cross the stack.
 #[inline(always)]
 pub fn sight(skb: Skb, packet: &Packet) {
-    let (Some(sighting), now) = (SIGHTING.find(&0), maps::now()) else { return };
-    let is_wanted = if packet.segment.has(TcpFlags::RST) {
-        PERMITS.find(&packet.tuple).is_some()
-    } else {
-        let Some(tally) = cache::own_tally(packet.tuple.digest()) else { return };
-        let is_busy = tally.is_busy(now);
-        sighting.is_first = tally.packets != Tally::LEARNT;
-        (tally.packets, tally.round_began_at) = (0, now);
-        is_busy
-            && shortcut::is_ordinary(packet)
-            && time::is_pending(maps::control_word(control::SHORTCUTS_UNTIL), now, control::LONGEST_LEASE)
-            && hook::device_has(skb.ifindex(), DeviceFlags::SHORTCUTS)
-    };
-    if is_wanted && let Some(source_mac) = skb.read(6) {
+    let (Some(sighting), Some(tally)) = (SIGHTING.find(&0), cache::own_tally(packet.tuple.digest())) else { return };
+    let now = maps::now();
+    let is_busy = tally.is_busy(now);
+    sighting.is_first = tally.packets != Tally::LEARNT;
+    (tally.packets, tally.round_began_at) = (0, now);
+    if is_busy
+        && shortcut::is_ordinary(packet)
+        && time::is_pending(maps::control_word(control::SHORTCUTS_UNTIL), now, control::LONGEST_LEASE)
+        && hook::device_has(skb.ifindex(), DeviceFlags::SHORTCUTS)
+        && let Some(source_mac) = skb.read(6)
+    {
         let draft = &mut sighting.draft;
         (draft.key, draft.ifindex, draft.arrival_mark) = (packet.tuple, skb.ifindex(), skb.mark());
         (draft.generation, draft.made_at, draft.dscp) = (hook::generation(), now, packet.ip.tos >> 2);
@@ -171,11 +155,6 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
         == (serial, packet.ip.total_len(), packet.segment.seq)
         && (sighting.tos, sighting.draft.key.proto) == (packet.ip.tos, packet.tuple.proto)
         && hops <= 1;
-    if is_same && packet.segment.has(TcpFlags::RST) {
-        sighting.client = Permit::notice_key(&sighting.draft.key);
-        PERMITS.put(&sighting.client, &Permit::default());
-        ask(&sighting.client);
-    }
     // The rest of this program could have more to do with any other.
     if !is_same || !shortcut::is_ordinary(packet) || filter::may_have(&packet.tuple) || packet.is_for(config.dsr_port) {
         return None;
@@ -184,9 +163,9 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
         return None;
     }
     sighting.serial = 0;
-    let Sighting { draft, client, source_mac, is_first, .. } = sighting;
+    let Sighting { draft, progress, source_mac, is_first, .. } = sighting;
     (draft.to, draft.macs, draft.exit_ifindex) = (packet.tuple, skb.read(0)?, skb.ifindex());
-    let is_reply = find_client(draft, client)?;
+    let is_reply = find_ends(draft, progress)?;
     let is_fit = |device: &&mut Device| device.flags.contains(DeviceFlags::SHORTCUTS);
     let entry = maps::find(&DEVICES, &draft.ifindex).filter(is_fit)?.flags;
     let exit = maps::find(&DEVICES, &draft.exit_ifindex).filter(is_fit)?.flags;
@@ -198,7 +177,10 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
     let is_right_port = !exit.contains(DeviceFlags::RECEIVES_FOR_OTHERS)
         || *PORT_MACS.find(&(draft.exit_ifindex % PORTS))? == at_port(draft.exit_ifindex, [a, b, c]);
     let (seq, ack) = (packet.segment.seq, packet.segment.ack);
-    if !(is_permitted(client, draft.made_at, if is_reply { [ack, seq] } else { [seq, ack] }) && is_right_port) {
+    let (numbers, is_tcp) = (if is_reply { [ack, seq] } else { [seq, ack] }, packet.tuple.proto == Proto::TCP);
+    if is_tcp && !is_followed(progress, numbers)
+        || !(is_permitted(&progress.client, draft.made_at, numbers) && is_right_port)
+    {
         return None;
     }
     (draft.mark, draft.priority) = (skb.mark(), if skb.directive().is_ours() { 0 } else { skb.priority() });
@@ -209,8 +191,8 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
     if cache::store(draft) {
         cache::own_tally(draft.key.digest())?.packets = Tally::LEARNT;
         // Conntrack has just noted this ACK, and would judge the client's RST by it however many follow.
-        if *is_first && is_reply && packet.tuple.proto == Proto::TCP {
-            ask(client);
+        if *is_first && is_reply && is_tcp {
+            progress::tell_agent(&progress.client);
         }
     }
     Some(())
@@ -218,14 +200,26 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
 
 /// Returns whether the packet is a backend's, or `None` if it is neither for one nor from one.
 #[inline(always)]
-fn find_client(draft: &Shortcut, client: &mut Tuple) -> Option<bool> {
-    if maps::backend_id(&draft.to.destination()).is_some() {
-        *client = draft.key;
+fn find_ends(draft: &Shortcut, Progress { client, backend, .. }: &mut Progress) -> Option<bool> {
+    (*client, *backend) = (draft.key, draft.to.destination());
+    if maps::backend_id(backend).is_some() {
         return Some(false);
     }
-    *client = draft.to.reversed();
+    (*client, *backend) = (draft.to.reversed(), draft.key.source());
     client.side = Side::INGRESS;
-    maps::backend_id(&draft.key.source()).map(|_| true)
+    maps::backend_id(backend).map(|_| true)
+}
+
+/// Stores `new` unless the connection has a record.
+#[inline(always)]
+fn is_followed(new: &mut Progress, [client_seq, backend_seq]: [u32; 2]) -> bool {
+    if let Some(known) = progress::find(&new.client) {
+        return known.reset_at == 0;
+    }
+    // A permit would be that of the last connection with this tuple.
+    PERMITS.delete(&new.client);
+    new.senders = [Sender::at(client_seq), Sender::at(backend_seq)];
+    PROGRESS.put_new(&new.client.digest(), new)
 }
 
 #[inline(always)]
@@ -247,13 +241,7 @@ fn is_permitted(client: &Tuple, now: Ticks, seq: [u32; 2]) -> bool {
         None => (false, PERMITS.put_new(client, &Permit { until: 0, first_asked_at: now, asked_at: now, seq })),
     };
     if is_due {
-        ask(client);
+        progress::tell_agent(client);
     }
     is_granted
-}
-
-#[inline(always)]
-fn ask(key: &Tuple) {
-    // With a full ring, a busy flow asks again later, and the entry of one that is reset expires.
-    let _ = PERMIT_REQUESTS.output(key, 0);
 }

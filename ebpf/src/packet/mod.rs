@@ -17,7 +17,7 @@
 //! | `reject` | The answer to a packet that a stage has stopped |
 //!
 //! `learn` makes such records of what the stack does to a busy flow, whose packets then skip all stages but `parse`.
-//! `cache` holds both kinds.
+//! `cache` holds both kinds. `progress` follows the TCP connections that the kernel's conntrack then cannot.
 //!
 //! `leave` sees what comes out of the stack. `tunnel` takes replies back through their entry node.
 //! `released` sends on the packets of flows that an earlier release opened.
@@ -46,6 +46,7 @@ mod neighbour;
 mod observe;
 mod parse;
 mod pipeline;
+mod progress;
 mod reject;
 mod released;
 mod remap;

@@ -16,7 +16,7 @@ use super::{
     headers::{Flags, Packet},
     hook,
     learn::{self, Standing},
-    leave, parse, released, remap, shortcut,
+    leave, parse, progress, released, remap, shortcut,
     skb::{Skb, Tag},
     slow_path,
     track::{self, Finding},
@@ -94,9 +94,6 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     if INGRESS && packet.has(Flags::RETURNED) {
         return slow_path::deliver_reply(skb);
     }
-    if INGRESS && packet.is_syn() {
-        learn::revoke(&packet.tuple, &mut values.probe);
-    }
     let mut entry = find_flow(values);
     let step = match &mut entry {
         Some(entry) => follow::<INGRESS>(skb, config, values, entry),
@@ -143,6 +140,9 @@ const fn side<const INGRESS: bool>() -> Side {
 fn glance<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: &Config) -> ControlFlow<Verdict> {
     let packet = &mut Packet::blank();
     let is_plain = parse::plain::<V6>(skb, side::<INGRESS>(), link_len, packet);
+    if is_plain && progress::may_concern(packet) && !slow_path::note_progress::<INGRESS>(skb, link_len) {
+        return Break(Verdict::DROP);
+    }
     if !is_plain || filter::may_have(&packet.tuple) || packet.is_for(config.dsr_port) {
         return Continue(());
     }

@@ -24,7 +24,7 @@ use super::{
     decapsulate, delegate, forward, fragments,
     frame::Refused,
     headers::{Flags, Packet},
-    learn, leave, neighbour, observe, parse, reject, released, remap,
+    learn, leave, neighbour, observe, parse, progress, reject, released, remap,
     review::{self, Outcome},
     rewrite, send,
     shortcut::{self, Delivery},
@@ -168,6 +168,11 @@ global! {
         0
     }
 
+    fn shunt_progress(skb, Values { packet, probe, selection, .. }, link_len: u32, is_ingress: u32) {
+        let (side, link_len) = (if is_ingress != 0 { Side::INGRESS } else { Side::EGRESS }, link_len.min(ETHERNET_LEN));
+        (parse::any_plain(skb, side, link_len, packet) && !progress::note(packet, probe, &mut selection.choice)).into()
+    }
+
     fn shunt_cut(skb, _, link_len: u32, is_head: u32) {
         split::cut(skb, link_len, is_head != 0).is_err().into()
     }
@@ -280,6 +285,12 @@ pub fn sight(skb: Skb) {
 #[inline(always)]
 pub fn learn(skb: Skb, serial: u32) {
     shunt_learn(skb.raw(), serial);
+}
+
+/// Returns whether the packet may go on.
+#[inline(always)]
+pub fn note_progress<const INGRESS: bool>(skb: Skb, link_len: u32) -> bool {
+    shunt_progress(skb.raw(), link_len, INGRESS.into()) != 1
 }
 
 #[inline(always)]

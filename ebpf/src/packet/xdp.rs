@@ -25,7 +25,7 @@ use super::{
     cache, delegate,
     frame::{Done, Frame, FrameMut, Refused},
     headers::Packet,
-    nat, parse, shortcut,
+    nat, parse, progress, shortcut,
     track::{self, Flow},
 };
 use crate::{
@@ -75,6 +75,7 @@ fn forward<const V6: bool>(frame: Xdp) -> Option<u32> {
             && !shortcut.has(ShortcutFlags::FOR_OTHER_MAC)
             && shortcut.arrival_mark == 0;
         is_ours.then_some(())?;
+        progress::note_forwarded(&packet.segment, shortcut);
         (shortcut, shortcut::translate::<V6>(frame, ETHERNET_LEN, packet, shortcut))
     };
     report::counters()?.xdp_packets += 1;

@@ -11,7 +11,7 @@ use shunt_lab::*;
 use socket2::{Domain, SockRef, Type};
 
 use super::{taken, warm};
-use crate::support::*;
+use crate::{conntrack::sequence_numbers, support::*};
 
 const PORT: u16 = 9100;
 const MEBIBYTE: usize = 1 << 20;
@@ -22,6 +22,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_connection_that_falls_idle_keeps_its_nat).once(),
         scenario!(the_next_connection_of_a_port_has_none_of_the_last_ones).once(),
         scenario!(a_clients_rst_frees_its_port_for_another_backend).once(),
+        scenario!(a_port_that_is_used_again_at_once_gets_no_removed_backend).once(),
+        scenario!(a_stray_fin_or_rst_does_not_end_an_idle_connection).also_offloaded(),
+        scenario!(a_connection_is_followed_no_longer_than_it_lasts).once(),
     ]
 }
 
@@ -54,6 +57,25 @@ fn transfer(mut from: &TcpStream, mut to: &TcpStream, mebibytes: usize) {
     });
 }
 
+/// An upload with shortcuts, so slow that conntrack can still follow the ACKs that it sees.
+fn trickle(agent: &Proxy, (client, server): (&TcpStream, &TcpStream), time: Duration) {
+    let send = || {
+        { client }.write_all(b"?").unwrap();
+        { server }.read_exact(&mut [0]).unwrap();
+        SockRef::from(server).set_tcp_quickack(true).unwrap();
+    };
+    warm(agent, send);
+    let began = Instant::now();
+    while began.elapsed() < time {
+        send();
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+fn abort(stream: TcpStream) {
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+}
+
 fn a_fin_and_a_rst_count_after_gibibytes(lab: &Lab) {
     let web = lab.service(&[&lab.a1]).target_port(PORT).node_port().create();
     let (agent, to) = (lab.proxy(&lab.n1), web.node_port(&lab.n1, V4));
@@ -70,8 +92,7 @@ fn a_fin_and_a_rst_count_after_gibibytes(lab: &Lab) {
     // Its sequence number is then behind the one that conntrack last saw.
     let (mut client, server, port) = connect(lab, to);
     transfer(&server, &client, 2200);
-    SockRef::from(&server).set_linger(Some(Duration::ZERO)).unwrap();
-    drop(server);
+    abort(server);
     assert_eq!(client.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
     assert!(entry(lab, port).0 <= 10, "{:?}", entry(lab, port));
     assert_eq!(invalid.packets(), 0);
@@ -134,24 +155,86 @@ fn a_clients_rst_frees_its_port_for_another_backend(lab: &Lab) {
     for round in 0..6 {
         web.set_backends(&[&lab.a1]);
         let (client, server, port) = connect(lab, to);
-        // Conntrack can still follow the ACKs that it sees of an upload this slow.
-        let send = || {
-            (&client).write_all(b"?").unwrap();
-            (&server).read_exact(&mut [0]).unwrap();
-            SockRef::from(&server).set_tcp_quickack(true).unwrap();
-        };
-        warm(agent, send);
-        let began = Instant::now();
-        while began.elapsed() < round * Duration::from_millis(130) {
-            send();
-            thread::sleep(Duration::from_millis(2));
-        }
-        SockRef::from(&client).set_linger(Some(Duration::ZERO)).unwrap();
-        drop(client);
+        trickle(agent, (&client, &server), round * Duration::from_millis(130));
+        abort(client);
         wait_eq("the connection that was reset", "CLOSE", || entry(lab, port).1);
         web.set_backends(&[&lab.a2]);
         let next = lab.outside.dial(to).from((lab.outside.ip(V4), port)).tcp();
         assert_eq!((next.reply.backend.as_str(), next.retransmissions()), ("a2", 0), "round {round}");
         next.abort();
     }
+}
+
+fn a_port_that_is_used_again_at_once_gets_no_removed_backend(lab: &Lab) {
+    let (agent, _server) = (lab.proxy(&lab.n1), lab.a2.serve(PORT));
+    let web = lab.service(&[]).target_port(PORT).node_port().create();
+    let to = web.node_port(&lab.n1, V4);
+    for round in 0..4 {
+        web.set_backends(&[&lab.a1]);
+        let (client, server, port) = connect(lab, to);
+        web.set_backends(&[&lab.a2]);
+        trickle(agent, (&client, &server), round * Duration::from_millis(130));
+        // The SYN comes before the agent can act on the RST.
+        let next = thread::scope(|scope| {
+            let mut next = None;
+            agent.daemon().while_frozen(|| {
+                abort(client);
+                next = Some(scope.spawn(|| lab.outside.dial(to).from((lab.outside.ip(V4), port)).tcp()));
+                thread::sleep(Duration::from_millis(100));
+            });
+            next.unwrap().join().unwrap()
+        });
+        assert_eq!(next.reply.backend, "a2", "round {round}");
+        next.abort();
+    }
+}
+
+fn a_stray_fin_or_rst_does_not_end_an_idle_connection(lab: &Lab) {
+    const SHORT: u32 = 4;
+    let _timeouts = ["close", "fin_wait", "close_wait"]
+        .map(|name| lab.n1.temporary_sysctl(&format!("netfilter/nf_conntrack_tcp_timeout_{name}"), &SHORT.to_string()));
+    let (agent, web) = (lab.proxy(&lab.n1), lab.service(&[&lab.a1]).target_port(PORT).node_port().create());
+    let cases = [(true, true), (true, false), (false, true), (false, false)];
+    let connections = cases.map(|(is_rst, is_clients)| {
+        let (client, server, port) = connect(lab, web.node_port(&lab.n1, V4));
+        trickle(agent, (&client, &server), Duration::ZERO);
+        transfer(&client, &server, 10);
+        transfer(&server, &client, 10);
+        let (host, end) = if is_clients { (&lab.outside, &client) } else { (&lab.a1, &server) };
+        let ([sent, received], to) = (sequence_numbers(end), end.peer_addr().unwrap());
+        // Reading the numbers has cleared this, which the next listener needs.
+        SockRef::from(end).set_reuse_address(true).unwrap();
+        host.injector(to.ip()).send(&packet::tcp(end.local_addr().unwrap(), to, &[], |tcp| {
+            (tcp.sequence_number, tcp.acknowledgment_number) = (sent.wrapping_add(1 << 24), received);
+            (tcp.ack, tcp.rst, tcp.fin) = (true, is_rst, !is_rst);
+        }));
+        (client, server, port)
+    });
+    thread::sleep(Duration::from_secs((SHORT + 1).into()));
+    for (case, (client, server, port)) in cases.iter().zip(connections) {
+        let (seconds, state) = entry(lab, port);
+        assert!(seconds > 3600 && state == "ESTABLISHED", "{case:?}: {state} for {seconds} s");
+        transfer(&server, &client, 1);
+        abort(client);
+        wait_eq("the connection that was reset", "CLOSE", || entry(lab, port).1);
+    }
+}
+
+fn a_connection_is_followed_no_longer_than_it_lasts(lab: &Lab) {
+    // The agent then walks the table every second.
+    let _timeout = lab.n1.temporary_sysctl("netfilter/nf_conntrack_tcp_timeout_unacknowledged", "12");
+    let (agent, web) = (lab.proxy(&lab.n1), lab.service(&[&lab.a1]).target_port(PORT).node_port().create());
+    let [closed, reset, vanished] = [(); 3].map(|()| {
+        let (client, server, port) = connect(lab, web.node_port(&lab.n1, V4));
+        trickle(agent, (&client, &server), Duration::ZERO);
+        (client, server, port)
+    });
+    let ports = [closed.2, reset.2, vanished.2];
+    let followed = || ports.map(|port| pins::has_progress(&lab.n1, port));
+    assert_eq!(followed(), [true; 3]);
+    drop(closed);
+    abort(reset.1);
+    wait_eq("the connections that ended", [false, false, true], followed);
+    lab.n1.run(&format!("conntrack -D -p tcp --orig-port-src {} 2>&1", vanished.2));
+    wait_eq("the connection that conntrack forgot", [false; 3], followed);
 }

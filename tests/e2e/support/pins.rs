@@ -30,6 +30,14 @@ pub fn entries(node: &Node, map: &str) -> BTreeMap<Vec<String>, Vec<String>> {
     dump.as_array().unwrap().iter().map(|entry| (bytes(&entry["key"]), bytes(&entry["value"]))).collect()
 }
 
+/// Whether the programs follow the connection from this port.
+#[track_caller]
+pub fn has_progress(node: &Node, port: u16) -> bool {
+    // A record begins with the client's tuple, whose source port follows two addresses.
+    let bytes = port.to_be_bytes().map(|byte| format!("{byte:#04x}"));
+    entries(node, "progress").values().any(|record| record[32..34] == bytes)
+}
+
 #[track_caller]
 pub fn delete(node: &Node, map: &str, key: &[String]) {
     bpftool("map delete", &map_path(node, map), &[&["key".into()], key].concat()).success();

@@ -6,37 +6,45 @@
 //!
 //! A closed window or a repeated segment gives the same short timeout, and netlink cannot clear that. So the agent also
 //! walks the table, well within that time, and gives such entries their full timeout.
+//!
+//! A stray FIN or RST closes a liberal entry. The programs report it, and the agent reopens the entry a second later.
 
 use std::{
     collections::{HashSet, VecDeque},
+    io,
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use shunt_common::flow::Tuple;
+use shunt_common::{flow::Tuple, progress::Progress};
 
 use super::kernel_flows::{KernelFlow, KernelFlows, TCP_CLOSE_WAIT, TCP_ESTABLISHED};
-use crate::node::conntrack::setting;
+use crate::{datapath::kernel::bpf::Map, node::conntrack::setting};
 
 /// By then conntrack has lost track of a connection, or never will.
 const FOLLOW_UP: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(500);
 
-/// Takes the client's tuple of each entry that is loosened. The thread ends with the sender.
-pub fn start() -> Result<Sender<Tuple>> {
-    let ((sender, loosened), (follow_ups, unmended_since, expiring)) = (mpsc::channel(), Default::default());
-    let mender = Mender { kernel: KernelFlows::open()?, follow_ups, unmended_since, expiring };
-    thread::Builder::new().name("liberal".into()).spawn(move || mender.run(&loosened))?;
+/// Takes the client's tuple of each connection that the programs have reported. The thread ends with the sender.
+pub fn start(progress: Map<u32, Progress>) -> Result<Sender<Tuple>> {
+    let ((sender, reported), (follow_ups, unmended_since, expiring)) = (mpsc::channel(), Default::default());
+    let mender = Mender { kernel: KernelFlows::open()?, progress, follow_ups, unmended_since, expiring };
+    thread::Builder::new().name("liberal".into()).spawn(move || mender.run(&reported))?;
     Ok(sender)
+}
+
+pub fn progress_of(records: &Map<u32, Progress>, client: &Tuple) -> io::Result<Option<Progress>> {
+    Ok(records.get(&client.digest())?.filter(|progress| progress.client == *client))
 }
 
 struct Mender {
     kernel: KernelFlows,
-    /// The connections that have been loosened lately, each with when it is looked at again.
+    progress: Map<u32, Progress>,
+    /// The connections that have been reported lately, each with when it is looked at again.
     follow_ups: VecDeque<(Instant, Tuple)>,
-    /// Since when no walk has looked at all entries. `None` while none is liberal.
+    /// Since when no walk has looked at all entries. `None` while none is liberal or followed.
     unmended_since: Option<Instant>,
     /// Those that have been idle for nearly their whole time, and so are meant to go.
     expiring: HashSet<Tuple>,
@@ -98,13 +106,13 @@ impl Timeouts {
 }
 
 impl Mender {
-    fn run(mut self, loosened: &Receiver<Tuple>) {
+    fn run(mut self, reported: &Receiver<Tuple>) {
         // An earlier agent may have left entries to mend.
         let (mut next_tick, mut is_first) = (Instant::now() + TICK, true);
         loop {
             let is_idle = !is_first && self.unmended_since.is_none();
             let patience = if is_idle { Duration::MAX } else { next_tick.saturating_duration_since(Instant::now()) };
-            match loosened.recv_timeout(patience) {
+            match reported.recv_timeout(patience) {
                 Ok(client) => {
                     self.unmended_since.get_or_insert_with(Instant::now);
                     self.follow_ups.push_back((Instant::now() + FOLLOW_UP, client));
@@ -123,9 +131,7 @@ impl Mender {
     fn tend(&mut self, must_walk: bool) -> Result<()> {
         let (timeouts, now) = (Timeouts::read(), Instant::now());
         while let Some((_, client)) = self.follow_ups.pop_front_if(|(due, _)| *due <= now) {
-            if let Some(flow) = self.kernel.find(&client)?.filter(KernelFlow::is_liberal) {
-                self.mend(&flow, timeouts.renewed(&flow))?;
-            }
+            self.follow_up(&client, &timeouts)?;
         }
         if !must_walk && self.unmended_since.is_none_or(|since| (now - since).as_secs() < timeouts.pause().into()) {
             return Ok(());
@@ -143,8 +149,33 @@ impl Mender {
                 self.mend(flow, timeouts.renewed(flow))?;
             }
         }
-        self.unmended_since = (!liberal.is_empty() || !self.follow_ups.is_empty()).then_some(now);
+        let is_any_left = self.forget_vanished(&liberal)? || !liberal.is_empty() || !self.follow_ups.is_empty();
+        self.unmended_since = is_any_left.then_some(now);
         Ok(())
+    }
+
+    fn follow_up(&self, client: &Tuple, timeouts: &Timeouts) -> Result<()> {
+        let Some(flow) = self.kernel.find(client)?.filter(KernelFlow::is_liberal) else { return Ok(()) };
+        let misled = progress_of(&self.progress, client)?.filter(|one| one.stray_at != 0 && one.reset_at == 0);
+        match misled.map(|progress| progress.fins()) {
+            Some(0) => self.kernel.reopen(&flow, timeouts.established)?,
+            Some(1) => self.kernel.half_close(&flow, timeouts.close_wait)?,
+            _ => return self.mend(&flow, timeouts.renewed(&flow)),
+        }
+        self.mend(&flow, None)
+    }
+
+    /// Removes the records of the connections whose entries have expired. Returns whether any record is left.
+    fn forget_vanished(&self, open: &[KernelFlow]) -> Result<bool> {
+        let (open, mut is_any_left) = (HashSet::<Tuple>::from_iter(open.iter().map(|flow| flow.original)), false);
+        for (key, Progress { client, .. }) in self.progress.entries()? {
+            if open.contains(&client) || self.kernel.find(&client)?.is_some() {
+                is_any_left = true;
+            } else {
+                self.progress.delete(&key)?;
+            }
+        }
+        Ok(is_any_left)
     }
 
     fn mend(&self, flow: &KernelFlow, seconds_left: Option<u32>) -> Result<()> {

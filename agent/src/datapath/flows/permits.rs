@@ -3,8 +3,8 @@
 //! Conntrack follows each TCP connection's window, and loses track once segments have gone round it. It would take the
 //! next ones for invalid, so the agent marks the entry *liberal*, and has it forget what was acknowledged.
 //!
-//! An ACK that crosses the stack may give the entry a sequence number again. Conntrack then doubts the client's RST and
-//! keeps the entry open, so that the port's next connection would get the same backend. So the agent closes it.
+//! An ACK that crosses the stack may give the entry a sequence number again. Conntrack then doubts a real RST and keeps
+//! the entry open, so that the port's next connection would get the same backend. So the agent closes it.
 
 use std::{
     os::fd::{AsRawFd, BorrowedFd},
@@ -16,20 +16,18 @@ use std::{
 
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
-use nix::{
-    poll::{PollFd, PollFlags, poll},
-    time::ClockId,
-};
-use shunt_common::{flow::Tuple, shortcut::Permit, wire::Proto};
+use nix::poll::{PollFd, PollFlags, poll};
+use shunt_common::{flow::Tuple, progress::Progress, shortcut::Permit, wire::Proto};
 
 use super::{
     kernel_flows::{KernelFlow, KernelFlows, TCP_ESTABLISHED},
     liberal,
 };
 use crate::{
+    cpu::cpu_time,
     datapath::kernel::{
         bpf::Map,
-        maps::{self, Maps},
+        maps::{self, FlowMaps, Maps},
     },
     node::conntrack::setting,
 };
@@ -47,24 +45,21 @@ pub struct Permits {
 struct Clerk {
     requests: RingBuf<MapData>,
     permits: Map<Tuple, Permit>,
+    progress: Map<u32, Progress>,
     kernel: KernelFlows,
     /// To another thread, since a walk through the table must not delay an answer.
-    loosened: Sender<Tuple>,
+    followed: Sender<Tuple>,
 }
 
 impl Permits {
     pub fn start(folder: &Path) -> Result<Self> {
         let (maps, alive) = (Maps::open(folder)?, Arc::new(()));
         let (requests, kernel, weak) = (maps.ring("permit_requests")?, KernelFlows::open()?, Arc::downgrade(&alive));
-        let clerk = Clerk { requests, permits: maps.flows.permits, kernel, loosened: liberal::start()? };
+        let followed = liberal::start(FlowMaps::open(folder)?.progress)?;
+        let clerk = Clerk { requests, permits: maps.flows.permits, progress: maps.flows.progress, kernel, followed };
         thread::Builder::new().name("permits".into()).spawn(move || clerk.run(&weak))?;
         Ok(Self { _alive: alive })
     }
-}
-
-/// On a busy machine, the clock would also count the time that the thread has waited.
-fn cpu_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 impl Clerk {
@@ -87,12 +82,18 @@ impl Clerk {
     fn answer_all(&mut self) -> Result<()> {
         let began = Instant::now();
         while began.elapsed() < BURST
-            && let Some(key) = self.requests.next().and_then(|item| bytemuck::try_pod_read_unaligned(&item).ok())
+            && let Some(key) =
+                self.requests.next().and_then(|item| bytemuck::try_pod_read_unaligned::<Tuple>(&item).ok())
         {
-            if key == Permit::notice_key(&key) {
-                self.close(&key)?;
-            // A SYN removes the permit, so that it is never given to the tuple's next connection.
-            } else if let Some(permit) = self.permits.get(&key)? {
+            let progress = if key.proto == Proto::TCP { liberal::progress_of(&self.progress, &key)? } else { None };
+            if let Some(progress) = progress.filter(|progress| progress.reset_at != 0) {
+                self.close(&progress)?;
+                continue;
+            }
+            if progress.is_some() {
+                self.followed.send(key)?;
+            }
+            if let Some(permit) = self.permits.get(&key)? {
                 let until = if self.prepare(&key)? { maps::now().wrapping_add(Permit::TERM) } else { 0 };
                 self.permits.replace(&key, &Permit { until, ..permit })?;
             }
@@ -113,26 +114,28 @@ impl Clerk {
         if flow.tcp_state != Some(TCP_ESTABLISHED) || !(flow.is_liberal() || has_room()) {
             return Ok(false);
         }
-        if flow.is_loosened() {
-            return Ok(true);
-        }
-        self.loosened.send(*client)?;
-        Ok(self.kernel.loosen(&flow, None)?)
+        Ok(flow.is_loosened() || self.kernel.loosen(&flow, None)?)
     }
 
-    fn close(&self, notice: &Tuple) -> Result<()> {
-        let is_left_open = |flow: &KernelFlow| flow.is_liberal() && flow.tcp_state == Some(TCP_ESTABLISHED);
-        let is_port_reused = || self.permits.get(notice).map(|found| found.is_none());
-        if let Some(flow) = self.kernel.find(notice)?.filter(is_left_open)
+    fn close(&self, reset: &Progress) -> Result<()> {
+        // The tuple's next SYN removes the record.
+        let is_port_reused = || {
+            let found = liberal::progress_of(&self.progress, &reset.client);
+            found.map(|found| found.is_none_or(|progress| progress.reset_at != reset.reset_at))
+        };
+        if let Some(flow) = self.kernel.find(&reset.client)?.filter(|flow| flow.is_liberal() && flow.is_open())
             && !is_port_reused()?
         {
             self.kernel.close(&flow, liberal::close_timeout())?;
             // Netlink cannot make a change depend on what was read, so this may have hit the next connection.
             if is_port_reused()?
-                && let Some(next) = self.kernel.find(notice)?.filter(KernelFlow::is_closed_by_agent)
+                && let Some(next) = self.kernel.find(&reset.client)?.filter(KernelFlow::is_closed_by_agent)
             {
                 self.kernel.reopen(&next, liberal::established_timeout())?;
             }
+        }
+        if !is_port_reused()? {
+            self.progress.delete(&reset.client.digest())?;
         }
         Ok(())
     }

@@ -17,6 +17,7 @@ use shunt_common::{
     netfilter::BackendId,
     node::{AddrPair, AddressFlags, Config, Device, PortRange, control},
     policy::{self, Tables},
+    progress::Progress,
     recent::Recent,
     report::Counters,
     routing::{Routing, RoutingFlags},
@@ -60,6 +61,7 @@ pub struct FlowMaps {
     pub untranslated: Map<Tuple, Ticks>,
     pub recent: Map<Tuple, Recent>,
     pub permits: Map<Tuple, Permit>,
+    pub progress: Map<u32, Progress>,
     pub affinity: ResizableMap<AffinityKey, Affinity>,
 }
 
@@ -105,6 +107,7 @@ impl FlowMaps {
             untranslated: Map::open(&folder.join("untranslated"))?,
             recent: Map::open(&folder.join("recent"))?,
             permits: Map::open(&folder.join("permits"))?,
+            progress: Map::open(&folder.join("progress"))?,
             affinity: ResizableMap::open(folder, "affinity")?,
         })
     }
