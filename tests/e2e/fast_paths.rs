@@ -114,7 +114,7 @@ fn assert_xdp_carries(lab: &Lab, agents: &[Proxy; 3], paths: &[Dial], devices: &
     let assert_forwarded = |stream: &Stream, packets: f64| {
         let before = agent.metric("shunt_xdp_packets_total");
         wait_until(&format!("XDP to forward {stream:?}"), || {
-            (0..100).for_each(|_| stream.echo(1000));
+            stream.echo(1 << 17);
             agent.metric("shunt_xdp_packets_total") > before + packets
         });
     };

@@ -11,7 +11,7 @@ use aya_ebpf::{
 use shunt_common::{
     Addr, AddrPort, Port,
     health::Connection,
-    node::AGENT_SOCKET_PRIORITY,
+    node::{AGENT_SOCKET_PRIORITY, AddrPair},
     policy::socket::Socket,
     service::{Translation, Translations},
     wire::Proto,
@@ -83,11 +83,11 @@ impl<const V6: bool> Call<V6> {
     }
 
     /// The kernel still chooses the port, and also the address if it refuses this one.
-    #[inline(always)]
-    pub fn bind(&self, addr: &Addr) {
+    #[inline(never)]
+    pub fn bind(&self, addresses: &AddrPair) {
         const AF_INET: u32 = 2;
         const AF_INET6: u32 = 10;
-        let [a, b, c, d] = addr.words();
+        let [a, b, c, d] = addresses.of(!self.address().addr.is_v4()).words();
         let (mut name, len) = if V6 { ([AF_INET6, 0, a, b, c, d, 0], 28) } else { ([AF_INET, d, 0, 0, 0, 0, 0], 16) };
         // SAFETY: the context is a connect hook's, and `name` is a `sockaddr` of at least this length.
         unsafe { helpers::bpf_bind(self.0.sock_addr, name.as_mut_ptr().cast(), len) };

@@ -54,7 +54,7 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> i32 {
     if proto == Proto::TCP {
         connect_tcp(call, &mut choice, needs_netfilter);
         if needs_netfilter && call.is_on_host() && policy::needs_nodes_address(&maps, call, &choice.frontend) {
-            call.bind(&maps.0.node.of(!choice.key.addr.is_v4()));
+            call.bind(&maps.0.node);
         }
     } else if let Some(slot) = call.connection_or_new() {
         choose::report(call, &choice, Path::SOCKET, Reason(0));
