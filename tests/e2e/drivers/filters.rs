@@ -1,5 +1,7 @@
 //! Other people's qdiscs and filters, with which shunt shares a hook before Linux 6.6.
 
+use std::collections::BTreeSet;
+
 use shunt_lab::*;
 
 use crate::support::*;
@@ -9,6 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_pod_with_a_bandwidth_limit_starts_and_keeps_its_limit).flags("--pod-device-wait 1h"),
         scenario!(a_new_pod_loses_no_query_and_gets_its_programs_once_it_is_quiet).flags("--pod-device-wait 1h"),
         scenario!(a_new_pod_keeps_the_backend_that_it_got_before_its_programs).flags("--pod-device-wait 1h"),
+        scenario!(a_new_pods_connections_are_spread_before_its_programs).flags("--pod-device-wait 1h"),
         scenario!(a_u32_filter_at_priority_one_hides_nothing),
         scenario!(what_shunt_cannot_get_ahead_of_is_named),
     ]
@@ -90,6 +93,18 @@ fn a_new_pod_keeps_the_backend_that_it_got_before_its_programs(lab: &Lab) {
         attaches_to(agent, &[&pod.peer_device]);
         assert_eq!(backends(), first);
     }
+}
+
+fn a_new_pods_connections_are_spread_before_its_programs(lab: &Lab) {
+    let (agent, web) = (lab.proxy(&lab.n1), lab.service(&[&lab.a1, &lab.a2]).create());
+    let pod = lab.n1.vm("eager");
+    let dial = pod.dial(web.cluster_ip(V4));
+    // A busy pod's device goes on waiting.
+    without_a_failure(vec![Box::new(|| dial.udp().try_ask().map(drop))], || {
+        let backends = BTreeSet::from_iter((0..40).map(|_| dial.tcp().reply.backend));
+        assert_eq!(Vec::from_iter(backends), ["a1", "a2"]);
+        assert_eq!(status(agent)["waitingDevices"].to_string().contains(&pod.peer_device), uses_clsact(lab));
+    });
 }
 
 fn add_filters(lab: &Lab, filter: &str) -> Undo {

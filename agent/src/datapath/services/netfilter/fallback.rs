@@ -54,8 +54,8 @@ impl Fallback {
 /// What decides a fallback, besides its frontend.
 #[derive(Default)]
 pub struct Chooser {
-    /// The connect hook chooses for the node's TCP sockets.
-    pub has_socket_hooks: bool,
+    /// The programs choose for nearly all TCP: there is a connect hook, and no pod's device has to wait for them.
+    pub is_tcp_rare: bool,
     pub masquerades_all: bool,
     /// Makes nodes differ in the backends that they pick from a long list.
     pub salt: u32,
@@ -79,9 +79,9 @@ impl Chooser {
         };
         let flagged =
             |plain: Directive| plain.with(Directive::MASQUERADE, masquerades).with(Directive::GUARDED, is_guarded);
-        // With the hook, TCP comes here too seldom to be worth an element for each backend.
-        let draws = !frontend.is_sticky()
-            && (key.proto != Proto::TCP || is_guarded || key.is_range() || !self.has_socket_hooks);
+        // Where TCP is rare here, it is not worth an element for each backend.
+        let draws =
+            !frontend.is_sticky() && (key.proto != Proto::TCP || is_guarded || key.is_range() || !self.is_tcp_rare);
         let start = self.salt ^ frontend.id as u32;
         let is_fit = |backend: &AddrPort| !self.ejections.excludes(frontend, key.proto, backend);
         let most = if draws || !self.ejections.is_empty() { Directive::MOST_SLOTS } else { 1 };

@@ -34,6 +34,7 @@ use crate::{
         services::{ejections::Ejections, plan::Plan},
     },
     netlink,
+    node::tc,
 };
 
 const BE_LIBERAL: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal";
@@ -84,8 +85,8 @@ impl Netfilter {
             dsr_port: options.dsr_port,
             ..Settings::default()
         };
-        let has_socket_hooks = options.socket_lb != SocketLb::Off;
-        let chooser = Chooser { has_socket_hooks, masquerades_all: options.masquerade_all, ..Chooser::default() };
+        let is_tcp_rare = options.socket_lb != SocketLb::Off && (tc::has_tcx() || options.pod_device_wait.is_zero());
+        let chooser = Chooser { is_tcp_rare, masquerades_all: options.masquerade_all, ..Chooser::default() };
         let (handle, has_missed_events, dsr, ids, ranges, fallbacks, hairpins, node_addresses) = Default::default();
         Ok(Self {
             connection,
@@ -130,7 +131,7 @@ impl Netfilter {
 
     /// The socket hooks are gone. Follow with [`Self::reconcile`].
     pub fn choose_for_all_sockets(&mut self) {
-        self.chooser.has_socket_hooks = false;
+        self.chooser.is_tcp_rare = false;
     }
 
     pub fn serves_dsr(&self) -> bool {
