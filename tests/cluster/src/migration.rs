@@ -8,16 +8,15 @@ use crate::{Cluster, ROUTER, docs, under_traffic};
 pub fn move_out(cluster: &Cluster, mode: &str) {
     let steps = docs::section("migration.md", "From shunt back to kube-proxy");
     let (start, rest) = docs::split_before(&steps, "shunt drain");
-    let mut lasting = Vec::from_iter(cluster.node_connections().into_iter().chain(cluster.outside_connections()));
-    under_traffic(borrowed(&mut lasting), || {
-        let mut of_pods = cluster.pod_connections();
-        under_traffic(borrowed(&mut of_pods), || cluster.follow(start));
+    under_traffic(cluster.outside_connections(), || {
+        let mut inside = cluster.inside_connections();
+        under_traffic(borrowed(&mut inside), || cluster.follow(start));
         if mode == "ipvs" {
-            // Those from before IPVS's start are waited for, so they must end.
+            // Those that IPVS could break are waited for, so they must end. The Service has a node port.
             reconnect_for_ipvs(cluster);
-            of_pods = cluster.pod_connections();
+            inside = cluster.pod_connections();
         }
-        under_traffic(of_pods, || cluster.follow(rest));
+        under_traffic(inside, || cluster.follow(rest));
     });
 }
 
