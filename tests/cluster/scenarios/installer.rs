@@ -76,7 +76,10 @@ fn a_failure_stops_the_move_and_harms_nothing(cluster: &Cluster) {
 fn ipvs_connections_are_waited_for(cluster: &Cluster) {
     let list_rules = "ip address show type dummy";
     let client = &cluster.clients()[0];
-    let mut unknown_to_ipvs = client.connect(cluster.web().cluster_ip());
+    // The client listens on the backends' port, so netfilter translates its calls to one on its own node.
+    let remote = &cluster.backends()[1].name;
+    let mut connections = (0..100).map(|_| client.connect(cluster.web().cluster_ip()));
+    let mut unknown_to_ipvs = connections.find(|one| one.reply.backend == *remote).expect(remote);
     add_stopped_kube_proxy(cluster, "ipvs");
     under_traffic(cluster.new_flows(), || {
         thread::scope(|scope| {
