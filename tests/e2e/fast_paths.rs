@@ -138,7 +138,9 @@ fn assert_xdp_carries(lab: &Lab, agents: &[Proxy; 3], paths: &[Dial], devices: &
         stream.close();
         wait_until("the programs to see the end", || !pins::has_progress(&lab.n1, port));
     }
-    streams.extend(paths.iter().map(|path| path.tcp()));
+    // These get no shortcut while shunt's conntrack has flows to their frontends.
+    streams.extend(paths[..paths.len() / 2].iter().map(|path| path.tcp()));
+    without_a_failure(probes(), || streams.iter().for_each(|stream| stream.echo(1 << 17)));
     without_a_failure(probes(), || agent.restart());
     agent.restart_as(&ProxySpec::shunt());
     assert_eq!(xdp_devices(agent), [""; 0]);
