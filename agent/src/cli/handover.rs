@@ -8,18 +8,25 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use shunt_common::{
+    node::control,
+    time::{Ticks, seconds},
+};
 
 use super::console::say;
 use crate::{
     datapath::Maps,
     kube_proxy,
     kube_proxy::{Answer, BIND_TIME, connections, ports, rules},
+    node::links::has_ipvs_device,
     text::some_of,
 };
 
 const POLL: Duration = Duration::from_millis(250);
 /// A look at the open sockets visits every pod, and the wait for them may be long.
 const SOCKETS_POLL: Duration = Duration::from_secs(2);
+/// Longer than from one such look to the next.
+const HANDOVER_LEASE: Ticks = seconds(30);
 /// How long shunt keeps kube-proxy's ports closed at a time, which is called an offer. Load balancers' health checks
 /// fail until kube-proxy opens them.
 const OFFER: Duration = Duration::from_secs(10);
@@ -132,7 +139,7 @@ impl<'a> Handover<'a> {
             Ok(places) if places.is_empty() => return Some(Obstacle::NoRules),
             Ok(_) => {}
         }
-        match connections::unknown_to_ipvs(self.maps) {
+        match self.clients_at_risk() {
             Err(error) => return Some(Obstacle::UnreadableSockets(format!("{error:#}"))),
             Ok(clients) if !clients.is_empty() => return Some(Obstacle::OpenSockets(BTreeSet::from_iter(clients))),
             Ok(_) => {}
@@ -145,6 +152,15 @@ impl<'a> Handover<'a> {
             ));
         }
         None
+    }
+
+    /// Those with connections that IPVS could break. For a while, the connect hook opens no more such connections.
+    fn clients_at_risk(&self) -> Result<Vec<IpAddr>> {
+        if !has_ipvs_device() {
+            return Ok(Vec::new());
+        }
+        self.maps.control.lease(control::HANDOVER_UNTIL, HANDOVER_LEASE)?;
+        connections::unknown_to_ipvs(self.maps)
     }
 
     /// Offers the ports at the start. Later offers need kube-proxy's rules on the node, as a sign that it has started.

@@ -8,13 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use netlink_sys::protocols::NETLINK_ROUTE;
-use shunt_common::{
-    AddrPort,
-    node::control,
-    service::FrontendKind,
-    time::{Ticks, seconds},
-    wire::Proto,
-};
+use shunt_common::{AddrPort, service::FrontendKind, wire::Proto};
 
 use crate::{
     datapath::{
@@ -23,15 +17,12 @@ use crate::{
             kernel_flows,
             sockets::{self, Socket},
         },
-        kernel::maps,
     },
     netlink::Netlink,
-    node::links::{self, IPVS_DEVICE, has_ipvs_device},
+    node::links::{self, IPVS_DEVICE},
 };
 
 const IPVS_TABLE: &str = "/proc/net/ip_vs_conn";
-/// Longer than `shunt drain` takes from one look at the sockets to the next.
-const HANDOVER_LEASE: Ticks = seconds(30);
 
 /// Those that need IPVS's virtual servers or its device. conntrack goes on translating any other with no rule, as long
 /// as shunt's table keeps the kernel's NAT switched on.
@@ -61,14 +52,9 @@ fn from_ipvs_device() -> Result<Vec<IpAddr>> {
 /// A socket that is connected straight to its backend leaves its port free for the Service's address. If IPVS gets a
 /// connection from that address and port, and picks that backend, it rewrites the replies of both. IPVS sees the node's
 /// own address only at a node port, so of the node's sockets only those are at risk whose backend is behind one.
-///
-/// It also has the connect hook open no more of these for a while.
 pub fn unknown_to_ipvs(maps: &Maps) -> Result<Vec<IpAddr>> {
-    if !has_ipvs_device() {
-        return Ok(Vec::new());
-    }
-    maps.control.put(&control::HANDOVER_UNTIL, &maps::now().wrapping_add(HANDOVER_LEASE).max(1))?;
-    let (sockets, tables, exposed) = (sockets::read(maps)?, maps.tables()?, behind_node_ports(maps)?);
+    let (sockets, tables) = (sockets::read(maps)?, maps.tables()?);
+    let exposed = if sockets.iter().all(|socket| socket.is_pods) { HashSet::new() } else { behind_node_ports(maps)? };
     let is_node_port =
         |to| tables.find_frontend(to, Proto::TCP).is_some_and(|(_, found)| found.kind == FrontendKind::NODE_PORT);
     let is_at_risk = |socket: &&Socket| {

@@ -15,7 +15,7 @@ const LEASE: Ticks = time::seconds(3);
 
 /// Starts the lease, or renews it.
 pub fn request(maps: &Maps) -> io::Result<()> {
-    maps.control.put(&control::YIELD_PORTS, &maps::now().wrapping_add(LEASE).max(1))
+    maps.control.lease(control::YIELD_PORTS, LEASE)
 }
 
 pub fn withdraw(maps: &Maps) -> io::Result<()> {

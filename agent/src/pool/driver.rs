@@ -29,11 +29,7 @@ use super::{
     report::{CONFLICT_REMEDY, Report, WIRELESS_REMEDY},
     request::Request,
 };
-use crate::datapath::{
-    Maps, State,
-    kernel::{bpf::Map, maps},
-    services::plan::proto,
-};
+use crate::datapath::{Maps, State, kernel::bpf::Map, services::plan::proto};
 
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_MENDING: u32 = 5;
@@ -255,7 +251,7 @@ impl Driver {
     }
 
     fn vouch(&self) -> Result<()> {
-        Ok(self.control.put(&control::IN_SYNC_UNTIL, &maps::now().wrapping_add(seconds(IN_SYNC_SECONDS)))?)
+        Ok(self.control.lease(control::IN_SYNC_UNTIL, seconds(IN_SYNC_SECONDS))?)
     }
 
     fn tick(&mut self, mends: bool) -> Result<()> {

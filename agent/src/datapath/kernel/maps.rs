@@ -136,6 +136,12 @@ impl DeviceMaps {
 }
 
 impl Map<u32, u32> {
+    /// Starts a lease, or renews it.
+    pub fn lease(&self, index: u32, term: Ticks) -> io::Result<()> {
+        // Zero means none.
+        self.put(&index, &now().wrapping_add(term).max(1))
+    }
+
     /// For a counter among the control words, which only one thread writes.
     pub fn increase(&self, index: u32, count: u32) -> io::Result<()> {
         self.put(&index, &self.get(&index)?.unwrap_or(0).wrapping_add(count))

@@ -13,10 +13,7 @@ use super::config::ConfigWriter;
 use crate::datapath::{
     failover::Failover,
     flows::{conntrack::Room, kernel_flows, permits::Permits, sweeper::Sweeper},
-    kernel::{
-        affinity,
-        maps::{self, Maps},
-    },
+    kernel::{affinity, maps::Maps},
     load::Loaded,
     options::{Forwarding, Options, Routing},
     services::{
@@ -75,7 +72,7 @@ impl Writer {
         }
         // The other nodes have their lists already if DSR is the default, or was in use before this node started.
         if self.is_serving() && self.options.forwarding == Forwarding::Snat && self.maps.nodes.count()? == 0 {
-            self.maps.control.put(&control::DSR_STARTING_UNTIL, &maps::now().wrapping_add(DSR_START))?;
+            self.maps.control.lease(control::DSR_STARTING_UNTIL, DSR_START)?;
         }
         peers::write(&mut self.maps, view)
     }

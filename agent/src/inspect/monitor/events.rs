@@ -15,10 +15,7 @@ use shunt_common::{
     time,
 };
 
-use crate::datapath::{
-    Maps,
-    kernel::{bpf::Map, maps},
-};
+use crate::datapath::{Maps, kernel::bpf::Map};
 
 /// The programs report for this long after each renewal, so a monitor that is killed soon costs nothing.
 const LEASE: time::Ticks = time::seconds(5);
@@ -57,9 +54,8 @@ impl<'a> Events<'a> {
     fn renew(&mut self) -> Result<()> {
         ensure!(self.maps.folder().exists(), "the datapath has been removed");
         self.renewed = Instant::now();
-        let until = maps::now().wrapping_add(LEASE).max(1);
-        self.monitors.put(&monitor_lease(self.index), &until)?;
-        self.maps.control.put(&control::MONITOR_UNTIL, &until)?;
+        self.monitors.lease(monitor_lease(self.index), LEASE)?;
+        self.maps.control.lease(control::MONITOR_UNTIL, LEASE)?;
         let losses = self.monitors.get(&monitor_losses(self.index))?.unwrap_or(0);
         self.unreported += losses.wrapping_sub(std::mem::replace(&mut self.losses, losses));
         Ok(())
