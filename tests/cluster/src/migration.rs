@@ -8,11 +8,15 @@ use crate::{Cluster, ROUTER, docs, under_traffic};
 pub fn move_out(cluster: &Cluster, mode: &str) {
     let steps = docs::section("migration.md", "From shunt back to kube-proxy");
     let (start, rest) = docs::split_before(&steps, "shunt drain");
-    under_traffic(cluster.outside_connections(), || {
+    let mut throughout = cluster.outside_connections();
+    if mode == "ipvs" {
+        throughout.extend(cluster.node_connections(&cluster.expose_inside()));
+    }
+    under_traffic(throughout, || {
         let mut inside = cluster.inside_connections();
         under_traffic(borrowed(&mut inside), || cluster.follow(start));
         if mode == "ipvs" {
-            // Those that IPVS could break are waited for, so they must end. The Service has a node port.
+            // Those that IPVS could break are waited for, so they must end. Their Service has a node port.
             reconnect_for_ipvs(cluster);
             inside = cluster.pod_connections();
         }

@@ -5,6 +5,8 @@ use std::io::{self, BufRead, Write};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 pub const CONTROL_PORT: u16 = 8081;
+/// A backend answers here too. No node port leads to it.
+pub const INNER_PORT: u16 = 8082;
 
 /// Each `to` is `HOST:PORT`, where the host may be a name.
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,9 +2,9 @@
 
 use std::{io, net::SocketAddr, thread, time::Duration};
 
-use shunt_lab::{Probe, Stream};
+use shunt_lab::{Probe, Stream, json};
 
-use crate::{AGENTS, Cluster, Node, Pod, Service, Transport, docs, eventually};
+use crate::{AGENTS, Cluster, Node, Pod, Service, Transport, docs, eventually, protocol::INNER_PORT, service::PORT};
 
 impl Cluster {
     /// Joins the nodes, and installs shunt and the workloads.
@@ -37,6 +37,19 @@ impl Cluster {
     /// The Service in front of [`Cluster::backends`].
     pub fn web(&self) -> &Service {
         self.web.get().expect("a populated cluster")
+    }
+
+    /// A Service with no node port, in front of another port of the same backends.
+    pub fn expose_inside(&self) -> Service {
+        let spec = json!({"selector": {"app": "web"}, "ports": [{"port": PORT, "targetPort": INNER_PORT}]});
+        self.admin.apply(&json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "inner"}, "spec": spec}));
+        let (service, backends) = (Service { object: self.admin.get("service inner") }, self.backends());
+        for node in &self.nodes {
+            eventually("the Service's endpoints", || {
+                node.try_reach(Transport::Tcp, service.cluster_ip(), &crate::names(&backends))
+            });
+        }
+        service
     }
 
     /// Waits until every client can find a Service by its name.
@@ -81,22 +94,26 @@ impl Cluster {
 
     /// Probes that each keep using a connection to `web` that is opened now: from each pod and node to each backend.
     pub fn inside_connections(&self) -> Vec<Probe<'static>> {
-        self.pod_connections().into_iter().chain(self.node_connections()).collect()
+        self.pod_connections().into_iter().chain(self.node_connections(self.web())).collect()
     }
 
     pub fn pod_connections(&self) -> Vec<Probe<'static>> {
-        self.connections_of(self.clients().iter().map(|pod| &**pod))
+        self.connections_of(self.clients().iter().map(|pod| &**pod), self.web())
     }
 
-    pub fn node_connections(&self) -> Vec<Probe<'static>> {
-        self.connections_of(self.nodes.iter().map(|node| &**node))
+    pub fn node_connections(&self, to: &Service) -> Vec<Probe<'static>> {
+        self.connections_of(self.nodes.iter().map(|node| &**node), to)
     }
 
-    fn connections_of<'a>(&self, clients: impl Iterator<Item = &'a crate::Client>) -> Vec<Probe<'static>> {
+    fn connections_of<'a>(
+        &self,
+        clients: impl Iterator<Item = &'a crate::Client>,
+        to: &Service,
+    ) -> Vec<Probe<'static>> {
         let (backends, mut probes) = (self.backends(), Vec::new());
         for client in clients {
             for backend in &backends {
-                let mut connections = (0..100).map(|_| client.connect(self.web().cluster_ip()));
+                let mut connections = (0..100).map(|_| client.connect(to.cluster_ip()));
                 probes.push(connections.find(|open| open.reply.backend == backend.name).expect(&backend.name).probe());
             }
         }

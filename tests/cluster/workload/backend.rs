@@ -6,13 +6,11 @@ use std::{
     thread,
 };
 
-use shunt_lab::BACKEND_PORT;
-
 /// The length of `NAME CLIENT`, padded with spaces.
 pub const GREETING: usize = 64;
 
-pub fn start(name: &'static str) -> io::Result<()> {
-    let address = (Ipv4Addr::UNSPECIFIED, BACKEND_PORT);
+pub fn start(name: &'static str, port: u16) -> io::Result<()> {
+    let address = (Ipv4Addr::UNSPECIFIED, port);
     let (datagrams, streams) = (UdpSocket::bind(address)?, TcpListener::bind(address)?);
     let greeting = move |client: SocketAddr| format!("{:GREETING$}", format!("{name} {client}")).into_bytes();
     thread::spawn(move || {
