@@ -71,7 +71,7 @@ impl Tuple {
         !self.dst.is_v4()
     }
 
-    /// A quick hash, which tells one flow's memory from another's. It is never zero.
+    /// A quick hash, which tells one flow's memory from another's. It is odd, and so never zero.
     #[inline(always)]
     pub const fn digest(&self) -> u32 {
         const ODD: u64 = 0x9e37_79b9_7f4a_7c15;

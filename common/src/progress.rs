@@ -1,115 +1,123 @@
 //! How far a TCP connection with shortcuts has got, so that its real end can be told from a stray FIN or RST.
 //!
-//! The kernel's conntrack cannot do that for such a connection: it may believe a stray, and doubt the real one. So the
-//! programs keep this record, and the agent corrects conntrack by it. No segment is refused for its number.
+//! The kernel's conntrack cannot do that for such a connection: it would believe any. So the programs keep a record of
+//! each direction, and drop a stray before conntrack sees it.
+//!
+//! Either record can vouch for a real FIN or RST: the sender's by what it has sent, and the other's by what has been
+//! acknowledged. So one that is wrong cannot keep a connection from closing.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    AddrPort,
     flow::Tuple,
     tcp::{Segment, TcpFlags},
     time::{self, Ticks, seconds},
 };
 
-/// With this many open, no further TCP connection gets shortcuts.
-pub const MOST_FOLLOWED: u32 = 1 << 15;
+/// Each connection has two. With this many, no further TCP connection gets shortcuts.
+pub const MOST_RECORDS: u32 = 1 << 15;
 
-/// A *milestone* is a sequence number that is a multiple of this. Only the segments that pass one are recorded.
-const MILESTONES_APART: u32 = 1 << 18;
-/// A number is believed this near to a recorded one.
-const REACH: u32 = 4 * MILESTONES_APART;
+/// A segment that is no further ahead than this follows some loss.
+const MOST_LOST: u32 = 1 << 20;
+/// One that is no further behind than this is a repeat.
+const MOST_IN_FLIGHT: u32 = 1 << 25;
+/// How far ahead a FIN may be. One that follows a longer gap gets through when it is repeated.
+const FIN_LEAD: u32 = 1 << 16;
 
-/// Strays are reported no more often. The agent acts later than this, and so also undoes those in between.
-const STRAYS_APART: Ticks = seconds(1) / 2;
-
-#[inline(always)]
-pub const fn passes_milestone(segment: &Segment) -> bool {
-    segment.seq % MILESTONES_APART + segment.payload >= MILESTONES_APART
-}
-
-/// One direction of the connection.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Sender {
-    /// The furthest number that has come near an earlier one. One stray cannot move it.
-    confirmed: u32,
-    latest: u32,
-    /// A word for each sender, since two CPUs may write them at once.
-    has_sent_fin: u32,
-}
-
-impl Sender {
-    #[inline(always)]
-    pub const fn at(seq: u32) -> Self {
-        Self { confirmed: seq, latest: seq, has_sent_fin: 0 }
-    }
-
-    #[inline(always)]
-    fn is_near(&self, seq: u32) -> bool {
-        let is_near = |known: u32| seq.wrapping_sub(known).wrapping_add(REACH) <= 2 * REACH;
-        is_near(self.confirmed) || is_near(self.latest)
-    }
-
-    #[inline(always)]
-    pub fn follow(&mut self, seq: u32) {
-        if seq != self.latest && self.is_near(seq) && seq.wrapping_sub(self.confirmed).cast_signed() > 0 {
-            self.confirmed = seq;
-        }
-        self.latest = seq;
-    }
-}
-
-/// Its key is the digest of the client's tuple, which is quicker to look up than the tuple.
+/// One direction. Its key is the digest of `tuple`, which is quicker to look up than the tuple.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Progress {
-    pub client: Tuple,
-    pub backend: AddrPort,
-    /// The client, and the backend.
-    pub senders: [Sender; 2],
-    /// These two are zero for never.
+    /// Of this direction's segments as they arrive, and of the other's.
+    pub tuple: Tuple,
+    pub other: Tuple,
+    /// The end of the furthest segment.
+    next_seq: u32,
+    /// The end and the acknowledgement of the latest.
+    latest_end: u32,
+    acked: u32,
+    /// Zero for never. Both directions have it.
     pub reset_at: Ticks,
-    pub stray_at: Ticks,
+    has_sent_fin: u32,
+    is_reply: u32,
 }
 
-/// What a segment asks of the programs.
+/// What a segment that is not plain means for its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Consequence {
-    None,
-    /// Conntrack may have got it wrong.
-    TellAgent,
-    /// The connection has ended cleanly.
-    Forget,
+pub enum Ending {
+    Stray,
+    /// A RST that is a little ahead. It is a stray, or the data before it was lost.
+    Doubtful,
+    /// The agent should see to it that conntrack knows.
+    Reset,
+    /// Both ends have sent a FIN, or another connection begins.
+    Over,
+    NothingNew,
 }
 
 impl Progress {
-    /// For a FIN, a RST or a segment that passes a milestone.
+    /// Sets all but the tuples.
     #[inline(always)]
-    pub fn note(&mut self, is_reply: bool, segment: &Segment, now: Ticks) -> Consequence {
-        let sender = &mut self.senders[usize::from(is_reply)];
-        if !segment.has(TcpFlags::FIN | TcpFlags::RST) {
-            sender.follow(segment.seq);
-        } else if !sender.is_near(segment.seq) {
-            if self.stray_at == 0 || time::since(self.stray_at, now) >= STRAYS_APART {
-                self.stray_at = now.max(1);
-                return Consequence::TellAgent;
-            }
-        } else if segment.has(TcpFlags::FIN) {
-            sender.has_sent_fin = 1;
-            if self.fins() == 2 {
-                return Consequence::Forget;
-            }
-        } else if self.reset_at == 0 {
-            self.reset_at = now.max(1);
-            return Consequence::TellAgent;
-        }
-        Consequence::None
+    pub const fn start(&mut self, is_reply: bool, next_seq: u32, acked: u32) {
+        (self.next_seq, self.latest_end, self.acked) = (next_seq, next_seq, acked);
+        (self.reset_at, self.has_sent_fin, self.is_reply) = (0, 0, is_reply as u32);
     }
 
     #[inline(always)]
-    pub const fn fins(&self) -> u32 {
-        self.senders[0].has_sent_fin + self.senders[1].has_sent_fin
+    pub const fn client(&self) -> &Tuple {
+        if self.is_reply != 0 { &self.other } else { &self.tuple }
+    }
+
+    /// The number of a keepalive that this direction's sender would answer.
+    #[inline(always)]
+    pub const fn already_acked(&self) -> u32 {
+        self.acked.wrapping_sub(1)
+    }
+
+    /// For a plain segment. It takes two in a row to move the record far.
+    #[inline(always)]
+    pub const fn advance(&mut self, segment: &Segment) {
+        let end = segment.seq.wrapping_add(segment.payload);
+        let is_repeat = self.next_seq.wrapping_sub(end) <= MOST_IN_FLIGHT;
+        if end.wrapping_sub(self.next_seq) <= MOST_LOST || !is_repeat && end.wrapping_sub(self.latest_end) <= MOST_LOST
+        {
+            self.next_seq = end;
+        }
+        (self.latest_end, self.acked) = (end, segment.ack);
+    }
+
+    #[inline(always)]
+    pub fn end(&mut self, other: &mut Self, segment: &Segment, now: Ticks) -> Ending {
+        if segment.has(TcpFlags::SYN) {
+            return Ending::Over;
+        }
+        if self.reset_at != 0 || !segment.has(TcpFlags::FIN | TcpFlags::RST) {
+            return Ending::NothingNew;
+        }
+        if segment.has(TcpFlags::RST) {
+            if !self.expects(other, segment.seq, 0) {
+                let may_follow_loss =
+                    segment.has(TcpFlags::ACK) && segment.seq.wrapping_sub(self.next_seq) <= MOST_LOST;
+                return if may_follow_loss { Ending::Doubtful } else { Ending::Stray };
+            }
+            (self.reset_at, other.reset_at) = (now.max(1), now.max(1));
+            return Ending::Reset;
+        }
+        if !self.expects(other, segment.seq, FIN_LEAD) && !self.expects(other, segment.end(), 0) {
+            return Ending::Stray;
+        }
+        (self.next_seq, self.acked, self.has_sent_fin) = (segment.end(), segment.ack, 1);
+        if other.has_sent_fin == 0 { Ending::NothingNew } else { Ending::Over }
+    }
+
+    /// Whether the receiver could be waiting for this number, or for one up to `lead` before it.
+    #[inline(always)]
+    fn expects(&self, other: &Self, seq: u32, lead: u32) -> bool {
+        // After a FIN, some stacks give a RST the FIN's own number.
+        let is_within = |first: u32, more: u32| seq.wrapping_sub(first).wrapping_add(1) <= more + 1;
+        let in_flight = self.next_seq.wrapping_sub(other.acked);
+        is_within(self.next_seq, lead)
+            || is_within(other.acked, if in_flight <= MOST_IN_FLIGHT { in_flight } else { 0 })
     }
 
     /// The agent may be about to close the kernel's entry. It is over before a client repeats its SYN.
@@ -121,56 +129,96 @@ impl Progress {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Ending::*, *};
 
     const START: u32 = u32::MAX - 5000;
     const FAR: u32 = 1 << 30;
 
-    fn opened() -> Progress {
-        Progress { senders: [Sender::at(START), Sender::at(7)], ..Progress::zeroed() }
+    /// The client sends, and the backend acknowledges. Numbers count from `START`.
+    #[derive(Clone, Copy)]
+    struct Upload {
+        client: Progress,
+        backend: Progress,
     }
 
     fn segment(offset: u32, payload: u32, flags: TcpFlags) -> Segment {
-        Segment { seq: START.wrapping_add(offset), ack: 0, payload, flags }
+        Segment { seq: START.wrapping_add(offset), ack: 7, payload, flags }
     }
 
-    fn send(progress: &mut Progress, bytes: core::ops::Range<u32>) {
-        for one in bytes.step_by(1448).map(|offset| segment(offset, 1448, TcpFlags::ACK)).filter(passes_milestone) {
-            assert_eq!(progress.note(false, &one, 1), Consequence::None);
+    impl Upload {
+        fn new() -> Self {
+            let [mut client, mut backend] = [Progress::zeroed(); 2];
+            client.start(false, START, 7);
+            backend.start(true, 7, START);
+            Self { client, backend }
+        }
+
+        fn sent(mut self, bytes: core::ops::Range<u32>) -> Self {
+            bytes.step_by(1000).for_each(|offset| self.client.advance(&segment(offset, 1000, TcpFlags::ACK)));
+            self
+        }
+
+        fn acked(mut self, offset: u32) -> Self {
+            self.backend.advance(&Segment {
+                seq: 7,
+                ack: START.wrapping_add(offset),
+                payload: 0,
+                flags: TcpFlags::ACK,
+            });
+            self
+        }
+
+        fn rst(mut self, offset: u32) -> Ending {
+            self.client.end(&mut self.backend, &segment(offset, 0, TcpFlags::RST | TcpFlags::ACK), 1)
+        }
+
+        fn fin(&mut self, offset: u32, payload: u32) -> Ending {
+            self.client.end(&mut self.backend, &segment(offset, payload, TcpFlags::FIN), 1)
         }
     }
 
-    fn believes_rst(mut progress: Progress, offset: u32) -> bool {
-        assert_eq!(progress.note(false, &segment(offset, 0, TcpFlags::RST), 1), Consequence::TellAgent);
-        assert_ne!(progress.reset_at, progress.stray_at);
-        progress.reset_at != 0
+    #[test]
+    fn only_the_exact_rst_ends_an_idle_connection() {
+        let idle = Upload::new().sent(0..50_000).acked(50_000);
+        assert_eq!([0, 49_998, 50_000, 50_001, FAR].map(|at| idle.rst(at)), [Stray, Stray, Reset, Doubtful, Stray]);
     }
 
     #[test]
-    fn a_rst_is_believed_only_where_the_stream_is() {
-        let mut progress = opened();
-        send(&mut progress, 0..50_000_000);
-        let believed = [0, 48_000_000, 50_000_000, 52_000_000, FAR].map(|offset| believes_rst(progress, offset));
-        assert_eq!(believed, [false, false, true, false, false]);
+    fn a_rst_may_be_anywhere_in_what_is_in_flight() {
+        let busy = Upload::new().sent(0..9_000_000).acked(1_000_000).sent(1_000_000..1_010_000);
+        let endings = [900_000, 1_000_000, 5_000_000, 9_000_000, 9_001_000].map(|at| busy.rst(at));
+        assert_eq!(endings, [Stray, Reset, Reset, Reset, Doubtful]);
     }
 
     #[test]
-    fn the_stream_is_found_again_after_a_gap_and_not_lost_to_repeats_or_strays() {
-        let mut progress = opened();
-        send(&mut progress, 90_000_000..91_000_000);
-        send(&mut progress, 0..1_000_000);
-        for _ in 0..2 {
-            progress.note(false, &segment(FAR, MILESTONES_APART, TcpFlags::ACK), 1);
+    fn the_stream_is_found_again_after_a_gap_and_not_lost_to_a_stray() {
+        for gap in [90_000_000, 3 * FAR] {
+            let found = Upload::new().sent(gap..gap + 2000).sent(FAR..FAR + 1);
+            assert_eq!([gap + 2000, FAR + 1000].map(|at| found.rst(at)), [Reset, Stray]);
         }
-        assert!(believes_rst(progress, 91_000_000));
     }
 
     #[test]
-    fn it_takes_a_real_fin_from_each_end_to_forget_a_connection() {
-        let (mut progress, fin) = (opened(), |offset| segment(offset, 0, TcpFlags::FIN));
-        assert_eq!(progress.note(false, &fin(0), 1), Consequence::None);
-        let strays = [2, 3, 2 + STRAYS_APART].map(|now| progress.note(true, &fin(FAR), now));
-        assert_eq!(strays, [Consequence::TellAgent, Consequence::None, Consequence::TellAgent]);
-        assert_eq!(progress.note(true, &fin(5008), 1), Consequence::Forget);
+    fn either_record_vouches_for_the_real_end() {
+        let right = Upload::new().sent(0..5000).acked(5000);
+        for mut misled in [right.sent(FAR..FAR + 2000), right.sent(9000..10_000), right.acked(FAR), right.acked(6000)] {
+            assert_eq!((misled.rst(5000), misled.fin(5000, 0)), (Reset, NothingNew));
+        }
+    }
+
+    #[test]
+    fn a_fin_may_follow_some_loss_or_be_repeated_with_its_data() {
+        let mut upload = Upload::new().sent(0..5000);
+        assert_eq!([200_000, 8000].map(|at| upload.fin(at, 1000)), [Stray, NothingNew]);
+        assert_eq!(upload.acked(8500).fin(8000, 1000), NothingNew);
+        assert_eq!([9000, 9001].map(|at| upload.acked(9001).rst(at)), [Reset; 2]);
+    }
+
+    #[test]
+    fn it_takes_a_real_fin_from_each_end_to_close_a_connection() {
+        let mut upload = Upload::new();
+        assert_eq!(upload.fin(0, 0), NothingNew);
+        let fin = |seq| Segment { seq, ack: START + 1, payload: 0, flags: TcpFlags::FIN };
+        assert_eq!([FAR, FAR, 7].map(|seq| upload.backend.end(&mut upload.client, &fin(seq), 1)), [Stray, Stray, Over]);
     }
 }

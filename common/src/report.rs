@@ -50,6 +50,10 @@ codes! {
         IPSEC_POLICY = 19, "ipsec-policy";
         /// Conntrack has no room for a new flow, and nothing that it may evict.
         TABLE_FULL = 20, "table-full";
+        /// A FIN or a RST of a connection with shortcuts has a number that its receiver does not expect.
+        STRAY_SEGMENT = 21, "stray-segment";
+        /// A SYN would have gone to the unfit backend of a connection that has just been reset.
+        PORT_REUSED = 22, "port-reused";
     }
 }
 

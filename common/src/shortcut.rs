@@ -99,8 +99,9 @@ impl Shortcut {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Tally {
-    /// The bits of the flow's digest that do not give the slot.
-    pub tag: u16,
+    /// The bits of the flow's digest that do not give the slot. The lowest, which every digest has, is set only once the
+    /// flow is known to have no [`crate::progress::Progress`]. That spares its other segments the lookup.
+    tag: u16,
     /// Since `round_began_at`; or [`Self::LEARNT`].
     pub packets: u16,
     pub round_began_at: Ticks,
@@ -110,6 +111,26 @@ impl Tally {
     /// The flow has had a shortcut since the round began.
     pub const LEARNT: u16 = u16::MAX;
     pub const ROUND: u16 = 16;
+
+    #[inline(always)]
+    pub const fn is_of(&self, digest: u32) -> bool {
+        self.tag | 1 == digest as u16
+    }
+
+    #[inline(always)]
+    pub const fn claim(&mut self, digest: u32) {
+        self.tag = digest as u16 & !1;
+    }
+
+    #[inline(always)]
+    pub const fn knows_unfollowed(&self, digest: u32) -> bool {
+        self.tag == digest as u16
+    }
+
+    #[inline(always)]
+    pub const fn note_unfollowed(&mut self, digest: u32) {
+        self.tag = digest as u16;
+    }
 
     /// Whether the round began so lately that a shortcut is worth what it costs.
     #[inline(always)]

@@ -24,7 +24,7 @@ use shunt_common::{
     netfilter::BackendId,
     node::{AddrPair, AddressFlags, Config, Device, PortRange, control},
     policy::Tables,
-    progress::{MOST_FOLLOWED, Progress},
+    progress::{self, Progress},
     recent::{MOST_RECENT, Recent, Unanswered},
     report::{self, Counters, Event},
     routing::{Routing, RoutingFlags},
@@ -82,7 +82,7 @@ maps! {
 
     "recent" RECENT: Lru<Tuple, Recent, { MOST_RECENT as usize }>;
     "permits" PERMITS: Lru<Tuple, Permit, { MOST_PERMITS as usize }>;
-    "progress" PROGRESS: Sparse<u32, Progress, { MOST_FOLLOWED as usize }>;
+    "progress" PROGRESS: Sparse<u32, Progress, { progress::MOST_RECORDS as usize }>;
     "health" HEALTH: Sparse<MemberKey, Health, { MOST_RECORDS as usize }>;
     "ejected" EJECTED: Sparse<Target, Ejection, { MOST_EJECTED as usize }>;
     "avoided" AVOIDED: Lru<u64, Ticks, { MOST_AVOIDED as usize }>;

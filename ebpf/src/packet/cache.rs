@@ -30,7 +30,7 @@ pub fn tally(digest: u32) -> Option<&'static mut Tally> {
 
 #[inline(always)]
 pub fn own_tally(digest: u32) -> Option<&'static mut Tally> {
-    tally(digest).filter(|tally| tally.tag == digest as u16)
+    tally(digest).filter(|tally| tally.is_of(digest))
 }
 
 /// A copy of the slot, which lasts until the next call; or `None` if another CPU is writing it.

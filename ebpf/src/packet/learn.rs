@@ -10,7 +10,7 @@ use aya_ebpf::{
 use shunt_common::{
     flow::{Side, Tuple},
     node::{Config, Device, DeviceFlags, control},
-    progress::{Progress, Sender},
+    progress::Progress,
     shortcut::{Permit, Shortcut, ShortcutFlags, Tally},
     tcp::TcpFlags,
     time::{self, Ticks},
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     conntrack::filter,
     kernel,
-    maps::{self, BpfMap, DEVICES, PERMITS, PROGRESS},
+    maps::{self, BpfMap, DEVICES, PERMITS},
 };
 
 /// A sighted packet has a number with this bit in `tc_index`, and without the tags' top bit. Its address would not do:
@@ -42,8 +42,8 @@ const SERIAL_BITS: u32 = 0x3fc0;
 struct Sighting {
     /// Complete as far as its arrival tells.
     draft: Shortcut,
-    /// Of its connection, if that has none yet. For UDP, only the client's tuple is used.
-    progress: Progress,
+    /// Of the client's direction and of the backend's, if they have none yet. For UDP, only the tuples are used.
+    ends: [Progress; 2],
     /// These three tell it from an earlier one that has waited in a queue.
     serial: u32,
     length: u32,
@@ -77,16 +77,13 @@ pub enum Standing {
 #[inline(always)]
 pub fn count(packet: &Packet, digest: u32) -> Standing {
     let Some(tally) = cache::tally(digest) else { return Standing::Quiet };
-    let is_own = tally.tag == digest as u16;
-    if packet.segment.has(TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST) {
-        if is_own {
-            restart(tally);
-        }
-    } else if !is_own {
+    if !tally.is_of(digest) {
         if tally.packets != Tally::LEARNT || !tally.is_busy(maps::now()) {
-            tally.tag = digest as u16;
+            tally.claim(digest);
             restart(tally);
         }
+    } else if packet.segment.has(TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST) {
+        restart(tally);
     } else if tally.packets < Tally::ROUND {
         tally.packets += 1;
     } else {
@@ -163,9 +160,9 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
         return None;
     }
     sighting.serial = 0;
-    let Sighting { draft, progress, source_mac, is_first, .. } = sighting;
+    let Sighting { draft, ends: [client, backend], source_mac, is_first, .. } = sighting;
     (draft.to, draft.macs, draft.exit_ifindex) = (packet.tuple, skb.read(0)?, skb.ifindex());
-    let is_reply = find_ends(draft, progress)?;
+    let is_reply = find_ends(draft, client, backend)?;
     let is_fit = |device: &&mut Device| device.flags.contains(DeviceFlags::SHORTCUTS);
     let entry = maps::find(&DEVICES, &draft.ifindex).filter(is_fit)?.flags;
     let exit = maps::find(&DEVICES, &draft.exit_ifindex).filter(is_fit)?.flags;
@@ -176,10 +173,12 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
     let [a, b, c, ..] = draft.macs;
     let is_right_port = !exit.contains(DeviceFlags::RECEIVES_FOR_OTHERS)
         || *PORT_MACS.find(&(draft.exit_ifindex % PORTS))? == at_port(draft.exit_ifindex, [a, b, c]);
-    let (seq, ack) = (packet.segment.seq, packet.segment.ack);
+    let (seq, ack) = (packet.segment.end(), packet.segment.ack);
     let (numbers, is_tcp) = (if is_reply { [ack, seq] } else { [seq, ack] }, packet.tuple.proto == Proto::TCP);
-    if is_tcp && !is_followed(progress, numbers)
-        || !(is_permitted(&progress.client, draft.made_at, numbers) && is_right_port)
+    client.start(false, numbers[0], numbers[1]);
+    backend.start(true, numbers[1], numbers[0]);
+    if is_tcp && !(progress::begin(client) && progress::begin(backend))
+        || !(is_permitted(&client.tuple, draft.made_at, numbers) && is_right_port)
     {
         return None;
     }
@@ -192,34 +191,21 @@ pub fn conclude(skb: Skb, packet: &Packet, config: &Config, serial: u32) -> Opti
         cache::own_tally(draft.key.digest())?.packets = Tally::LEARNT;
         // Conntrack has just noted this ACK, and would judge the client's RST by it however many follow.
         if *is_first && is_reply && is_tcp {
-            progress::tell_agent(&progress.client);
+            progress::tell_agent(&client.tuple);
         }
     }
     Some(())
 }
 
-/// Returns whether the packet is a backend's, or `None` if it is neither for one nor from one.
+/// Fills in the tuples. Returns whether the packet is a backend's, or `None` if it is neither for one nor from one.
 #[inline(always)]
-fn find_ends(draft: &Shortcut, Progress { client, backend, .. }: &mut Progress) -> Option<bool> {
-    (*client, *backend) = (draft.key, draft.to.destination());
-    if maps::backend_id(backend).is_some() {
-        return Some(false);
-    }
-    (*client, *backend) = (draft.to.reversed(), draft.key.source());
-    client.side = Side::INGRESS;
-    maps::backend_id(backend).map(|_| true)
-}
-
-/// Stores `new` unless the connection has a record.
-#[inline(always)]
-fn is_followed(new: &mut Progress, [client_seq, backend_seq]: [u32; 2]) -> bool {
-    if let Some(known) = progress::find(&new.client) {
-        return known.reset_at == 0;
-    }
-    // A permit would be that of the last connection with this tuple.
-    PERMITS.delete(&new.client);
-    new.senders = [Sender::at(client_seq), Sender::at(backend_seq)];
-    PROGRESS.put_new(&new.client.digest(), new)
+fn find_ends(draft: &Shortcut, client: &mut Progress, backend: &mut Progress) -> Option<bool> {
+    let is_reply = maps::backend_id(&draft.to.destination()).is_none();
+    let (own, other) = if is_reply { (backend, client) } else { (client, backend) };
+    other.tuple = draft.to.reversed();
+    other.tuple.side = Side::INGRESS;
+    (own.tuple, own.other, other.other) = (draft.key, other.tuple, draft.key);
+    (!is_reply || maps::backend_id(&draft.key.source()).is_some()).then_some(is_reply)
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! The TC programs. For most flows they only choose a backend, and netfilter translates. For DSR and
 //! `--routing direct` they carry the flow themselves, past the stack.
 //!
-//! `pipeline` and `slow_path` take each packet through these stages.
+//! `pipeline` and `slow_path` take each packet through these stages, which `stages` makes callable.
 //! A stage imports only earlier ones, and what they share.
 //!
 //! | Stage | Makes |
@@ -59,6 +59,7 @@ mod shortcut;
 mod skb;
 mod slow_path;
 mod split;
+mod stages;
 mod stop;
 mod track;
 mod tunnel;

@@ -18,7 +18,7 @@ use super::{
     learn::{self, Standing},
     leave, parse, progress, released, remap, shortcut,
     skb::{Skb, Tag},
-    slow_path,
+    slow_path, stages,
     track::{self, Finding},
     tunnel,
     values::Values,
@@ -44,7 +44,7 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
             return Verdict::NEXT;
         }
         Some(Tag::REPLAY) if INGRESS && fragments::restore(skb, link_len).is_ok() => {}
-        Some(Tag::HEAD | Tag::TAIL) if !INGRESS && slow_path::cut(skb, link_len, tag == Some(Tag::HEAD)) => {}
+        Some(Tag::HEAD | Tag::TAIL) if !INGRESS && stages::cut(skb, link_len, tag == Some(Tag::HEAD)) => {}
         Some(Tag::REPLAY | Tag::HEAD | Tag::TAIL) => return Verdict::DROP,
         Some(tag) => return released::tagged(skb, tag, link_len, INGRESS),
         // A VLAN's packets are seen again, untagged, on its own device.
@@ -55,13 +55,13 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
         && !INGRESS
         && link_len != 0
     {
-        slow_path::learn(skb, serial);
+        stages::learn(skb, serial);
     }
     let is_admitted = !INGRESS && is_admitted(skb);
     let (is_v6, glance) = match skb.ether_type() {
         ETHER_TYPE_V4 => (false, glance::<INGRESS, false>(skb, link_len, config)),
         ETHER_TYPE_V6 => (true, glance::<INGRESS, true>(skb, link_len, config)),
-        ETHER_TYPE_ARP if link_len != 0 => return slow_path::respond::<INGRESS>(skb),
+        ETHER_TYPE_ARP if link_len != 0 => return stages::respond::<INGRESS>(skb),
         _ => return Verdict::NEXT,
     };
     if let Break(verdict) = glance
@@ -77,13 +77,13 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
         parse::plain::<false>(skb, side, link_len, packet)
     };
     if (!is_plain || packet.is_for(config.dsr_port))
-        && let Err(verdict) = slow_path::read(skb)
+        && let Err(verdict) = stages::read(skb)
     {
         let may_be_discovery = verdict == Verdict::NEXT && packet.ip.proto == Proto::ICMP6 && link_len != 0;
-        return if may_be_discovery { slow_path::respond::<INGRESS>(skb) } else { verdict };
+        return if may_be_discovery { stages::respond::<INGRESS>(skb) } else { verdict };
     }
     if is_admitted {
-        return slow_path::take_back(skb);
+        return stages::take_back(skb);
     }
     if INGRESS && Tag::of(unread_tag, config.redirect_tag) == Tag::ADMITTED {
         packet.set(Flags::ADMITTED);
@@ -92,7 +92,7 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     }
     (values.hook.now, values.hook.generation) = (maps::now_by(config), hook::generation());
     if INGRESS && packet.has(Flags::RETURNED) {
-        return slow_path::deliver_reply(skb);
+        return stages::deliver_reply(skb);
     }
     let mut entry = find_flow(values);
     let step = match &mut entry {
@@ -109,7 +109,7 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
         return slow_path::arrive(skb);
     }
     match slow_path::leave(skb) {
-        Verdict::NEXT if tunnel::may_be_reply(&values.packet.tuple) => slow_path::send_back(skb),
+        Verdict::NEXT if tunnel::may_be_reply(&values.packet.tuple) => stages::send_back(skb),
         verdict => verdict,
     }
 }
@@ -139,11 +139,15 @@ const fn side<const INGRESS: bool>() -> Side {
 #[inline(always)]
 fn glance<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: &Config) -> ControlFlow<Verdict> {
     let packet = &mut Packet::blank();
-    let is_plain = parse::plain::<V6>(skb, side::<INGRESS>(), link_len, packet);
-    if is_plain && progress::may_concern(packet) && !slow_path::note_progress::<INGRESS>(skb, link_len) {
+    if !parse::plain::<V6>(skb, side::<INGRESS>(), link_len, packet) {
+        return Continue(());
+    }
+    let digest = packet.tuple.digest();
+    let standing = if INGRESS { learn::count(packet, digest) } else { Standing::Quiet };
+    if INGRESS && progress::follow(packet, digest) && !stages::judge(skb, link_len) {
         return Break(Verdict::DROP);
     }
-    if !is_plain || filter::may_have(&packet.tuple) || packet.is_for(config.dsr_port) {
+    if filter::may_have(&packet.tuple) || packet.is_for(config.dsr_port) {
         return Continue(());
     }
     if !INGRESS {
@@ -153,8 +157,6 @@ fn glance<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: 
     }
     let may_be_for_frontend = choose::may_be_for_frontend(packet, config);
     if link_len != 0 {
-        let digest = packet.tuple.digest();
-        let standing = learn::count(packet, digest);
         if standing == Standing::Learnt {
             let verdict = shortcut::take_learnt::<V6>(skb, config, digest);
             if verdict != Verdict::NEXT {
@@ -162,7 +164,7 @@ fn glance<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: 
             }
         }
         if standing != Standing::Quiet {
-            slow_path::sight(skb);
+            stages::sight(skb);
         }
     }
     if may_be_for_frontend || remap::may_be_claimed_arriving(packet) { Continue(()) } else { Break(Verdict::NEXT) }
@@ -214,11 +216,11 @@ fn follow<const INGRESS: bool>(
     let Values { packet, hook, flow, .. } = values;
     // A datagram that named a departed backend would leave the kernel an entry for it, after the agent's sweep.
     let is_checked = packet.tuple.proto != Proto::UDP || entry.epoch == config.epoch;
-    if INGRESS && is_checked && delegate::must_ask_again(packet, flow, hook.now) && slow_path::ask_again(skb) {
+    if INGRESS && is_checked && delegate::must_ask_again(packet, flow, hook.now) && stages::ask_again(skb) {
         return Break(Verdict::NEXT);
     }
     let is_quiet = track::follow_quietly(skb.ifindex(), packet, config, hook.now, entry);
-    let finding = if is_quiet { Finding::Current } else { slow_path::follow(skb, entry) };
+    let finding = if is_quiet { Finding::Current } else { stages::follow(skb, entry) };
     if finding != Finding::Current {
         return Continue(finding);
     }
@@ -231,5 +233,5 @@ fn follow<const INGRESS: bool>(
     if INGRESS && flow.rule.action == Action::COUNT {
         return screen(skb, config, values);
     }
-    slow_path::take_own(skb).map_or(Continue(finding), Break)
+    stages::take_own(skb).map_or(Continue(finding), Break)
 }

@@ -1,82 +1,111 @@
-//! Keeps the [`Progress`] of each TCP connection that has asked for shortcuts.
-//!
-//! Both directions are seen at the device that leads to the client, where their tuples are each other's reverse.
+//! Keeps the [`Progress`] of each TCP connection that has asked for shortcuts. It sees segments as they arrive, before
+//! the kernel's conntrack does.
 
 use shunt_common::{
-    flow::{Side, Tuple},
-    progress::{Consequence, Progress, passes_milestone},
+    checksum::Sum,
+    flow::Tuple,
+    progress::{Ending, Progress},
+    report::Reason,
     service::BackendFlags,
-    shortcut::Shortcut,
-    tcp::{Segment, TcpFlags},
+    tcp::TcpFlags,
+    wire::Proto,
 };
 
-use super::headers::Packet;
+use super::{
+    cache,
+    frame::{Done, FrameMut},
+    headers::Packet,
+    stop::{Staged, Stop},
+};
 use crate::{
-    maps::{self, BpfMap, PERMIT_REQUESTS, PROGRESS},
+    maps::{self, BpfMap, PERMIT_REQUESTS, PERMITS, PROGRESS},
     select::Choice,
 };
 
 #[inline(always)]
-fn client_of(tuple: &Tuple) -> Tuple {
-    let mut client = if tuple.side == Side::INGRESS { *tuple } else { tuple.reversed() };
-    client.side = Side::INGRESS;
-    client
+fn find(tuple: &Tuple) -> Option<&'static mut Progress> {
+    PROGRESS.find(&tuple.digest()).filter(|progress| progress.tuple.is(tuple))
 }
 
+/// Stores `new` unless its direction has a record. Returns whether the direction is followed.
 #[inline(always)]
-pub fn find(client: &Tuple) -> Option<&'static mut Progress> {
-    PROGRESS.find(&client.digest()).filter(|progress| progress.client.is(client))
-}
-
-/// Whether [`note`] could have anything to do.
-#[inline(always)]
-pub fn may_concern(packet: &Packet) -> bool {
-    let segment = &packet.segment;
-    (segment.has(TcpFlags::FIN | TcpFlags::RST) || packet.is_ingress() && segment.opens() || passes_milestone(segment))
-        && PROGRESS.find(&client_of(&packet.tuple).digest()).is_some()
-}
-
-/// Returns whether the packet may go on.
-#[inline(always)]
-pub fn note(packet: &Packet, client: &mut Tuple, choice: &mut Choice) -> bool {
-    *client = client_of(&packet.tuple);
-    let (Some(progress), now) = (find(client), maps::now()) else { return true };
-    let consequence = if !packet.segment.opens() {
-        progress.note(!packet.is_ingress(), &packet.segment, now)
-    } else if progress.is_just_reset(now) && has_lost_its_place(progress, choice) {
-        // Until the agent has closed the old entry, netfilter would send this SYN to that backend.
-        return false;
-    } else {
-        Consequence::Forget
+pub fn begin(new: &Progress) -> bool {
+    let digest = new.tuple.digest();
+    let is_followed = match PROGRESS.find(&digest) {
+        Some(known) => known.tuple.is(&new.tuple) && known.other.is(&new.other) && known.reset_at == 0,
+        None => {
+            // A permit would be that of the last connection with this tuple.
+            PERMITS.delete(&new.tuple);
+            PROGRESS.put_new(&digest, new)
+        }
     };
-    match consequence {
-        Consequence::None => {}
-        Consequence::TellAgent => tell_agent(client),
-        Consequence::Forget => drop(PROGRESS.delete(&client.digest())),
+    if let Some(tally) = cache::own_tally(digest) {
+        tally.claim(digest);
     }
-    true
+    is_followed
 }
 
-/// Whether the connection's frontend would give its backend no new one.
+/// Records a plain segment. Returns whether the packet is some other segment of a followed connection, for [`judge`].
 #[inline(always)]
-fn has_lost_its_place(progress: &Progress, choice: &mut Choice) -> bool {
-    choice.begin(&progress.client);
+pub fn follow(packet: &Packet, digest: u32) -> bool {
+    let Some(tally) = cache::tally(digest) else { return false };
+    if packet.tuple.proto != Proto::TCP || tally.knows_unfollowed(digest) {
+        return false;
+    }
+    match PROGRESS.find(&{ digest }) {
+        None if tally.is_of(digest) => tally.note_unfollowed(digest),
+        Some(_) if !packet.segment.is_plain() => return true,
+        Some(progress) if progress.tuple.is(&packet.tuple) => progress.advance(&packet.segment),
+        _ => {}
+    }
+    false
+}
+
+#[inline(always)]
+pub fn judge(frame: impl FrameMut, packet: &Packet, choice: &mut Choice) -> Staged {
+    let Packet { tuple, segment, .. } = packet;
+    let (Some(progress), now) = (find(tuple), maps::now()) else { return Ok(()) };
+    // Until the agent has closed the old entry, netfilter would send this SYN to that backend.
+    if segment.opens() && progress.is_just_reset(now) && has_lost_its_place(progress, choice) {
+        return Err(Stop::drop(Reason::PORT_REUSED));
+    }
+    if let Some(other) = find(&progress.other).filter(|other| other.other.is(tuple)) {
+        match progress.end(other, segment, now) {
+            Ending::Doubtful if segment.payload == 0 => {
+                return Ok(make_keepalive(frame, packet, other.already_acked())?);
+            }
+            Ending::Stray | Ending::Doubtful => return Err(Stop::drop(Reason::STRAY_SEGMENT)),
+            Ending::Reset => {
+                tell_agent(progress.client());
+                return Ok(());
+            }
+            Ending::NothingNew => return Ok(()),
+            Ending::Over => drop(PROGRESS.delete(&other.tuple.digest())),
+        }
+    }
+    PROGRESS.delete(&tuple.digest());
+    Ok(())
+}
+
+/// The receiver answers a keepalive with an ACK, as it would have answered this RST (RFC 5961). If the sender has really
+/// gone, that draws an exact RST. Conntrack meanwhile sees nothing that closes the entry.
+#[inline(always)]
+fn make_keepalive(frame: impl FrameMut, Packet { ip, segment, .. }: &Packet, seq: u32) -> Done {
+    let (old, new) = (segment.flags, segment.flags - TcpFlags::RST);
+    frame.write(ip.l4 + 4, &seq.to_be())?;
+    frame.write(ip.l4 + 13, &new)?;
+    let summed = |flags: TcpFlags| u32::from_ne_bytes([0, flags.bits(), 0, 0]);
+    let change = Sum::ZERO.change(segment.seq.to_be(), seq.to_be()).change(summed(old), summed(new));
+    frame.patch_l4_checksum(ip.l4 + 16, change.fold32(), 0)
+}
+
+/// Whether the client's frontend would give its backend no new connection.
+#[inline(always)]
+fn has_lost_its_place(client: &Progress, choice: &mut Choice) -> bool {
+    choice.begin(&client.tuple);
     choice.find_frontend()
-        && (!choice.read_member(&choice.frontend.member_at(progress.backend)).intersects(BackendFlags::IN_ANY_SET)
+        && (!choice.read_member(&choice.frontend.member_at(client.other.source())).intersects(BackendFlags::IN_ANY_SET)
             || choice.is_ejected())
-}
-
-/// For a segment that XDP forwards, and that so meets neither hook.
-#[inline(always)]
-pub fn note_forwarded(segment: &Segment, shortcut: &Shortcut) {
-    if !passes_milestone(segment) {
-        return;
-    }
-    if let Some(progress) = find(&shortcut.key) {
-        progress.senders[0].follow(segment.seq);
-    } else if let Some(progress) = find(&client_of(&shortcut.to)) {
-        progress.senders[1].follow(segment.seq);
-    }
 }
 
 #[inline(always)]

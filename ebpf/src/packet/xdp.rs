@@ -75,7 +75,7 @@ fn forward<const V6: bool>(frame: Xdp) -> Option<u32> {
             && !shortcut.has(ShortcutFlags::FOR_OTHER_MAC)
             && shortcut.arrival_mark == 0;
         is_ours.then_some(())?;
-        progress::note_forwarded(&packet.segment, shortcut);
+        progress::follow(packet, digest);
         (shortcut, shortcut::translate::<V6>(frame, ETHERNET_LEN, packet, shortcut))
     };
     report::counters()?.xdp_packets += 1;

@@ -24,6 +24,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_clients_rst_frees_its_port_for_another_backend).once(),
         scenario!(a_port_that_is_used_again_at_once_gets_no_removed_backend).once(),
         scenario!(a_stray_fin_or_rst_does_not_end_an_idle_connection).also_offloaded(),
+        scenario!(a_real_fin_or_rst_gets_through_with_data_lost_or_in_flight).also_offloaded(),
+        scenario!(a_rst_after_lost_data_still_ends_the_connection).also_offloaded().also_in_the_vm(),
         scenario!(a_connection_is_followed_no_longer_than_it_lasts).once(),
     ]
 }
@@ -190,34 +192,85 @@ fn a_port_that_is_used_again_at_once_gets_no_removed_backend(lab: &Lab) {
 }
 
 fn a_stray_fin_or_rst_does_not_end_an_idle_connection(lab: &Lab) {
-    const SHORT: u32 = 4;
+    const SHORT: u32 = 3;
+    const STRAYS: &str = r#"shunt_drops_total{reason="stray-segment"}"#;
     let _timeouts = ["close", "fin_wait", "close_wait"]
         .map(|name| lab.n1.temporary_sysctl(&format!("netfilter/nf_conntrack_tcp_timeout_{name}"), &SHORT.to_string()));
     let (agent, web) = (lab.proxy(&lab.n1), lab.service(&[&lab.a1]).target_port(PORT).node_port().create());
-    let cases = [(true, true), (true, false), (false, true), (false, false)];
-    let connections = cases.map(|(is_rst, is_clients)| {
+    let (client, server, port) = connect(lab, web.node_port(&lab.n1, V4));
+    trickle(agent, (&client, &server), Duration::ZERO);
+    transfer(&client, &server, 10);
+    transfer(&server, &client, 10);
+    // These cross the stack, and the programs must follow them too.
+    thread::sleep(Duration::from_secs(2));
+    for (mut from, mut to) in [(&client, &server), (&server, &client)] {
+        from.write_all(&[0; 100]).unwrap();
+        to.read_exact(&mut [0; 100]).unwrap();
+        SockRef::from(to).set_tcp_quickack(true).unwrap();
+    }
+    let before = agent.metric(STRAYS);
+    agent.kill();
+    let strays = [(true, 1), (true, -50), (true, 1 << 18), (true, 1 << 30), (false, 1 << 18), (false, -(1 << 24))];
+    for (host, end) in [(&lab.outside, &client), (&lab.a1, &server)] {
+        let ([sent, received], to) = (sequence_numbers(end), end.peer_addr().unwrap());
+        for (is_rst, offset) in strays.iter().chain(&strays) {
+            host.injector(to.ip()).send(&packet::tcp(end.local_addr().unwrap(), to, &[], |tcp| {
+                (tcp.sequence_number, tcp.acknowledgment_number) = (sent.wrapping_add_signed(*offset), received);
+                (tcp.ack, tcp.rst, tcp.fin) = (true, *is_rst, !is_rst);
+            }));
+        }
+    }
+    thread::sleep(Duration::from_secs((SHORT + 1).into()));
+    assert_eq!(entry(lab, port).1, "ESTABLISHED");
+    agent.restart();
+    // Each went twice each way. The two RSTs that were a little ahead went on as keepalives.
+    assert_eq!(agent.metric(STRAYS) - before, 4.0 * (strays.len() - 2) as f64);
+    transfer(&server, &client, 1);
+    abort(client);
+    assert_eq!({ server }.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+    wait_eq("the connection that was reset", "CLOSE", || entry(lab, port).1);
+}
+
+fn a_real_fin_or_rst_gets_through_with_data_lost_or_in_flight(lab: &Lab) {
+    let (agent, web) = (lab.proxy(&lab.n1), lab.service(&[&lab.a1]).target_port(PORT).node_port().create());
+    for round in 0..12 {
         let (client, server, port) = connect(lab, web.node_port(&lab.n1, V4));
         trickle(agent, (&client, &server), Duration::ZERO);
-        transfer(&client, &server, 10);
-        transfer(&server, &client, 10);
-        let (host, end) = if is_clients { (&lab.outside, &client) } else { (&lab.a1, &server) };
-        let ([sent, received], to) = (sequence_numbers(end), end.peer_addr().unwrap());
-        // Reading the numbers has cleared this, which the next listener needs.
-        SockRef::from(end).set_reuse_address(true).unwrap();
-        host.injector(to.ip()).send(&packet::tcp(end.local_addr().unwrap(), to, &[], |tcp| {
-            (tcp.sequence_number, tcp.acknowledgment_number) = (sent.wrapping_add(1 << 24), received);
-            (tcp.ack, tcp.rst, tcp.fin) = (true, is_rst, !is_rst);
-        }));
-        (client, server, port)
-    });
-    thread::sleep(Duration::from_secs((SHORT + 1).into()));
-    for (case, (client, server, port)) in cases.iter().zip(connections) {
-        let (seconds, state) = entry(lab, port);
-        assert!(seconds > 3600 && state == "ESTABLISHED", "{case:?}: {state} for {seconds} s");
-        transfer(&server, &client, 1);
-        abort(client);
-        wait_eq("the connection that was reset", "CLOSE", || entry(lab, port).1);
+        let (is_rst, is_upload) = (round % 4 < 2, round % 2 == 0);
+        let (mut from, mut to) = if is_upload { (client, server) } else { (server, client) };
+        // Nobody repeats a RST, so it is not lost, nor an ACK that may have to draw one.
+        let _noise =
+            lab.router.firewall("filter hook forward priority 0", &["meta length > 200 numgen inc mod 23 < 2 drop"]);
+        let received = thread::scope(|scope| {
+            scope.spawn(move || {
+                from.write_all(&vec![7; MEBIBYTE]).unwrap();
+                if is_rst {
+                    abort(from);
+                }
+            });
+            io::copy(&mut to, &mut io::sink()).map_err(|error| error.kind())
+        });
+        assert_eq!(
+            received,
+            if is_rst { Err(ErrorKind::ConnectionReset) } else { Ok(MEBIBYTE as u64) },
+            "round {round}"
+        );
+        drop(to);
+        wait_until("the programs to see the end", || !pins::has_progress(&lab.n1, port));
     }
+}
+
+fn a_rst_after_lost_data_still_ends_the_connection(lab: &Lab) {
+    let (agent, web) = (lab.proxy(&lab.n1), lab.service(&[&lab.a1]).target_port(PORT).node_port().create());
+    let (mut client, mut server, port) = connect(lab, web.node_port(&lab.n1, V4));
+    trickle(agent, (&client, &server), Duration::ZERO);
+    let _loss = lab.router.firewall("filter hook forward priority 0", &["tcp flags & psh == psh drop"]);
+    // Until then, an ACK that is still on its way could draw the RST.
+    thread::sleep(Duration::from_millis(300));
+    client.write_all(&[7; 100]).unwrap();
+    abort(client);
+    assert_eq!(server.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+    wait_eq("the connection that was reset", "CLOSE", || entry(lab, port).1);
 }
 
 fn a_connection_is_followed_no_longer_than_it_lasts(lab: &Lab) {

@@ -33,9 +33,9 @@ pub fn entries(node: &Node, map: &str) -> BTreeMap<Vec<String>, Vec<String>> {
 /// Whether the programs follow the connection from this port.
 #[track_caller]
 pub fn has_progress(node: &Node, port: u16) -> bool {
-    // A record begins with the client's tuple, whose source port follows two addresses.
+    // A record begins with its direction's tuple, whose ports follow two addresses.
     let bytes = port.to_be_bytes().map(|byte| format!("{byte:#04x}"));
-    entries(node, "progress").values().any(|record| record[32..34] == bytes)
+    entries(node, "progress").values().any(|record| record[32..36].chunks(2).any(|one| one == bytes))
 }
 
 #[track_caller]

@@ -211,10 +211,6 @@ impl KernelFlows {
         self.edit(flow, Some(TCP_ESTABLISHED), [0, CLOSE_INIT], Some(seconds_left)).map(drop)
     }
 
-    pub fn half_close(&self, flow: &KernelFlow, seconds_left: u32) -> io::Result<()> {
-        self.edit(flow, Some(TCP_CLOSE_WAIT), [0, 0], Some(seconds_left)).map(drop)
-    }
-
     /// `flags` is a value and its mask, for both directions.
     fn edit(
         &self,

@@ -6,8 +6,6 @@
 //!
 //! A closed window or a repeated segment gives the same short timeout, and netlink cannot clear that. So the agent also
 //! walks the table, well within that time, and gives such entries their full timeout.
-//!
-//! A stray FIN or RST closes a liberal entry. The programs report it, and the agent reopens the entry a second later.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -35,8 +33,8 @@ pub fn start(progress: Map<u32, Progress>) -> Result<Sender<Tuple>> {
     Ok(sender)
 }
 
-pub fn progress_of(records: &Map<u32, Progress>, client: &Tuple) -> io::Result<Option<Progress>> {
-    Ok(records.get(&client.digest())?.filter(|progress| progress.client == *client))
+pub fn progress_of(records: &Map<u32, Progress>, tuple: &Tuple) -> io::Result<Option<Progress>> {
+    Ok(records.get(&tuple.digest())?.filter(|progress| progress.tuple == *tuple))
 }
 
 struct Mender {
@@ -131,7 +129,9 @@ impl Mender {
     fn tend(&mut self, must_walk: bool) -> Result<()> {
         let (timeouts, now) = (Timeouts::read(), Instant::now());
         while let Some((_, client)) = self.follow_ups.pop_front_if(|(due, _)| *due <= now) {
-            self.follow_up(&client, &timeouts)?;
+            if let Some(flow) = self.kernel.find(&client)?.filter(KernelFlow::is_liberal) {
+                self.mend(&flow, timeouts.renewed(&flow))?;
+            }
         }
         if !must_walk && self.unmended_since.is_none_or(|since| (now - since).as_secs() < timeouts.pause().into()) {
             return Ok(());
@@ -154,22 +154,11 @@ impl Mender {
         Ok(())
     }
 
-    fn follow_up(&self, client: &Tuple, timeouts: &Timeouts) -> Result<()> {
-        let Some(flow) = self.kernel.find(client)?.filter(KernelFlow::is_liberal) else { return Ok(()) };
-        let misled = progress_of(&self.progress, client)?.filter(|one| one.stray_at != 0 && one.reset_at == 0);
-        match misled.map(|progress| progress.fins()) {
-            Some(0) => self.kernel.reopen(&flow, timeouts.established)?,
-            Some(1) => self.kernel.half_close(&flow, timeouts.close_wait)?,
-            _ => return self.mend(&flow, timeouts.renewed(&flow)),
-        }
-        self.mend(&flow, None)
-    }
-
     /// Removes the records of the connections whose entries have expired. Returns whether any record is left.
     fn forget_vanished(&self, open: &[KernelFlow]) -> Result<bool> {
         let (open, mut is_any_left) = (HashSet::<Tuple>::from_iter(open.iter().map(|flow| flow.original)), false);
-        for (key, Progress { client, .. }) in self.progress.entries()? {
-            if open.contains(&client) || self.kernel.find(&client)?.is_some() {
+        for (key, progress) in self.progress.entries()? {
+            if open.contains(progress.client()) || self.kernel.find(progress.client())?.is_some() {
                 is_any_left = true;
             } else {
                 self.progress.delete(&key)?;

@@ -27,7 +27,7 @@ use crate::{
     cpu::cpu_time,
     datapath::kernel::{
         bpf::Map,
-        maps::{self, FlowMaps, Maps},
+        maps::{self, Maps},
     },
     node::conntrack::setting,
 };
@@ -55,7 +55,7 @@ impl Permits {
     pub fn start(folder: &Path) -> Result<Self> {
         let (maps, alive) = (Maps::open(folder)?, Arc::new(()));
         let (requests, kernel, weak) = (maps.ring("permit_requests")?, KernelFlows::open()?, Arc::downgrade(&alive));
-        let followed = liberal::start(FlowMaps::open(folder)?.progress)?;
+        let followed = liberal::start(Map::open(&folder.join("progress"))?)?;
         let clerk = Clerk { requests, permits: maps.flows.permits, progress: maps.flows.progress, kernel, followed };
         thread::Builder::new().name("permits".into()).spawn(move || clerk.run(&weak))?;
         Ok(Self { _alive: alive })
@@ -119,23 +119,25 @@ impl Clerk {
 
     fn close(&self, reset: &Progress) -> Result<()> {
         // The tuple's next SYN removes the record.
-        let is_port_reused = || {
-            let found = liberal::progress_of(&self.progress, &reset.client);
+        let is_reused = |tuple| {
+            let found = liberal::progress_of(&self.progress, tuple);
             found.map(|found| found.is_none_or(|progress| progress.reset_at != reset.reset_at))
         };
-        if let Some(flow) = self.kernel.find(&reset.client)?.filter(|flow| flow.is_liberal() && flow.is_open())
-            && !is_port_reused()?
+        if let Some(flow) = self.kernel.find(&reset.tuple)?.filter(|flow| flow.is_liberal() && flow.is_open())
+            && !is_reused(&reset.tuple)?
         {
             self.kernel.close(&flow, liberal::close_timeout())?;
             // Netlink cannot make a change depend on what was read, so this may have hit the next connection.
-            if is_port_reused()?
-                && let Some(next) = self.kernel.find(&reset.client)?.filter(KernelFlow::is_closed_by_agent)
+            if is_reused(&reset.tuple)?
+                && let Some(next) = self.kernel.find(&reset.tuple)?.filter(KernelFlow::is_closed_by_agent)
             {
                 self.kernel.reopen(&next, liberal::established_timeout())?;
             }
         }
-        if !is_port_reused()? {
-            self.progress.delete(&reset.client.digest())?;
+        for direction in [&reset.other, &reset.tuple] {
+            if !is_reused(direction)? {
+                self.progress.delete(&direction.digest())?;
+            }
         }
         Ok(())
     }
