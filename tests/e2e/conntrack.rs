@@ -28,6 +28,10 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(masquerade_gives_way_to_connections_that_only_the_backend_remembers)
             .flags("--routing direct")
             .shunt_only(),
+        scenario!(a_port_that_is_given_up_leaves_no_handshake_on_the_backends_node)
+            .flags("--routing direct")
+            .once()
+            .shunt_only(),
         scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port).also_direct(),
         scenario!(masquerade_does_not_take_an_older_flows_port).also_direct().once(),
         scenario!(masquerade_avoids_the_node_port_range).flags("--routing direct").once().shunt_only(),
@@ -237,6 +241,30 @@ fn masquerade_gives_way_to_connections_that_only_the_backend_remembers(lab: &Lab
         });
         assert!(has_met_one, "{path}");
     }
+}
+
+/// Conntrack would judge the port's next connection by that handshake's numbers, and the CNI drop it as invalid.
+fn a_port_that_is_given_up_leaves_no_handshake_on_the_backends_node(lab: &Lab) {
+    let (agent, port) = (lab.proxy(&lab.n1), 9097);
+    let web = lab.service(&[&lab.a2]).target_port(port).load_balancer(&lab.n1).create();
+    let to = web.load_balancer(V4);
+    let listener = lab.a2.enter(|| TcpListener::bind((lab.a2.ip(V4), port)).unwrap());
+    // The backend closes first, so it keeps each port in TIME_WAIT.
+    let call = || {
+        let client = lab.outside.dial(to).socket(socket2::Type::STREAM).unwrap();
+        client.connect(&to.into()).unwrap();
+        drop(listener.accept().unwrap());
+        assert_eq!((&client).read(&mut [0]).unwrap(), 0);
+    };
+    (0..2000).for_each(|_| call());
+    agent.remove();
+    agent.restart();
+    let has_met_some = (0..u16::MAX / 100).any(|_| {
+        (0..100).for_each(|_| call());
+        agent.metric(r#"shunt_drops_total{reason="port-contested"}"#) >= 10.0
+    });
+    assert!(has_met_some);
+    assert_eq!(lab.n2.run(&format!("conntrack -L -p tcp --dport {port} --state SYN_SENT 2> /dev/null")), "");
 }
 
 fn a_newcomer_does_not_take_a_masqueraded_flows_port(lab: &Lab) {

@@ -173,7 +173,11 @@ fn a_tuple_that_the_backend_already_knows_is_given_back() {
         // The backend answers the SYN as part of an older, direct connection.
         node.carry(&contested, &contested.backend_segment(ACK, 777));
         let reset = contested.client_segment(RST, CLIENT_SEQ);
-        node.cross(DIRECT.there.hooks, &reset.bytes()).assert_dropped(Reason::PORT_CONTESTED);
+        let (leg, harmless) = contested.translation(&contested.client_segment(RST, 0));
+        let outcome = node.cross(leg.hooks, &reset.bytes());
+        assert_eq!((outcome.verdict, &outcome.reasons[..]), (leg.verdict, &[Reason::PORT_CONTESTED][..]));
+        assert_eq!(outcome.packet, harmless.bytes());
+        node.cross(leg.hooks, &contested.request().bytes()).assert_dropped(Reason::PORT_CONTESTED);
         let older = contested.backend_segment(ACK, 777).carrying(10);
         node.cross(DIRECT.back.hooks, &older.bytes()).assert_untouched(&[]);
 

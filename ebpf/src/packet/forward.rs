@@ -6,6 +6,7 @@ use shunt_common::{
     report::Reason,
     routing::RoutingFlags,
     service::RangeKey,
+    tcp::TcpFlags,
     wire::{DsrHeader, Proto},
 };
 
@@ -66,8 +67,7 @@ fn screen(skb: Skb, packet: &Packet, rule: &Rule, out: &mut Forwarding) -> Stage
     let (proto, is_translated) = (packet.tuple.proto, !rule.is_one_way() && !packet.has(Flags::RELATED));
     let reason = if packet.has(Flags::ICMP_REDIRECT) {
         Reason::ICMP_REDIRECT
-    } else if rule.has(FlowFlags::CONTESTED) {
-        // The client's RST would end the connection that owns the tuple.
+    } else if rule.has(FlowFlags::CONTESTED) && !packet.segment.has(TcpFlags::RST) {
         Reason::PORT_CONTESTED
     } else if proto == Proto::SCTP
         && is_translated

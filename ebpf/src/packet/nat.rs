@@ -19,6 +19,12 @@ pub fn checksum_offset(proto: Proto) -> u32 {
     if proto == Proto::TCP { 16 } else { 6 }
 }
 
+#[inline(always)]
+pub fn set_seq(frame: impl FrameMut, Packet { ip, segment, .. }: &Packet, seq: u32) -> Done {
+    frame.write(ip.l4 + 4, &seq.to_be())?;
+    frame.patch_l4_checksum(ip.l4 + 16, Sum::ZERO.change(segment.seq.to_be(), seq.to_be()).fold32(), 0)
+}
+
 /// Gives the packet the rule's tuple, and lowers its TTL by `hops`.
 #[inline(always)]
 pub fn translate(frame: impl FrameMut, packet: &Packet, rule: &Rule, hops: u32, sctp: &mut sctp::Checksum) -> Done {

@@ -15,6 +15,7 @@ use super::{
     cache,
     frame::{Done, FrameMut},
     headers::Packet,
+    nat,
     stop::{Staged, Stop},
 };
 use crate::{
@@ -90,13 +91,12 @@ pub fn judge(frame: impl FrameMut, packet: &Packet, choice: &mut Choice) -> Stag
 /// The receiver answers a keepalive with an ACK, as it would have answered this RST (RFC 5961). If the sender has really
 /// gone, that draws an exact RST. Conntrack meanwhile sees nothing that closes the entry.
 #[inline(always)]
-fn make_keepalive(frame: impl FrameMut, Packet { ip, segment, .. }: &Packet, seq: u32) -> Done {
-    let (old, new) = (segment.flags, segment.flags - TcpFlags::RST);
-    frame.write(ip.l4 + 4, &seq.to_be())?;
-    frame.write(ip.l4 + 13, &new)?;
+fn make_keepalive(frame: impl FrameMut, packet: &Packet, seq: u32) -> Done {
+    let (l4, old, new) = (packet.ip.l4, packet.segment.flags, packet.segment.flags - TcpFlags::RST);
     let summed = |flags: TcpFlags| u32::from_ne_bytes([0, flags.bits(), 0, 0]);
-    let change = Sum::ZERO.change(segment.seq.to_be(), seq.to_be()).change(summed(old), summed(new));
-    frame.patch_l4_checksum(ip.l4 + 16, change.fold32(), 0)
+    frame.write(l4 + 13, &new)?;
+    frame.patch_l4_checksum(l4 + 16, Sum::ZERO.change(summed(old), summed(new)).fold32(), 0)?;
+    nat::set_seq(frame, packet, seq)
 }
 
 /// Whether the client's frontend would give its backend no new connection.

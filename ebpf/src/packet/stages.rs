@@ -10,7 +10,7 @@
 use aya_ebpf::bindings::__sk_buff;
 use shunt_common::{
     conntrack::Entry,
-    flow::{Action, Side},
+    flow::{Action, FlowFlags, Side},
     policy::packet::Carrier,
     report::Reason,
     wire::{ETHERNET_LEN, Proto},
@@ -22,7 +22,7 @@ use super::{
     decapsulate, delegate, forward, fragments,
     frame::Refused,
     headers::{Flags, Packet},
-    learn, leave, neighbour, observe, parse, progress, reject, remap,
+    learn, leave, nat, neighbour, observe, parse, progress, reject, remap,
     review::{self, Outcome},
     rewrite,
     shortcut::{self, Delivery},
@@ -340,8 +340,17 @@ fn unwrap(skb: Skb, packet: &mut Packet) -> Staged {
 
 /// Finds where the packet goes, and rewrites it for that.
 #[inline(always)]
-fn prepare<const INGRESS: bool>(skb: Skb, Values { packet, hook, flow, forwarding, clamp, .. }: &mut Values) -> Staged {
+fn prepare<const INGRESS: bool>(
+    skb: Skb,
+    Values { packet, hook, flow, forwarding, clamp, event, .. }: &mut Values,
+) -> Staged {
     forward::plan::<INGRESS>(skb, packet, hook, &flow.rule, forwarding)?;
+    if flow.rule.has(FlowFlags::CONTESTED) {
+        // As it is, the client's RST would end the connection that owns the tuple. With no RST, a conntrack on the way
+        // would keep the handshake, and refuse the tuple's next one. Only such a handshake ends at number zero.
+        nat::set_seq(skb, packet, 0)?;
+        observe::not_served(skb, packet, 0, Reason::PORT_CONTESTED, event);
+    }
     Ok(rewrite::packet::<INGRESS>(skb, packet, &flow.rule, forwarding, clamp)?)
 }
 
