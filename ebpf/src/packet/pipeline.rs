@@ -76,6 +76,9 @@ pub fn run<const INGRESS: bool>(skb: Skb, link_len: u32) -> Verdict {
     } else {
         parse::plain::<false>(skb, side, link_len, packet)
     };
+    if glance == Continue(Needs::Judging) && !stages::judge(skb) {
+        return Verdict::DROP;
+    }
     if (!is_plain || packet.is_for(config.dsr_port))
         && let Err(verdict) = stages::read(skb)
     {
@@ -133,27 +136,38 @@ const fn side<const INGRESS: bool>() -> Side {
     if INGRESS { Side::INGRESS } else { Side::EGRESS }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Needs {
+    Reading,
+    /// It may end a connection with shortcuts. Judged from one place, it costs the verifier least.
+    Judging,
+}
+
 /// Breaks for other people's packets, and for those that take a learnt shortcut.
 ///
 /// It parses into registers, so that only the fields which these tests need are read.
 #[inline(always)]
-fn glance<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: &Config) -> ControlFlow<Verdict> {
+fn glance<const INGRESS: bool, const V6: bool>(
+    skb: Skb,
+    link_len: u32,
+    config: &Config,
+) -> ControlFlow<Verdict, Needs> {
     let packet = &mut Packet::blank();
     if !parse::plain::<V6>(skb, side::<INGRESS>(), link_len, packet) {
-        return Continue(());
+        return Continue(Needs::Reading);
     }
     let digest = packet.tuple.digest();
     let standing = if INGRESS { learn::count(packet, digest) } else { Standing::Quiet };
-    if INGRESS && progress::follow(packet, digest) && !stages::judge(skb, link_len) {
-        return Break(Verdict::DROP);
+    if INGRESS && progress::follow(packet, digest) {
+        return Continue(Needs::Judging);
     }
     if filter::may_have(&packet.tuple) || packet.is_for(config.dsr_port) {
-        return Continue(());
+        return Continue(Needs::Reading);
     }
     if !INGRESS {
         learn::notice_close(packet);
         let may_concern_us = leave::may_concern_us(skb, packet, config) || tunnel::may_be_reply(&packet.tuple);
-        return if may_concern_us { Continue(()) } else { Break(Verdict::NEXT) };
+        return if may_concern_us { Continue(Needs::Reading) } else { Break(Verdict::NEXT) };
     }
     let may_be_for_frontend = choose::may_be_for_frontend(packet, config);
     if link_len != 0 {
@@ -167,7 +181,11 @@ fn glance<const INGRESS: bool, const V6: bool>(skb: Skb, link_len: u32, config: 
             stages::sight(skb);
         }
     }
-    if may_be_for_frontend || remap::may_be_claimed_arriving(packet) { Continue(()) } else { Break(Verdict::NEXT) }
+    if may_be_for_frontend || remap::may_be_claimed_arriving(packet) {
+        Continue(Needs::Reading)
+    } else {
+        Break(Verdict::NEXT)
+    }
 }
 
 /// Finds the packet's entry, and copies it to `values.flow`.

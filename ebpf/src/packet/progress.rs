@@ -63,8 +63,8 @@ pub fn follow(packet: &Packet, digest: u32) -> bool {
 }
 
 #[inline(always)]
-pub fn judge(frame: impl FrameMut, packet: &Packet, choice: &mut Choice) -> Staged {
-    let Packet { tuple, segment, .. } = packet;
+pub fn judge(frame: impl FrameMut, packet: &mut Packet, choice: &mut Choice) -> Staged {
+    let Packet { tuple, segment, .. } = &*packet;
     let (Some(progress), now) = (find(tuple), maps::now()) else { return Ok(()) };
     // Until the agent has closed the old entry, netfilter would send this SYN to that backend.
     if segment.opens() && progress.is_just_reset(now) && has_lost_its_place(progress, choice) {
@@ -91,12 +91,14 @@ pub fn judge(frame: impl FrameMut, packet: &Packet, choice: &mut Choice) -> Stag
 /// The receiver answers a keepalive with an ACK, as it would have answered this RST (RFC 5961). If the sender has really
 /// gone, that draws an exact RST. Conntrack meanwhile sees nothing that closes the entry.
 #[inline(always)]
-fn make_keepalive(frame: impl FrameMut, packet: &Packet, seq: u32) -> Done {
+fn make_keepalive(frame: impl FrameMut, packet: &mut Packet, seq: u32) -> Done {
     let (l4, old, new) = (packet.ip.l4, packet.segment.flags, packet.segment.flags - TcpFlags::RST);
     let summed = |flags: TcpFlags| u32::from_ne_bytes([0, flags.bits(), 0, 0]);
     frame.write(l4 + 13, &new)?;
     frame.patch_l4_checksum(l4 + 16, Sum::ZERO.change(summed(old), summed(new)).fold32(), 0)?;
-    nat::set_seq(frame, packet, seq)
+    nat::set_seq(frame, packet, seq)?;
+    (packet.segment.seq, packet.segment.flags) = (seq, new);
+    Ok(())
 }
 
 /// Whether the client's frontend would give its backend no new connection.

@@ -166,9 +166,8 @@ global! {
         0
     }
 
-    fn shunt_judge(skb, Values { packet, selection, event, .. }, link_len: u32) {
-        let is_plain = parse::any_plain(skb, Side::INGRESS, link_len.min(ETHERNET_LEN), packet);
-        let outcome = if is_plain { progress::judge(skb, packet, &mut selection.choice) } else { Ok(()) };
+    fn shunt_judge(skb, Values { packet, selection, event, .. }) {
+        let outcome = progress::judge(skb, packet, &mut selection.choice);
         outcome.inspect_err(|stop| observe::not_served(skb, packet, 0, stop.reason(), event)).is_err().into()
     }
 
@@ -288,8 +287,8 @@ pub fn learn(skb: Skb, serial: u32) {
 
 /// Returns whether the packet may go on.
 #[inline(always)]
-pub fn judge(skb: Skb, link_len: u32) -> bool {
-    shunt_judge(skb.raw(), link_len) != 1
+pub fn judge(skb: Skb) -> bool {
+    shunt_judge(skb.raw()) != 1
 }
 
 #[inline(always)]
