@@ -13,7 +13,8 @@ fn the_check_reaches_the_api_server(cluster: &Cluster) {
         node.import("curl");
         node.tag("curl", &[&format!("docker.io/{image}")]);
     });
-    assert!(cluster.admin.run(&check).contains("gitVersion"));
+    let printed = cluster.admin.run(&check);
+    assert!(printed.contains("gitVersion"), "the check printed {printed:?}");
 }
 
 fn one_node_is_left_out(cluster: &Cluster) {
