@@ -58,6 +58,17 @@ struct Prepared {
     frame: Vec<u8>,
     checked: Vec<u8>,
     seen_port: Option<u16>,
+    fate: Fate,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Translated,
+    /// A reply overtook the SYN-ACK, so the port counts as contested, and the RST went on with number zero.
+    Renumbered,
+    Dropped,
+    /// Its flow was gone.
+    Passed,
 }
 
 impl Flow {
@@ -74,24 +85,26 @@ impl Flow {
         };
         let hook = flow.translation(&packet).0.hooks[0];
         let frame = hook.frame(packet.src.is_ipv4(), &packet.bytes());
-        Prepared { port, packet, hook, frame, checked: Vec::new(), seen_port: None }
+        Prepared { port, packet, hook, frame, checked: Vec::new(), seen_port: None, fate: Fate::Translated }
     }
 
-    /// Returns whether the packet was translated. It may also find its flow gone.
-    fn send(&self, program: BorrowedFd, step: usize, prepared: &mut Prepared) -> bool {
+    fn send(&self, program: BorrowedFd, step: usize, prepared: &mut Prepared) -> Fate {
         let (flow, port) = (&self.connection, self.port.load(Relaxed));
         let is_request = prepared.packet.src == flow.client;
         if !is_request && prepared.port != port {
             *prepared = self.prepare(step, port);
         }
-        let Prepared { packet, hook, frame, checked, seen_port, .. } = prepared;
+        let Prepared { packet, hook, frame, checked, seen_port, fate, .. } = prepared;
         let outcome = test_run(program, *hook, frame, Context::default(), 0).unwrap();
         if outcome.verdict != Verdict::Redirect {
             assert!(!outcome.is_changed, "{packet:?} became {}", hex(&outcome.packet));
-            return false;
+            return if outcome.verdict == Verdict::Drop { Fate::Dropped } else { Fate::Passed };
         }
         if outcome.packet != *checked {
             *seen_port = is_request.then(|| outcome.read().src.port());
+            let is_renumbered = step == RESET && matches!(outcome.read().transport, Transport::Tcp { seq: 0, .. });
+            *fate = if is_renumbered { Fate::Renumbered } else { Fate::Translated };
+            let packet = if is_renumbered { &flow.client_segment(RST, 0) } else { &*packet };
             let expected = match *seen_port {
                 Some(port) => packet.between(SocketAddr::new(flow.source.ip(), port), flow.backend),
                 None => packet.between(flow.frontend, flow.client),
@@ -100,15 +113,14 @@ impl Flow {
             *checked = outcome.packet;
         }
         seen_port.inspect(|&port| self.port.store(port, Relaxed));
-        true
+        *fate
     }
 }
 
-/// Returns how many of the packets were translated.
-fn drive(program: BorrowedFd, flows: &[Flow], packets: usize, mut rng: Rng) -> usize {
+fn drive(program: BorrowedFd, flows: &[Flow], packets: usize, mut rng: Rng) -> Vec<Fate> {
     let prepare = |flow: &Flow| (0, std::array::from_fn::<_, STEPS, _>(|step| flow.prepare(step, 0)));
     let mut scripts: Vec<_> = flows.iter().map(prepare).collect();
-    let send = |_: &usize| {
+    let send = |_| {
         let index = rng.usize(..flows.len());
         let (next, prepared) = &mut scripts[index];
         let step = *next;
@@ -119,7 +131,7 @@ fn drive(program: BorrowedFd, flows: &[Flow], packets: usize, mut rng: Rng) -> u
         };
         flows[index].send(program, step, &mut prepared[step])
     };
-    (0..packets).filter(send).count()
+    (0..packets).map(send).collect()
 }
 
 fn two_cpus() -> [usize; 2] {
@@ -131,14 +143,20 @@ fn two_cpus() -> [usize; 2] {
 fn assert_survives(node: &mut Node, ways: &[Way], packets: usize) {
     let flows: Vec<Flow> = (0..FLOWS).zip(ways.iter().cycle()).map(|(index, &way)| serve(node, index, way)).collect();
     let (node, start) = (&*node, Barrier::new(2));
+    let reported = || node.counters().drops.iter().sum::<u64>() as usize;
+    let reported_before = reported();
     let work = |cpu: usize| {
         pin_thread(cpu);
         start.wait();
         drive(node.programs.get(Program::Ingress).unwrap(), &flows, packets, Rng::with_seed(cpu as u64))
     };
-    let translated = thread::scope(|scope| two_cpus().map(|cpu| scope.spawn(move || work(cpu))).map(|one| one.join()));
-    let translated = translated.map(|count| count.expect("a CPU saw a wrong packet"));
+    let fates = thread::scope(|scope| two_cpus().map(|cpu| scope.spawn(move || work(cpu))).map(|one| one.join()));
+    let fates = fates.map(|fates| fates.expect("a CPU saw a wrong packet"));
+    let count = |wanted| fates.each_ref().map(|fates| fates.iter().filter(|&&fate| fate == wanted).count());
+    let translated = count(Fate::Translated);
     assert!(translated.iter().all(|&count| count > packets / 2), "{translated:?}");
+    let unserved: usize = [Fate::Dropped, Fate::Renumbered].into_iter().flat_map(count).sum();
+    assert_eq!(reported() - reported_before, unserved);
 
     node.assert_counts_are_right();
     let active: u32 = node.maps.health.entries().unwrap().iter().map(|(_, health)| health.load()).sum();
