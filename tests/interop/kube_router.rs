@@ -18,6 +18,10 @@ fn network_policies(lab: &Lab) {
                      --service-cluster-ip-range 10.96.0.0/12 --kubeconfig /kubeconfig";
         root.start("kube-router", &format!("kube-router {flags} --hostname-override {}", node.name))
     });
+    // A sync rewrites the whole filter table, and so removes any chain that kube-proxy makes meanwhile.
+    for node in lab.nodes() {
+        wait_until("kube-router's first sync", || node.run("nft list ruleset 2>&1").contains("KUBE-POD-FW-"));
+    }
     // For an IPv6 ipBlock, this version writes a rule that names a set which it has not made.
     compare(lab, "iptables", &[V4], &policies::settings(lab, &[V4]));
 }

@@ -219,9 +219,12 @@ impl Proxy {
             let ready = match is_shunt {
                 true => self.host.http_status(self.status_address(), "/healthz") == Some(200),
                 // kube-proxy's /healthz says 200 before its first sync, and its ports may be shunt's.
-                false => ["IPv4", "IPv6"]
-                    .iter()
-                    .all(|family| daemon.log().contains(&format!(r#"SyncProxyRules complete" ipFamily="{family}""#))),
+                false => ["IPv4", "IPv6"].iter().all(|family| {
+                    let log = daemon.log();
+                    let count = |message| log.matches(&format!(r#""{message}" ipFamily="{family}""#)).count();
+                    // It logs a failed sync as complete too.
+                    count("SyncProxyRules complete") > count("Sync failed")
+                }),
             };
             ready.then_some(()).ok_or("not yet")
         });
