@@ -1,6 +1,6 @@
 //! Upgrades from each release's own binary, under traffic, and the way back.
 
-use std::{env, time::Duration};
+use std::{env, net::SocketAddr, time::Duration};
 
 use shunt_lab::*;
 
@@ -35,6 +35,8 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     let once = once.into_iter().flatten().chain([
         scenario!(an_upgrade_that_was_left_half_done_is_finished),
+        scenario!(masquerade_may_pick_the_port_of_a_flow_that_is_not_moved_yet),
+        scenario!(a_client_may_reuse_the_port_of_a_flow_that_is_not_moved_yet),
         scenario!(a_pod_may_reuse_the_port_of_a_flow_that_the_release_translated),
     ]);
     let all = on_both_networks.map(Scenario::also_in_the_long_vm_run).into_iter().chain(once.map(Scenario::once));
@@ -170,6 +172,48 @@ fn an_upgrade_that_was_left_half_done_is_finished(lab: &Lab) {
         agent.remove();
         lab.forget_connections();
         agent.restart_as(&FIRST.spec());
+    }
+}
+
+fn kill_before_the_flows_are_moved(agent: &Proxy) {
+    kill_at(agent, &ProxySpec::shunt(), "step 4 of 5", Duration::ZERO);
+    assert!(!agent.log().contains("step 5 of 5"), "the kill came too late");
+}
+
+/// The kernel knows nothing of the ports that the release gave out.
+fn masquerade_may_pick_the_port_of_a_flow_that_is_not_moved_yet(lab: &Lab) {
+    let agents = lab.start_everywhere(&FIRST.spec());
+    let web = lab.service(&[&lab.a2]).node_port().submit();
+    lab.settle_for(&agents);
+    let dials = FAMILIES.map(|family| lab.outside.dial(web.node_port(&lab.n1, family)));
+    // So many that each kind of old flow is hit a dozen times.
+    let each_dial = || (0..1000).flat_map(|_| dials);
+    let open = Vec::from_iter(each_dial().map(Dial::tcp));
+    each_dial().for_each(|dial| dial.tcp().close());
+    each_dial().for_each(|dial| dial.tcp().abort());
+    kill_before_the_flows_are_moved(&agents[0]);
+
+    each_dial().for_each(|dial| dial.try_tcp_with_no_loss().unwrap().echo(100));
+    agents[0].restart();
+    open.iter().for_each(|stream| stream.echo(100));
+}
+
+fn a_client_may_reuse_the_port_of_a_flow_that_is_not_moved_yet(lab: &Lab) {
+    let agents = lab.start_everywhere(&FIRST.spec());
+    let web = lab.service(&[&lab.a2]).submit();
+    lab.settle_for(&agents);
+    let sources = FAMILIES.map(|family| [(); 20].map(|()| SocketAddr::new(lab.vm.ip(family), fresh_port())));
+    let sources = sources.as_flattened();
+    for &from in sources {
+        let dial = lab.vm.dial(web.cluster_ip(Family::of(from.ip())));
+        dial.from(from).tcp().abort();
+        // These make the move long enough to be killed.
+        (0..100).for_each(|_| dial.tcp().close());
+    }
+    kill_before_the_flows_are_moved(&agents[0]);
+
+    for &from in sources {
+        lab.vm.dial(lab.a2.address(Family::of(from.ip()))).from(from).try_tcp_with_no_loss().unwrap().echo(100);
     }
 }
 

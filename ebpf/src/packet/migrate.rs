@@ -62,9 +62,11 @@ fn import_flow<const INGRESS: bool>(skb: Skb, link_len: u32) {
     }
     import.key = packet.tuple;
     import.run(true);
-    if !INGRESS {
-        // The old programs may have opened its first stage a moment ago.
+    // The new programs must also see any flow that would take the packet's replies. That is its own first stage, which
+    // the old programs may have opened a moment ago, or a flow whose port it has hit.
+    for side in [Side::EGRESS, Side::INGRESS] {
         import.key = packet.tuple.reversed();
+        import.key.side = side;
         import.run(true);
     }
 }
