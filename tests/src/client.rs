@@ -347,7 +347,10 @@ impl UdpFlow {
     /// Sends `size` bytes. They must come back intact, from the address that was asked.
     pub fn exchange(&self, size: usize) -> io::Result<Reply> {
         let (sent, mut back) = (noise(size), vec![0; size + 1]);
-        let failed = |error| labelled(&format!("{size} bytes from {}", self.label), error);
+        let failed = |error| {
+            let (kind, own) = (if self.connected { "connected" } else { "unconnected" }, self.socket.local_addr());
+            labelled(&format!("{size} bytes from {} ({kind}, at {own:?})", self.label), error)
+        };
         if self.connected { self.socket.send(&sent) } else { self.socket.send_to(&sent, self.to) }.map_err(failed)?;
         loop {
             let (length, sender) = self.socket.recv_from(&mut back).map_err(failed)?;
