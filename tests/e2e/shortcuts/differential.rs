@@ -39,7 +39,7 @@ fn busy_flows_fare_alike_with_and_without_them(lab: &Lab) {
     let seed = setting("LAB_SEED", 1);
     let [auto, stack] = ["auto", "stack"].map(|routing| {
         let agents = lab.start_everywhere(&ProxySpec::shunt().flags(&format!("--routing {routing} --failover=false")));
-        let story = play(lab, seed);
+        let story = play(lab, &agents, seed);
         assert_eq!(taken(&agents[0]) > 1000.0, routing == "auto");
         agents.iter().for_each(Proxy::remove);
         lab.forget_connections();
@@ -54,9 +54,10 @@ fn busy_flows_fare_alike_with_and_without_them(lab: &Lab) {
 }
 
 /// Each step makes or undoes one change. Returns the changes in force after each, and each flow's fate.
-fn play(lab: &Lab, seed: u64) -> Vec<(Vec<Change>, Vec<Fate>)> {
+fn play(lab: &Lab, agents: &[Proxy], seed: u64) -> Vec<(Vec<Change>, Vec<Fate>)> {
     let mut random = fastrand::Rng::with_seed(seed);
     let [near, far] = [&lab.a1, &lab.a2].map(|pod| lab.service(&[pod]).node_port().create());
+    lab.settle_for(agents);
     let mut flows = Vec::new();
     for (family, (name, service)) in FAMILIES.into_iter().flat_map(|of| [(of, ("near", &near)), (of, ("far", &far))]) {
         let paths = [lab.client.dial(service.cluster_ip(family)), lab.outside.dial(service.node_port(&lab.n1, family))];
