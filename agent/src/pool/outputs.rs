@@ -67,23 +67,32 @@ impl Outputs {
 
     /// `is_current`: the plan follows the API server. One output's failure does not hold up the others.
     pub fn apply(&mut self, is_current: bool) -> Result<()> {
-        let Some(plan) = &self.plan else { return Ok(()) };
+        // First, since an agent that started from an older plan would withdraw what this one announces.
+        let saved = self.save();
+        let Some(plan) = &self.plan else { return saved };
         self.speaker.announce(plan, &self.options.pools);
-        self.layer2.update(plan, is_current).and(self.mend())
+        self.layer2.update(plan, is_current).and(self.mend()).and(saved)
+    }
+
+    /// Each with its table.
+    fn routes(&self) -> BTreeSet<(u32, IpAddr)> {
+        let attracted = self.plan.iter().flat_map(|plan| plan.attracted(Announce::Routes, &self.options.pools));
+        attracted.map(|(ip, pool)| (pool.table, ip)).collect()
     }
 
     /// Also undoes other people's changes.
     pub fn mend(&mut self) -> Result<()> {
         let Some(plan) = &self.plan else { return Ok(()) };
-        let routed = plan.attracted(Announce::Routes, &self.options.pools).map(|(ip, pool)| (pool.table, ip)).collect();
+        let routes = self.routes();
         let own = Maps::open(&self.state.maps_dir())?.read_config()?.node;
         let outcomes =
-            [self.tables.set(&routed), self.ping.set(plan.addresses.keys().copied(), own), self.layer2.check()];
+            [self.tables.set(&routes), self.ping.set(plan.addresses.keys().copied(), own), self.layer2.check()];
         outcomes.into_iter().collect()
     }
 
     pub fn save(&mut self) -> Result<()> {
-        let latest = Saved { plan: self.plan.clone(), holders: self.layer2.memory(), tables: self.tables.used.clone() };
+        let tables = self.routes().into_iter().map(|(table, _)| table).chain(self.tables.used.clone()).collect();
+        let latest = Saved { plan: self.plan.clone(), holders: self.layer2.memory(), tables };
         if latest != self.saved {
             self.state.replace_file(FILE, &serde_json::to_vec(&latest)?)?;
             self.saved = latest;

@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_service_gets_what_it_asks_for_or_nothing),
         scenario!(a_block_outside_the_subnet_is_announced_on_its_device),
         scenario!(a_routing_table_has_what_the_node_can_serve),
+        scenario!(an_agent_killed_right_after_it_announces_leaves_a_record_of_it),
     ];
     all.map(Scenario::once).into()
 }
@@ -69,13 +70,18 @@ fn a_block_outside_the_subnet_is_announced_on_its_device(lab: &Lab) {
     served(lab, &lab.service(&[&lab.a2]).pending().submit());
 }
 
-fn a_routing_table_has_what_the_node_can_serve(lab: &Lab) {
+fn with_routes() -> ProxySpec {
     let pool = json!({"name": "fabric", "addresses": ["198.19.0.8", "2001:db8:77::8"], "announce": "routes"});
-    let (agents, _permissions) = start_as(lab, &ProxySpec::shunt().pools(json!({"pools": [pool]})));
-    let are = |wanted: [usize; 3]| {
-        let count = |node: &Node| node.run("ip route show table all").matches(" table 198 ").count();
-        wait_eq("each node's routes", wanted, || lab.nodes().map(count));
-    };
+    ProxySpec::shunt().pools(json!({"pools": [pool]}))
+}
+
+fn count_routes(node: &Node) -> usize {
+    node.run("ip route show table all").matches(" table 198 ").count()
+}
+
+fn a_routing_table_has_what_the_node_can_serve(lab: &Lab) {
+    let (agents, _permissions) = start_as(lab, &with_routes());
+    let are = |wanted: [usize; 3]| wait_eq("each node's routes", wanted, || lab.nodes().map(count_routes));
     let web = lab.service(&[&lab.a1]).pending().external_local().submit();
     are([2, 0, 0]);
     web.submit(|web| web.backends(&[&lab.a1, &lab.a2, &lab.a3]));
@@ -87,4 +93,23 @@ fn a_routing_table_has_what_the_node_can_serve(lab: &Lab) {
     are([0, 0, 2]);
     agents[2].remove();
     are([0, 0, 0]);
+}
+
+/// An agent that started from an older plan would withdraw the addresses, by BGP and ARP too.
+fn an_agent_killed_right_after_it_announces_leaves_a_record_of_it(lab: &Lab) {
+    let (agents, _permissions) = start_as(lab, &with_routes());
+    let web = lab.service(&[]).pending().external_local().submit();
+    wait_eq("the addresses", 2, || lab.ingress(&web).len());
+    for (agent, node, backend) in [(&agents[0], &lab.n1, &lab.a1), (&agents[1], &lab.n2, &lab.a2)] {
+        web.submit(|web| web.backends(&[backend]));
+        wait_eq("the new routes", 2, || count_routes(node));
+        agent.kill();
+    }
+    agents[1].remove();
+    assert_eq!(count_routes(&lab.n2), 0, "routes that `cleanup` has left");
+
+    let _cut = lab.n1.firewall("filter hook output priority 0", &["tcp dport 6443 drop"]);
+    lab.n1.run("ip route flush table 198; ip -6 route flush table 198");
+    agents[0].spawn();
+    wait_eq("the routes of the saved plan", 2, || count_routes(&lab.n1));
 }
