@@ -19,18 +19,30 @@ fn start(lab: &Lab) -> [Proxy; 3] {
     lab.start_everywhere(&ProxySpec::shunt().flags("--check-interval 1h"))
 }
 
+/// Sorted, since a set lists its elements in any order.
+fn words_of_table(node: &Node) -> Vec<String> {
+    let listing = node.run("nft list table inet shunt-default");
+    let mut words =
+        Vec::from_iter(listing.split([' ', '\t', '\n', ',']).filter(|word| !word.is_empty()).map(String::from));
+    words.sort();
+    words
+}
+
 fn a_flushed_ruleset_is_repaired_at_once(lab: &Lab) {
     let web = lab.service(&[&lab.a2]).load_balancer(&lab.n1).submit();
     let dsr = lab.service(&[&lab.a2]).node_port().annotate("forwarding", "dsr").submit();
     let (agents, paths) = (start(lab), every_path(lab, &web));
     let cni = lab.n1.run("nft list table inet cni");
     let flush = format!("nft -f - <<'END'\nflush ruleset\n{cni}END");
+    let whole = words_of_table(&lab.n1);
     for damage in [&flush, "nft delete table inet shunt-default", "nft flush table inet shunt-default"] {
         let streams: Vec<_> = paths.iter().map(|path| path.tcp()).collect();
         lab.n1.run(damage);
         let began = Instant::now();
         wait_until("the repair", || lab.n1.run("nft list ruleset").contains("dnat ip"));
         assert!(began.elapsed() < Duration::from_secs(3), "{:?} to repair after {damage}", began.elapsed());
+        // The sets are filled after the rules are back.
+        wait_eq("the table", whole.clone(), || words_of_table(&lab.n1));
         paths.iter().for_each(|path| path.reaches(&["a2"]));
         streams.iter().for_each(|stream| stream.echo(100));
         assert_source_kept(lab.outside.dial(dsr.node_port(&lab.n1, V4)));
