@@ -35,6 +35,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_newcomer_does_not_take_a_masqueraded_flows_port).also_direct(),
         scenario!(masquerade_does_not_take_an_older_flows_port).also_direct().once(),
         scenario!(masquerade_avoids_the_node_port_range).flags("--routing direct").once().shunt_only(),
+        scenario!(masquerade_avoids_the_ports_of_tunnels).once().shunt_only().also_in_the_long_vm_run(),
         scenario!(a_flood_costs_no_established_flow).also_direct().flags("--max-new-flows 512").once(),
         scenario!(running_out_of_ports_is_counted_and_harms_no_old_flow)
             .flags("--routing direct")
@@ -309,6 +310,18 @@ fn masquerade_avoids_the_node_port_range(lab: &Lab) {
     for own_port in 30_000..30_300 {
         let port = dial.from(source(dial, own_port)).udp().ask().client.port();
         assert!(!(30_000..32_768).contains(&port), "a flow was given the port {port}");
+    }
+}
+
+/// Calico and Cilium keep conntrack off UDP to theirs. About 35 of each family's flows would draw a port that low.
+fn masquerade_avoids_the_ports_of_tunnels(lab: &Lab) {
+    let dns = lab.service(&[&lab.a2]).node_port().create();
+    for family in FAMILIES {
+        let dial = lab.outside.dial(dns.node_port(&lab.n1, family));
+        let seen_as = |own_port| dial.from(source(dial, own_port)).udp().ask().client.port();
+        let lowest = (1024..1324).map(seen_as).min().unwrap();
+        assert!(lowest > 8472, "a flow was given the port {lowest}");
+        assert!(seen_as(1023) < 1024, "a privileged port must stay one");
     }
 }
 

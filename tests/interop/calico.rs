@@ -105,8 +105,8 @@ fn start(lab: &Lab, node: &Node, mode: &str) -> Daemon {
     root.add_kubeconfig(lab);
     root.run("mkdir -p /var/lib/calico");
     let nftables = if mode == "nftables" { "Enabled" } else { "Disabled" };
-    // Felix keeps conntrack off UDP to its VXLAN port, so a flow that is masqueraded to 4789 gets no reply, with any proxy
-    // or none. The kernel does not pick a port below 1024.
+    // Felix keeps conntrack off UDP to its VXLAN port, so a flow that kube-proxy masquerades to 4789 gets no reply, and
+    // the comparison would fail. The kernel does not pick a port below 1024.
     let vxlan_port = 789;
     // Without the last variable, Felix would look for programs of its own on the machine's cgroup.
     let environment = format!(

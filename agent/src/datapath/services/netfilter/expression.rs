@@ -3,7 +3,7 @@
 //! A rule is a list of these. Each works on the first register, and is laid out as `nft` would, so that it can list and
 //! reload the table.
 
-use std::ops::Add;
+use std::ops::{Add, RangeInclusive};
 
 use ipnet::IpNet;
 use shunt_common::wire::Proto;
@@ -15,6 +15,9 @@ use crate::nfnetlink::{nested, number, text, value};
 const FIRST_REGISTER: u32 = libc::NFT_REG32_00 as u32;
 const NETWORK: u32 = libc::NFT_PAYLOAD_NETWORK_HEADER as u32;
 const TRANSPORT: u32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32;
+// From `linux/netfilter/nf_nat.h`.
+const NAT_PORTS_GIVEN: u32 = 1 << 1;
+const NAT_FULLY_RANDOM: u32 = 1 << 4;
 
 /// Some expressions. `+` joins them.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -115,6 +118,12 @@ impl Field {
 
     pub fn is(self, bytes: &[u8]) -> Rule {
         self.load() + compare(true, bytes)
+    }
+
+    /// `bytes` are in network order.
+    pub fn is_at_least(self, bytes: &[u8]) -> Rule {
+        let operation = number(2, libc::NFT_CMP_GTE as u32);
+        self.load() + expression("cmp", &[number(1, FIRST_REGISTER), operation, data(3, bytes)])
     }
 
     /// The bits of `mask` are as in `bits`.
@@ -279,8 +288,13 @@ pub fn dnat_to_port(port: u16) -> Rule {
 
 /// With a random port, as kube-proxy does.
 pub fn masquerade() -> Rule {
-    const FULLY_RANDOM: u32 = 0x10;
-    numbered("masq", &[FULLY_RANDOM])
+    numbered("masq", &[NAT_FULLY_RANDOM])
+}
+
+pub fn masquerade_within(ports: RangeInclusive<u16>) -> Rule {
+    let last = expression("immediate", &[number(1, FIRST_REGISTER + 1), data(2, &ports.end().to_be_bytes())]);
+    let masquerade = numbered("masq", &[NAT_FULLY_RANDOM | NAT_PORTS_GIVEN, FIRST_REGISTER, FIRST_REGISTER + 1]);
+    constant(&ports.start().to_be_bytes()) + last + masquerade
 }
 
 pub fn reject_with_reset() -> Rule {

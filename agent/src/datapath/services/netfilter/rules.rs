@@ -1,6 +1,6 @@
 //! The chains of shunt's nftables table. They depend on the node's settings, and on no Service.
 
-use std::ops::Add;
+use std::ops::{Add, RangeInclusive};
 
 use ipnet::{IpNet, Ipv4Net};
 use shunt_common::{
@@ -20,6 +20,8 @@ pub const LOOPBACK: IpNet = IpNet::V4(Ipv4Net::new_assert(std::net::Ipv4Addr::ne
 const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
 const FRONTENDS: [Role; 3] = [Role::ClusterIps, Role::ExternalIps, Role::NodePorts];
 const SERVED: [Role; 2] = [Role::Served, Role::ServedNodePorts];
+/// VXLAN has 4789 or 8472, and Geneve 6081.
+const ABOVE_TUNNEL_PORTS: RangeInclusive<u16> = 8473..=u16::MAX;
 const STATUS_ANSWERED: u32 = 1 << 1;
 const STATUS_DNAT: u32 = 1 << 5;
 const STATE_INVALID: u32 = 1;
@@ -136,6 +138,7 @@ pub fn chains(settings: &Settings, is_draining: bool) -> Vec<Chain> {
         chain("choose", choose(settings)),
         chain("slot", slot(settings)),
         chain("translate", translate(settings)),
+        chain("hide_source", hide_source()),
     ]
 }
 
@@ -187,13 +190,20 @@ fn output(settings: &Settings) -> Vec<Rule> {
 
 fn postrouting() -> Vec<Rule> {
     // A tunnel's outer packet would inherit the mark.
-    let marked = MARK.has_any(MASQUERADE_MARK) + set_mark(MASQUERADE_MARK, false) + masquerade();
+    let marked = MARK.has_any(MASQUERADE_MARK) + set_mark(MASQUERADE_MARK, false) + goto("hide_source");
     let hairpin = |of| {
         let Addresses { source, destination, .. } = addresses(of);
         let to_itself = key(&[source, destination]) + is_in(Role::Hairpins.of(of), true);
-        STATUS.has_any(STATUS_DNAT) + family(of) + to_itself + masquerade()
+        STATUS.has_any(STATUS_DNAT) + family(of) + to_itself + goto("hide_source")
     };
     [marked].into_iter().chain(FAMILIES.map(hairpin)).collect()
+}
+
+/// CNIs keep conntrack off UDP to their tunnel's port, so a flow that drew that port would get no reply. The kernel gives
+/// a client with a privileged port another such, which NFS servers ask for.
+fn hide_source() -> [Rule; 2] {
+    let is_unprivileged = SOURCE_PORT.is_at_least(&1024_u16.to_be_bytes());
+    [protocol(Proto::UDP) + is_unprivileged + masquerade_within(ABOVE_TUNNEL_PORTS), masquerade()]
 }
 
 /// NodePorts on localhost need `route_localnet`, which would open the node's loopback ports to its neighbours.
@@ -273,7 +283,7 @@ pub fn dsr_chains(settings: &Settings) -> Vec<Chain> {
         MARK.has(both, both) + set_mark(both, false) + accept(),
         protocol(Proto::TCP) + accept(),
         is_to(dsr_port) + accept(),
-        masquerade(),
+        goto("hide_source"),
     ];
     let last = ("filter", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC + 100);
 
